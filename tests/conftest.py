@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from helpers import ELEMENTWISE, RULES
 from hypothesis import settings
@@ -9,6 +11,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=150, database=None
 )
 settings.load_profile("seeded")
+# A shell starts background jobs with Ctrl-C ignored, and Python then leaves it so.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=RULES)

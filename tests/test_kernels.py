@@ -121,7 +121,7 @@ def test_an_install_with_nowhere_to_cache_still_steps(tmp_path):
     shutil.copytree(
         ROOT / "updaters", tmp_path / "updaters", ignore=shutil.ignore_patterns("__pycache__")
     )
-    blocker = tmp_path / "updaters" / "kernels" / "__pycache__"
+    blocker = tmp_path / "updaters" / "backends" / "cpu" / "__pycache__"
     blocker.touch()  # a file in the way stops even root
     env = {"HOME": str(blocker), "XDG_CACHE_HOME": str(blocker), "NUMBA_DEBUG_CACHE": "1"}
     assert python("-c", EDITED_RULE.format("+"), env=env, cwd=tmp_path).stdout == "-6.0\n"

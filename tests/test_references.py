@@ -1,17 +1,20 @@
 """Checkpoints from earlier releases open whole, and go on as they did then."""
 
 import json
+import pickle
 import zipfile
 
 import numpy as np
 import pytest
-from helpers import RECORDED, ROOT, fingerprint
+from helpers import RECORDED, ROOT, fingerprint, python, train
 from references import outcome, torch_model
+from released.write_pickles import objects
 
 import updaters as up
 from updaters.interop import dl4j
 
 V1 = ROOT / "state" / "v1"
+PICKLES = ROOT / "tests" / "released" / "pickles.pkl"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 
 
@@ -42,3 +45,24 @@ def test_a_torch_checkpoint_and_state_dict_are_whole():
     second = ut.Optimizer(model, up.Adam())
     second.load_state_dict(torch.load(V1 / "state_dict.pt", weights_only=True))
     assert fingerprint(second.inner) == fingerprint(up.load(V1 / "torch.ckpt"))
+
+
+def test_the_first_releases_pickles_load_and_work():
+    then, now = pickle.loads(PICKLES.read_bytes()), objects()
+    assert then["config"] == now["config"] and then["reports"] == now["reports"]
+    assert [up.UpdaterConfig.parse(rule.to_json()) for rule in then["rules"]] == then["rules"]
+    assert then["legacy"].to_json() == now["legacy"].to_json()
+    assert list(then["layout"].values()) == list(now["layout"].values())
+    assert then["layout"].layer("a") == now["layout"].layer("a")
+    np.testing.assert_allclose(then["params"]["tied.w"], now["params"]["tied.w"], rtol=1e-14)
+    updates = []
+    for each in (then, now):
+        train(each["optimizer"], 2).step({"a.w": each["rows"]})
+        each["updater"].apply(update := np.ones(2), 1)
+        updates.append([*update, *each["optimizer"].evaluation_params().flat])
+    np.testing.assert_allclose(*updates, rtol=1e-14)
+
+
+def test_a_pickle_of_a_class_that_moved_loads_before_anything_is_imported():
+    script = r"import pickle; print(pickle.loads(b'cupdaters.kernels.sparse\nSparseRows\n.'))"
+    assert "SparseRows" in python("-c", script).stdout

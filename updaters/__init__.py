@@ -1,5 +1,6 @@
 """Optimizers as data: JSON configs, flat state, fused CPU kernels and exact resume."""
 
+from updaters import moved  # noqa: F401
 from updaters.config.clipping import (
     Clip,
     ClipElementWiseAbsoluteValue,
@@ -46,10 +47,7 @@ from updaters.errors import (
     UpdatersError,
     UpdatersWarning,
 )
-from updaters.kernels.sgd import apply_sgd
-from updaters.kernels.sparse import SparseRows
-from updaters.kernels.threads import get_num_threads, set_num_threads
-from updaters.kernels.updater import GradientUpdater
+from updaters.process import get_num_threads, set_num_threads
 from updaters.rules.adadelta import AdaDelta, TorchAdadelta
 from updaters.rules.adafactor import Adafactor
 from updaters.rules.adagrad import AdaGrad, OptaxAdagrad, TorchAdagrad
@@ -58,7 +56,6 @@ from updaters.rules.adamax import AdaMax, TorchAdamax
 from updaters.rules.adan import Adan
 from updaters.rules.ademamix import AdEMAMix
 from updaters.rules.layerwise import Lamb, Lars
-from updaters.rules.legacy_adagrad import LegacyAdaGrad
 from updaters.rules.lion import Lion
 from updaters.rules.muon import Muon
 from updaters.rules.nadam import Nadam, RAdam, TorchNAdam
@@ -66,7 +63,11 @@ from updaters.rules.proximal import AdagradDA, Ftrl, ProximalAdagrad
 from updaters.rules.rmsprop import OptaxRMSprop, RmsProp, TorchRMSprop
 from updaters.rules.schedule_free import ScheduleFreeAdamW
 from updaters.rules.sgd import Momentum, Nesterovs, NoOp, Sgd
+from updaters.standalone.legacy_adagrad import LegacyAdaGrad
+from updaters.standalone.sgd import apply_sgd
+from updaters.standalone.updater import GradientUpdater
 from updaters.state.layout import Layout
+from updaters.step.sparse import SparseRows
 from updaters.training.optimizer import Optimizer, load
 from updaters.training.rebuilding import RebuildReport
 from updaters.training.report import StepReport

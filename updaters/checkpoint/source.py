@@ -17,7 +17,7 @@ from updaters.checkpoint.container import CHUNK, Container
 from updaters.checkpoint.records import RunRecord, validated
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.errors import CheckpointError, DamagedCheckpointError, listed
-from updaters.kernels.threads import get_num_threads
+from updaters.process import get_num_threads
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]

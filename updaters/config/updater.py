@@ -12,7 +12,7 @@ from updaters.config.schedule import Schedule, evaluate
 from updaters.errors import ConfigError, suggest
 
 if TYPE_CHECKING:
-    from updaters.kernels.updater import GradientUpdater
+    from updaters.standalone.updater import GradientUpdater
 
 # One element's worth of a quantity, or a whole array of them. It takes operators and numpy ufuncs.
 Value: TypeAlias = Any
@@ -133,7 +133,7 @@ class UpdaterConfig(Tagged):
         a run. `params` gives the weights to rules whose state starts at them. `scalars` resumes
         a rule that has any, from an earlier updater's `scalars`.
         """
-        from updaters.kernels.instantiate import instantiate
+        from updaters.standalone.instantiate import instantiate
 
         return instantiate(self, view, initialize, shape, order, params, scalars)
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from updaters.arrays import Array, address, allocate, widened
+from updaters.backends.cpu.engine import APPLY, MEASURE, Engine
 from updaters.distributed.partition import partition
 from updaters.distributed.ranks import Ranks
 from updaters.errors import ConfigError, GradientError
-from updaters.kernels.engine import APPLY, MEASURE, Engine
-from updaters.kernels.gradients import Gradients
-from updaters.kernels.sparse import SparseRows, as_gradient
+from updaters.step.gradients import Gradients
+from updaters.step.sparse import SparseRows, as_gradient
 from updaters.training.report import StepReport
 from updaters.training.run import Run
 from updaters.training.stepper import Stepper, factors, to_be_cleared

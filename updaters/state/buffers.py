@@ -18,7 +18,7 @@ from updaters.arrays import (
 )
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.errors import LayoutError, listed
-from updaters.kernels.instantiate import initialize_slots
+from updaters.standalone.instantiate import initialize_slots
 from updaters.state.layout import Layout, Placement
 
 # The further buffers, which hold one value for each weight that is not frozen.

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from updaters.arrays import Array, DType, address
+from updaters.backends.cpu.engine import Engine
 from updaters.config.settings import Settings
-from updaters.kernels.engine import Engine
-from updaters.kernels.gradients import Gradients, locate
-from updaters.kernels.sparse import SparseRows
-from updaters.kernels.target import Target
 from updaters.rules.sgd import Sgd
+from updaters.step.gradients import Gradients, locate
+from updaters.step.sparse import SparseRows
+from updaters.step.target import Target
 from updaters.training.run import Run
 from updaters.training.window import Window
 

@@ -8,9 +8,9 @@ import numpy as np
 from updaters.arrays import Array, widened
 from updaters.config.schedule import evaluate
 from updaters.config.updater import Clock, RuleState, UpdaterConfig
-from updaters.kernels.maths import at_rate
 from updaters.state.buffers import Part
 from updaters.state.layout import Placement
+from updaters.step.maths import at_rate
 from updaters.training.run import Run
 
 

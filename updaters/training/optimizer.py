@@ -12,8 +12,8 @@ from updaters.config.fields import to_whole_number
 from updaters.config.schedule import Schedule
 from updaters.config.training import TrainingConfig
 from updaters.errors import CheckpointError, ConfigError, LayoutError, UpdatersError
-from updaters.kernels.signals import uninterrupted
-from updaters.kernels.updater import GradientUpdater
+from updaters.process import uninterrupted
+from updaters.standalone.updater import GradientUpdater
 from updaters.state.buffers import Buffers
 from updaters.state.layout import ConfigLike, Layout
 from updaters.state.values import InitialValues, initial_values

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from updaters.arrays import Array, DType, Footprint, address, check_writable, widened
+from updaters.backends.cpu.engine import APPLY, MEASURE, REFUSE_NONFINITE, ZERO_GRADIENTS, Engine
+from updaters.backends.cpu.threads import OpenMpTeam
 from updaters.config.fields import to_number
 from updaters.errors import ConfigError, GradientError, brief, suggest
-from updaters.kernels.engine import APPLY, MEASURE, REFUSE_NONFINITE, ZERO_GRADIENTS, Engine
-from updaters.kernels.gradients import Gradients, locate
-from updaters.kernels.signals import uninterrupted
-from updaters.kernels.sparse import added
-from updaters.kernels.target import Target
-from updaters.kernels.threads import OpenMpTeam
+from updaters.process import uninterrupted
+from updaters.step.gradients import Gradients, locate
+from updaters.step.sparse import added
+from updaters.step.target import Target
 from updaters.training.accumulator import Accumulator
 from updaters.training.report import StepReport
 from updaters.training.run import Run

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from updaters.arrays import Array
-from updaters.kernels.gradients import Gradients
+from updaters.step.gradients import Gradients
 
 
 @dataclass

@@ -15,10 +15,10 @@ from updaters.interop.torch.groups import tuned_fields, warn_of_scheduler
 from updaters.interop.torch.model import Model, ModelLike
 from updaters.interop.torch.optimizer import Optimizer
 from updaters.interop.torch.tensors import as_array, as_tensor
-from updaters.kernels.maths import at_rate
 from updaters.rules.sgd import Momentum, Sgd
 from updaters.state.clocks import Clocks, History
 from updaters.state.layout import Placement
+from updaters.step.maths import at_rate
 
 
 def from_torch(

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from updaters.arrays import Array, Geometry
 from updaters.errors import LayoutError
 from updaters.interop.torch.tensors import as_array, as_gradient, as_tensor
-from updaters.kernels.gradients import Gradients
+from updaters.step.gradients import Gradients
 from updaters.training.optimizer import Optimizer
 
 ModelLike: TypeAlias = (

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from updaters.backends.cpu.torch_threads import torch_team
 from updaters.checkpoint.atomic import PathLike
 from updaters.config.base import differences
 from updaters.errors import ConfigError, LayoutError, UpdatersError, listed, warn
@@ -14,7 +15,6 @@ from updaters.interop.torch import state_dict as state_dicts
 from updaters.interop.torch.groups import Groups, plain_values, warn_of_scheduler
 from updaters.interop.torch.model import Model, ModelLike
 from updaters.interop.torch.tensors import as_array, as_tensor
-from updaters.interop.torch.threads import torch_team
 from updaters.state.layout import ConfigLike
 from updaters.training import optimizer as core
 from updaters.training.rebuilding import RebuildReport

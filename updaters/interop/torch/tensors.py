@@ -5,7 +5,7 @@ import torch
 
 from updaters.arrays import Array, float_dtype, is_bfloat16
 from updaters.errors import LayoutError
-from updaters.kernels.sparse import SparseRows
+from updaters.step.sparse import SparseRows
 
 
 def as_array(tensor: torch.Tensor, where: str) -> Array:

@@ -8,8 +8,8 @@ import numpy as np
 from updaters.arrays import Array, DType, Footprint, address
 from updaters.config.updater import TensorRule
 from updaters.errors import GradientError
-from updaters.kernels.sparse import SparseRows, as_gradient, checked_rows, summed
-from updaters.kernels.target import Target
+from updaters.step.sparse import SparseRows, as_gradient, checked_rows, summed
+from updaters.step.target import Target
 
 
 class Gradients(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from updaters.arrays import Array, Geometry
-from updaters.kernels.target import Target
+from updaters.step.target import Target
 
 SPAN = 16_384  # part of the result: changing it changes the last bits of every norm
 _LENGTH = 4

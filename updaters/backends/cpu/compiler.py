@@ -15,10 +15,11 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from updaters.arrays import FLOAT16, DType
+from updaters.backends.cpu import codegen
 from updaters.config.schedule import Schedule
 from updaters.errors import ConfigError, LayoutError
-from updaters.kernels import codegen, maths
-from updaters.kernels.maths import Recipe
+from updaters.step import maths
+from updaters.step.maths import Recipe
 
 F = TypeVar("F", bound=Callable[..., Any])
 

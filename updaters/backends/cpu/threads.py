@@ -1,41 +1,10 @@
-"""The thread count, and the pool of helpers that join a step."""
+"""The pool of helpers that join a step."""
 
-import math
 import os
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
-
-from updaters.config.fields import to_whole_number
-
-_VARIABLE = "UPDATERS_NUM_THREADS"
-_count: int | None = None
-
-
-def get_num_threads() -> int:
-    """How many threads a large step or a checkpoint uses."""
-    global _count
-    if _count is None:
-        _count = to_whole_number(os.environ.get(_VARIABLE) or _usable_cpus(), _VARIABLE, least=1)
-    return _count
-
-
-def set_num_threads(count: int | None) -> None:
-    """Set the thread count for this process; None returns to the default. Results do not change."""
-    global _count
-    _count = None if count is None else to_whole_number(count, "set_num_threads", least=1)
-
-
-def _usable_cpus() -> int:
-    """This process's share of the CPUs that its affinity and its container allow."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # no such file, or no quota ("max")
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, math.ceil(int(quota) / int(period)))
-    return max(1, cpus // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))  # set by torchrun
 
 
 class OpenMpTeam(NamedTuple):

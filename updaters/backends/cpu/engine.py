@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from updaters.arrays import FLOAT32, FLOAT64, Array, address
+from updaters.backends.cpu import compiler, driver, spans, tensors, threads
+from updaters.backends.cpu.driver import APPLY, MEASURE, REFUSE_NONFINITE, SYNC_SIZE, ZERO_GRADIENTS
+from updaters.backends.cpu.intrinsics import YIELD_ADDRESS
 from updaters.config.schedule import Schedule, evaluate
 from updaters.config.training import Ema
 from updaters.config.updater import Clock, TensorRule
 from updaters.errors import ConfigError, GradientError, listed
-from updaters.kernels import compiler, driver, spans, tensors, threads
-from updaters.kernels.driver import APPLY, MEASURE, REFUSE_NONFINITE, SYNC_SIZE, ZERO_GRADIENTS
-from updaters.kernels.gradients import Gradients
-from updaters.kernels.intrinsics import YIELD_ADDRESS
-from updaters.kernels.maths import FIRST_SLOT, GRADIENT, WEIGHTS, Recipe
-from updaters.kernels.signals import uninterrupted
-from updaters.kernels.target import Target
+from updaters.process import get_num_threads, uninterrupted
+from updaters.step.gradients import Gradients
+from updaters.step.maths import FIRST_SLOT, GRADIENT, WEIGHTS, Recipe
+from updaters.step.target import Target
 
 __all__ = ["APPLY", "MEASURE", "REFUSE_NONFINITE", "ZERO_GRADIENTS", "Engine"]
 
@@ -166,10 +166,10 @@ class Engine:
         if not most_helpers:
             return driver.call_step(*arguments)
         if self.team is not None:
-            from updaters.kernels import openmp
+            from updaters.backends.cpu import openmp
 
             return openmp.step(self.team, arguments)
-        helpers = min(most_helpers, threads.get_num_threads() - 1)
+        helpers = min(most_helpers, get_num_threads() - 1)
         return float(threads.run_together(driver.call_step, arguments, helpers))
 
     def nonfinite_error(self) -> GradientError:

@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from updaters.kernels import compiler
+from updaters.backends.cpu import compiler
 
 if sys.platform == "win32":
     _yield = ctypes.windll.kernel32.SwitchToThread

@@ -9,7 +9,7 @@ from updaters import arrays
 from updaters.arrays import FLOAT16, Array, Geometry, Order, is_float
 from updaters.config.updater import FROM_WEIGHTS, TensorRule, UpdaterConfig
 from updaters.errors import LayoutError, listed
-from updaters.kernels.updater import GradientUpdater
+from updaters.standalone.updater import GradientUpdater
 
 
 def initialize_slots(

@@ -21,8 +21,8 @@ from updaters.arrays import (
     is_bfloat16,
 )
 from updaters.errors import ConfigError
-from updaters.kernels.expression import LEAVES, Code
-from updaters.kernels.maths import FIRST_SLOT, GRADIENT
+from updaters.step.expression import LEAVES, Code
+from updaters.step.maths import FIRST_SLOT, GRADIENT
 
 IR: TypeAlias = Any
 

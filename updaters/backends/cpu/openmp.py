@@ -10,10 +10,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from updaters.kernels import driver
-from updaters.kernels.compiler import c_function, compiled
-from updaters.kernels.intrinsics import caller
-from updaters.kernels.threads import OpenMpTeam
+from updaters.backends.cpu import driver
+from updaters.backends.cpu.compiler import c_function, compiled
+from updaters.backends.cpu.intrinsics import caller
+from updaters.backends.cpu.threads import OpenMpTeam
 
 _call_parallel = caller(types.void(types.int64, types.int64, types.uint32, types.uint32))
 

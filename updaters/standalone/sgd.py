@@ -15,10 +15,10 @@ from updaters.config.problems import located
 from updaters.config.schedule import to_setting
 from updaters.config.settings import Settings
 from updaters.errors import ConfigError, GradientError, LayoutError
-from updaters.kernels.gradients import locate
-from updaters.kernels.sparse import SparseRows
-from updaters.kernels.target import Target
 from updaters.rules.sgd import Sgd
+from updaters.step.gradients import locate
+from updaters.step.sparse import SparseRows
+from updaters.step.target import Target
 
 
 def apply_sgd(
@@ -32,7 +32,7 @@ def apply_sgd(
     >>> weights.tolist(), table.ravel().tolist()
     ([0.5, 0.0], [0.0, 0.0, -2.0])
     """
-    from updaters.kernels.engine import Engine
+    from updaters.backends.cpu.engine import Engine
 
     updates, parameters = list(updates), list(parameters)
     if len(updates) != len(parameters):

@@ -58,7 +58,7 @@ def checked_rows(given: SparseRows, dtype: DType, shape: Shape, where: str) -> t
 
 def summed(rows: Array, values: Array) -> tuple[Array, Array]:
     """Distinct rows, each with the sum of its values."""
-    from updaters.kernels.driver import add_rows
+    from updaters.backends.cpu.driver import add_rows
 
     # Positions in the low bits make the quickest sort stable, which fixes the order of the sums.
     bits = len(rows).bit_length()

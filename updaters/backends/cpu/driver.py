@@ -12,9 +12,9 @@ import numpy as np
 from numba import types
 
 from updaters.arrays import Array
-from updaters.kernels.codegen import LOOKAHEAD
-from updaters.kernels.compiler import compiled
-from updaters.kernels.intrinsics import (
+from updaters.backends.cpu.codegen import LOOKAHEAD
+from updaters.backends.cpu.compiler import compiled
+from updaters.backends.cpu.intrinsics import (
     call_body,
     call_prelude,
     call_sum_of_squares,
@@ -23,7 +23,7 @@ from updaters.kernels.intrinsics import (
     fetch_add,
     peek,
 )
-from updaters.kernels.maths import GRADIENT
+from updaters.step.maths import GRADIENT
 
 # One row per parameter.
 TARGET = np.dtype(

@@ -14,7 +14,7 @@ from updaters.config.settings import Settings
 from updaters.config.training import Ema
 from updaters.config.updater import Clock, RuleState, UpdaterConfig, Value
 from updaters.errors import ConfigError
-from updaters.kernels.expression import Expression, Trace, compile_trace, lift
+from updaters.step.expression import Expression, Trace, compile_trace, lift
 
 # The arrays that a step reads and writes, as columns of the table of addresses.
 GRADIENT, WEIGHTS, MASTER, AVERAGE, FIRST_SLOT = range(5)

@@ -13,12 +13,13 @@ from updaters.arrays import (
     address,
     is_bfloat16,
 )
+from updaters.backends.cpu import compiler
 from updaters.config.schedule import Schedule
 from updaters.config.updater import Clock, RuleState
-from updaters.kernels import compiler, maths
-from updaters.kernels.expression import Expression, compile_trace
-from updaters.kernels.maths import FIRST_SLOT, GRADIENT, MASTER, WEIGHTS, Recipe
-from updaters.kernels.target import Target
+from updaters.step import maths
+from updaters.step.expression import Expression, compile_trace
+from updaters.step.maths import FIRST_SLOT, GRADIENT, MASTER, WEIGHTS, Recipe
+from updaters.step.target import Target
 
 _Body = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)
 

@@ -12,12 +12,12 @@ from updaters.config.fields import to_whole_number
 from updaters.config.settings import Settings
 from updaters.config.updater import TensorRule, UpdaterConfig
 from updaters.errors import GradientError, LayoutError
-from updaters.kernels.gradients import locate
-from updaters.kernels.sparse import SparseRows
-from updaters.kernels.target import Target
+from updaters.step.gradients import locate
+from updaters.step.sparse import SparseRows
+from updaters.step.target import Target
 
 if TYPE_CHECKING:
-    from updaters.kernels.engine import Engine
+    from updaters.backends.cpu.engine import Engine
 
 
 class GradientUpdater:
@@ -114,7 +114,7 @@ class GradientUpdater:
         return Geometry.ordered(array.shape)
 
     def _engine(self, geometry: Geometry, dtype: DType, writes_update: bool) -> "Engine":
-        from updaters.kernels.engine import Engine
+        from updaters.backends.cpu.engine import Engine
 
         engine = self._engines.get(writes_update)
         if engine is None or (engine.targets[0].geometry, engine.targets[0].dtype) != (

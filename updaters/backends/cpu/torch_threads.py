@@ -6,7 +6,8 @@ from functools import cache
 
 import torch
 
-from updaters.kernels.threads import OpenMpTeam, get_num_threads
+from updaters.backends.cpu.threads import OpenMpTeam
+from updaters.process import get_num_threads
 
 _PROCESS = os.getpid()
 

@@ -1,0 +1,1 @@
+"""The back ends, which run what `step` describes."""

@@ -1,0 +1,1 @@
+"""Rules at work on the caller's own arrays, without an Optimizer."""

@@ -1,0 +1,1 @@
+"""What a step computes, for no device in particular."""
