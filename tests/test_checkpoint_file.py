@@ -372,7 +372,7 @@ def unregistered(manifest):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (lambda m, d: forged(m, d, version=2), "format version 2.*upgrade"),
+        (lambda m, d: forged(m, d, version=3), "format version 3.*upgrade"),
         (lambda m, d: forged(unregistered(m), d), "'os.system' is not a registered"),
         (lambda m, d: forged(b"\x91" * 5000 + b"\0", d), "not msgpack"),
         (lambda m, d: forged(b"\xdd\x00\x10\x00\x00" * 900 + bytes(2**20), d), "not msgpack"),

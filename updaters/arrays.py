@@ -155,16 +155,18 @@ class Footprint:
     """The memory of some flat arrays that do not overlap each other."""
 
     def __init__(self, flats: Iterable[Array] = ()) -> None:
-        self._spans = sorted((address(flat), flat.nbytes) for flat in flats if flat.size)
+        self._places = sorted((address(flat), flat.nbytes) for flat in flats if flat.size)
 
-    def overlaps(self, start: int, length: int) -> bool:
-        index = bisect_left(self._spans, (start + length, 0))
-        return index > 0 and start < sum(self._spans[index - 1])
+    def overlaps(self, array: Array) -> bool:
+        """For an array without gaps."""
+        start = address(array)
+        index = bisect_left(self._places, (start + array.nbytes, 0))
+        return index > 0 and start < sum(self._places[index - 1])
 
 
 def check_disjoint(flats: Mapping[str, Array]) -> None:
     """Refuse flat arrays that overlap, since writing one would corrupt another."""
-    spans = sorted((address(flat), flat.nbytes, name) for name, flat in flats.items() if flat.size)
-    for (start, length, first), (following, _, second) in pairwise(spans):
+    places = sorted((address(flat), flat.nbytes, name) for name, flat in flats.items() if flat.size)
+    for (start, length, first), (following, _, second) in pairwise(places):
         if following < start + length:
             raise LayoutError(f"{first} and {second} share memory. Give each its own.")

@@ -62,3 +62,10 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
         for number, frame in arrived:
             handlers[number](number, frame)
+
+
+_FIRST_PROCESS = os.getpid()
+
+
+def was_forked() -> bool:
+    return os.getpid() != _FIRST_PROCESS

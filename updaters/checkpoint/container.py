@@ -14,11 +14,17 @@ import xxhash
 
 from updaters.arrays import Array, DType
 from updaters.checkpoint.atomic import PathLike, failing_as, replacing
-from updaters.checkpoint.records import Manifest, dtype_name, named_dtype, validated
+from updaters.checkpoint.records import (
+    VERSIONS,
+    Manifest,
+    dtype_name,
+    named_dtype,
+    validated,
+    version_for,
+)
 from updaters.errors import CheckpointError, DamagedCheckpointError
 
 MAGIC = b"\x89UPD\r\n\x1a\n"  # as in PNG, a transfer in text mode would spoil it
-VERSION = 1
 CHUNK = 2**20
 MAX_MANIFEST = 64 * 2**20
 _ALIGNMENT = 64
@@ -92,7 +98,9 @@ def write(path: PathLike, fields: Mapping[str, Any], buffers: Mapping[str, Array
             table[name]["checksums"] = _write_chunks(file, flat.view(np.uint8))
         file.truncate(data_start + end)
         packed = pack(manifest)
-        header = _HEADER.pack(MAGIC, VERSION, len(packed), checksum(packed))
+        header = _HEADER.pack(
+            MAGIC, version_for(fields.get("run", {})), len(packed), checksum(packed)
+        )
         file.seek(0)
         file.write(header + checksum(header).to_bytes(8, "little") + packed)
     return checksum(packed)
@@ -155,10 +163,10 @@ class Container:
         if checksum(header[:-8]) != int.from_bytes(header[-8:], "little"):
             raise self._damaged("its header fails its checksum")
         _, version, length, self.checksum = _HEADER.unpack(header[:-8])
-        if version != VERSION:
+        if version not in VERSIONS:
             raise CheckpointError(
-                f"{self.name} has format version {version}, and this release reads version "
-                f"{VERSION}. A newer release wrote it: upgrade updaters."
+                f"{self.name} has format version {version}, and this release reads up to "
+                f"version {VERSIONS[-1]}. A newer release wrote it: upgrade updaters."
             )
         if length > MAX_MANIFEST:
             raise self._damaged(

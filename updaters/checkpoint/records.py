@@ -13,6 +13,7 @@ from updaters.config.problems import explain
 from updaters.errors import DamagedCheckpointError, bullets
 from updaters.state.buffers import PER_WEIGHT
 
+VERSIONS = (1, 2)
 SHARD_NAME = r"[0-9a-f]{16}-[0-9]{1,6}-of-[0-9]{1,6}\.shard"
 _MAX_ELEMENTS = 2**48
 _PLAIN_DTYPE = re.compile(r"[<>|]([biufc]\d\d?|[SU][1-9]\d{0,5}|[mM]8(\[\d{0,6}[a-zA-Z]{1,2}\])?)")
@@ -111,6 +112,11 @@ class OverrideRecord(Record):
     learning_rate: JsonValue
 
 
+class FieldsRecord(Record):
+    match: list[str]
+    fields: dict[str, JsonValue]
+
+
 class WindowRecord(Record):
     calls: Whole
     gradients: Whole
@@ -135,6 +141,7 @@ class RunRecord(Record):
     extra: Any
     attachments: dict[str, Any]
     store: StoreRecord | None = None
+    fields: list[FieldsRecord] = []
 
     @model_validator(mode="after")
     def _offsets_follow_on(self) -> Self:
@@ -158,6 +165,11 @@ class RunRecord(Record):
             "state": sum(math.prod(slot.shape) for p in parameters for slot in p.slots.values()),
             **dict.fromkeys(PER_WEIGHT, trainable),
         }
+
+
+def version_for(run: Mapping[str, Any]) -> int:
+    """The oldest format that can hold a run, so that the most releases can open it."""
+    return 2 if "fields" in run else 1
 
 
 class ShardRecord(Record):

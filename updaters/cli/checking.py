@@ -10,39 +10,39 @@ from updaters.cli.files import kind_of, open_optimizer
 from updaters.cli.output import say, size_text, table
 from updaters.config.training import TrainingConfig
 from updaters.state.buffers import buffer_plan
-from updaters.state.layout import Layout
+from updaters.state.catalog import Catalog
 
 
-def layout_of(config: TrainingConfig, model: Path, layers: Sequence[str]) -> tuple[Layout, DType]:
+def catalog_of(config: TrainingConfig, model: Path, layers: Sequence[str]) -> tuple[Catalog, DType]:
     if kind_of(model) == "checkpoint":
         with Source.open(model) as source:
             shapes = {name: saved.shape for name, saved in source.run.parameters.items()}
-            layout, dtype = (
-                Layout(config, shapes, tied=source.run.tied),
+            catalog, dtype = (
+                Catalog(config, shapes, tied=source.run.tied),
                 source.buffers["params"][0],
             )
     else:
         optimizer = open_optimizer(model, layers, TrainingConfig.parse({"type": "Sgd"}))
-        layout, dtype = optimizer.layout._with_config(config), optimizer.params.flat.dtype
-    return layout, dtype
+        catalog, dtype = Catalog.like(optimizer.layout, config), optimizer.params.flat.dtype
+    return catalog, dtype
 
 
 def report(config: TrainingConfig, model: Path, layers: Sequence[str]) -> dict[str, Any]:
-    layout, dtype = layout_of(config, model, layers)
-    plan = buffer_plan(layout, dtype)
+    catalog, dtype = catalog_of(config, model, layers)
+    plan = buffer_plan(catalog, dtype)
     return {
         "config": config.to_dict(),
         "bytes": {name: kind.itemsize * size for name, (kind, size) in plan.items()},
         "parameters": [
             {
                 "name": name,
-                "shape": place.shape,
-                "groups": place._settings.groups,
-                "frozen": place.frozen,
-                "updater": place.updater.to_dict(),
-                "state_size": place.state.stop - place.state.start,
+                "shape": entry.shape,
+                "groups": entry.settings.groups,
+                "frozen": entry.frozen,
+                "updater": entry.updater.to_dict(),
+                "state_size": entry.state.stop - entry.state.start,
             }
-            for name, place in layout.items()
+            for name, entry in catalog.items()
         ],
     }
 

@@ -150,8 +150,8 @@ def plot(
 ) -> None:
     """Draw each group's learning rate over time."""
     parsed = TrainingConfig.load(config)
-    layout = None if model is None else checking.layout_of(parsed, model, layers or ())[0]
-    plotting.plot(parsed, output, steps, steps_per_epoch, layout, log)
+    catalog = None if model is None else checking.catalog_of(parsed, model, layers or ())[0]
+    plotting.plot(parsed, output, steps, steps_per_epoch, catalog, log)
     say(f"wrote {output}")
 
 

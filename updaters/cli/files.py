@@ -12,6 +12,8 @@ from updaters.config.training import TrainingConfig
 from updaters.errors import ConfigError
 from updaters.interop import dl4j
 from updaters.training.optimizer import Optimizer, load
+from updaters.training.run import run_of
+from updaters.training.saving import snapshot
 
 Kind = Literal["checkpoint", "dl4j", "safetensors"]
 
@@ -54,7 +56,7 @@ def open_optimizer(
 def open_source(path: Path, layers: Sequence[str] = ()) -> Iterator[Source]:
     """A verified checkpoint or DL4J zip. A checkpoint's rules need not be registered."""
     if kind_of(path) == "dl4j":
-        yield Source.of(open_optimizer(path, layers)._snapshot(), str(path))
+        yield Source.of(snapshot(run_of(open_optimizer(path, layers))), str(path))
         return
     with Source.open(path) as source:
         with progress("verifying") as report:

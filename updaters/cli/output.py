@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import Progress as Bar
 
-from updaters.checkpoint.source import Progress
+from updaters.checkpoint.batches import Progress
 from updaters.config.base import plain
 
 size_text = decimal

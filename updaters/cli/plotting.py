@@ -10,19 +10,18 @@ from updaters.cli.output import printable
 from updaters.config import schedules
 from updaters.config.settings import Settings, apply_groups, matching
 from updaters.config.training import TrainingConfig
+from updaters.config.updater import rate_of
 from updaters.errors import ConfigError, require
-from updaters.state.layout import Layout
+from updaters.state.catalog import Catalog
 
 _POINTS, _DEFAULT_STEPS, _MOST_CURVES = 2000, 1000, 40
 
 
-def curves(config: TrainingConfig, layout: Layout | None = None) -> dict[str, Settings]:
+def curves(config: TrainingConfig, catalog: Catalog | None = None) -> dict[str, Settings]:
     """The settings to draw: those that a model's parameters get, or else each group's."""
-    if layout is not None:
-        examples = {place._settings.groups: place for place in reversed(list(layout.values()))}
-        found = {
-            f"like {place.name[:60]}": place._settings for _, place in sorted(examples.items())
-        }
+    if catalog is not None:
+        examples = {entry.settings.groups: entry for entry in reversed(list(catalog.values()))}
+        found = {f"like {entry.name[:60]}": entry.settings for _, entry in sorted(examples.items())}
     else:
         found = {"default": apply_groups(config, ())}
         for index, group in enumerate(config.groups):
@@ -74,21 +73,21 @@ def plot(
     output: Path,
     steps: int | None,
     steps_per_epoch: int,
-    layout: Layout | None,
+    catalog: Catalog | None,
     log: bool,
 ) -> None:
     figure = require("matplotlib.figure", "plot").Figure(figsize=(8, 4.5), layout="constrained")
     kind, kinds = output.suffix[1:].lower(), ("png", "svg", "pdf")
     if kind not in kinds:
         raise ConfigError(f"{output}: expected a name that ends in one of {kinds}.")
-    found = curves(config, layout)
+    found = curves(config, catalog)
     if not found or len(found) > _MOST_CURVES:
         raise ConfigError(
             f"expected from 1 to {_MOST_CURVES} learning rates to plot, got {len(found)}."
         )
     steps = (
         steps
-        or max(_length(s.updater._rate, steps_per_epoch) for s in found.values())
+        or max(_length(rate_of(s.updater), steps_per_epoch) for s in found.values())
         or _DEFAULT_STEPS
     )
     iterations = np.unique(np.linspace(0, min(steps, 2**53), _POINTS).astype(int)).tolist()

@@ -5,13 +5,15 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Never, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Never, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 
 from updaters.config import dl4j_json, registry, text
 from updaters.config.problems import Problem, explain, invalid, located
 from updaters.errors import ConfigError, brief, listed, suggest
+
+C = TypeVar("C", bound="Config")
 
 
 class Config(BaseModel):
@@ -77,20 +79,15 @@ class Config(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, validated like any other."""
-        return type(self)(**{**self._fields(), **changes})
+        return type(self)(**{**fields_of(self), **changes})
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data with every field that is not null."""
-        return {name: plain(value) for name, value in self._fields().items()}
+        return {name: plain(value) for name, value in fields_of(self).items()}
 
     def to_json(self, *, indent: int | None = None) -> str:
         """Strict JSON: an infinity or a NaN is written as a string."""
         return json.dumps(self.to_dict(), indent=indent, allow_nan=False)
-
-    def _fields(self) -> dict[str, Any]:
-        """Without the nulls that go without saying."""
-        known = type(self).model_fields
-        return {name: x for name, x in self if x is not None or known[name].default is not None}
 
     @model_serializer
     def _serialize(self) -> dict[str, Any]:
@@ -167,6 +164,21 @@ class FrozenMap(Mapping[Any, Any]):
 
     def __repr__(self) -> str:
         return repr(self._items)
+
+
+def coerce(cls: type[C], value: object) -> C:
+    """A config from a value inside another, where text is not JSON and limits have been checked."""
+    return cls._coerce(value)
+
+
+def family_of(cls: type[Tagged]) -> str:
+    return cls._family
+
+
+def fields_of(config: Config) -> dict[str, Any]:
+    """Without the nulls that go without saying."""
+    known = type(config).model_fields
+    return {name: x for name, x in config if x is not None or known[name].default is not None}
 
 
 def plain(value: Any) -> Any:

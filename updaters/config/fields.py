@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
 
-from updaters.config.base import Config
+from updaters.config.base import Config, coerce
 from updaters.errors import ConfigError, brief
 
 
@@ -35,7 +35,7 @@ def to_whole_number(value: Any, where: str = "", least: float = -math.inf) -> in
 
 def nested(kind: type[Config]) -> PlainValidator:
     """Marks a field that holds another config."""
-    return PlainValidator(kind._coerce)
+    return PlainValidator(lambda value: coerce(kind, value))
 
 
 def refers_to(kind: str) -> WithJsonSchema:

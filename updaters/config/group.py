@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
-from updaters.config.base import Config, FrozenMap
+from updaters.config.base import Config, FrozenMap, coerce
 from updaters.config.clipping import Clip
 from updaters.config.fields import Count, NonNegative, OneOrMany, nested, refers_to
 from updaters.config.problems import Problem
@@ -25,11 +25,11 @@ def is_partial(updater: object) -> bool:
 
 def _updater_or_changes(value: Any) -> UpdaterConfig | FrozenMap:
     # Changes are validated by the TrainingConfig, which knows what they could apply to.
-    return FrozenMap(value) if is_partial(value) else UpdaterConfig._coerce(value)
+    return FrozenMap(value) if is_partial(value) else coerce(UpdaterConfig, value)
 
 
 def _clip_or_off(value: object) -> Clip | Literal[False]:
-    return False if value is False else Clip._coerce(value)
+    return False if value is False else coerce(Clip, value)
 
 
 class Group(Config):

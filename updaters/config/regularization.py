@@ -2,13 +2,11 @@
 
 from typing import Annotated, ClassVar
 
-import numpy as np
 from pydantic import Field
 
 from updaters.config.base import Tagged
 from updaters.config.registry import register
 from updaters.config.schedule import Scheduled
-from updaters.config.updater import Value
 
 Coefficient = Annotated[Scheduled, Field(description="The strength: a number or a schedule.")]
 
@@ -19,12 +17,6 @@ class Regularization(Tagged):
     _family: ClassVar[str] = "regularization"
     _example = '{"type": "L2", "coefficient": 0.0001}'
 
-    def _before_rule(self, w: Value, g: Value) -> Value:
-        return g
-
-    def _after_rule(self, w: Value, update: Value, learning_rate: Value) -> Value:
-        return update
-
 
 @register
 class L1(Regularization):
@@ -32,18 +24,12 @@ class L1(Regularization):
 
     coefficient: Coefficient
 
-    def _before_rule(self, w: Value, g: Value) -> Value:
-        return g + self.coefficient * np.sign(w)
-
 
 @register
 class L2(Regularization):
     """Adds coefficient * w to the gradient, so an adaptive rule rescales it."""
 
     coefficient: Coefficient
-
-    def _before_rule(self, w: Value, g: Value) -> Value:
-        return g + self.coefficient * w
 
 
 @register
@@ -53,6 +39,3 @@ class WeightDecay(Regularization):
     coefficient: Coefficient
     apply_lr: bool = True
     """Whether to multiply by the learning rate, which is 1 for a rule without one."""
-
-    def _after_rule(self, w: Value, update: Value, learning_rate: Value) -> Value:
-        return update + self.coefficient * (learning_rate if self.apply_lr else 1.0) * w

@@ -5,15 +5,13 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PlainValidator, WithJsonSchema
 
-from updaters.config.base import Config, Tagged
+from updaters.config.base import C, Tagged, coerce
 from updaters.config.fields import AnyCase, nested, refers_to, to_number
 from updaters.errors import ConfigError, brief
-
-C = TypeVar("C", bound=Config)
 
 
 class Schedule(Tagged):
@@ -78,7 +76,7 @@ def with_values(config: C, value_of: Callable[[Schedule], Any], **given: Any) ->
 
 def to_setting(value: object, below: float = math.inf) -> float | Schedule:
     if isinstance(value, Schedule | Mapping):
-        schedule = Schedule._coerce(value)
+        schedule = coerce(Schedule, value)
         if below < math.inf and (first := evaluate(schedule, 0, 0)) >= below:
             raise ConfigError(f"must stay below {below}, but this schedule starts at {first}.")
         return schedule

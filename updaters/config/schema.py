@@ -7,7 +7,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from updaters.config.base import Config, Tagged, plain
+from updaters.config.base import Config, Tagged, family_of, plain
 from updaters.config.clipping import Clip
 from updaters.config.group import Group
 from updaters.config.plateau import Plateau
@@ -56,7 +56,8 @@ def json_schema(root: str) -> Schema:
 def _definitions() -> Schema:
     definitions = {cls.__name__: _object(cls) for cls in (TrainingConfig, Group, Plateau, Ema)}
     for family in _FAMILIES:
-        members = {f"{family._family}.{name}": cls for name, cls in family.registered().items()}
+        known = sorted(family.registered().items())  # not in the order that they were imported in
+        members = {f"{family_of(family)}.{name}": cls for name, cls in known}
         definitions[family.__name__] = {"oneOf": [{"x-kind": key} for key in members]}
         definitions |= {key: _object(cls) for key, cls in members.items()}
     for name in ("match", "ndim", "regularization"):
@@ -65,7 +66,7 @@ def _definitions() -> Schema:
 
     any_rule_fields = {
         name: {"description": field.get("description", "")}
-        for rule in reversed(UpdaterConfig.registered())
+        for rule in sorted(UpdaterConfig.registered(), reverse=True)
         for name, field in definitions[f"updater.{rule}"]["properties"].items()
         if name not in ("type", "$schema")
     }

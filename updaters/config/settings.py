@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+from updaters.config.base import fields_of
 from updaters.config.clipping import Clip
 from updaters.config.group import Group
 from updaters.config.problems import Problem, invalid, problems_of
@@ -82,7 +83,7 @@ def apply_groups(config: TrainingConfig, groups: tuple[int, ...]) -> Settings:
     settings = Settings(config.updater, config.regularization, config.clip, groups=groups)
     for index in groups:
         group = config.groups[index]
-        changes = {name: value for name, value in group._fields().items() if name in _PLAIN_FIELDS}
+        changes = {name: value for name, value in fields_of(group).items() if name in _PLAIN_FIELDS}
         if group.clip is not None:
             changes |= {"clip": group.clip or None, "clip_group": index}
         if isinstance(group.updater, UpdaterConfig):

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
-
 from updaters.config import registry
-from updaters.config.base import Config
+from updaters.config.base import Config, coerce, fields_of
 from updaters.config.clipping import Clip
 from updaters.config.fields import (
     AnyCase,
@@ -20,7 +18,7 @@ from updaters.config.fields import (
 from updaters.config.group import Group, Regularizations, is_partial
 from updaters.config.plateau import Plateau
 from updaters.config.problems import Problem, problems_of
-from updaters.config.updater import Clock, UpdaterConfig, Value
+from updaters.config.updater import UpdaterConfig
 from updaters.errors import ConfigError
 
 
@@ -31,12 +29,6 @@ class Ema(Config):
     """The share of the average that each update keeps."""
     warmup: bool = False
     """Cap the decay at (1 + t) / (10 + t), so that the initial weights are soon forgotten."""
-
-    def _blend(self, average: Value, w: Value, clock: Clock) -> Value:
-        decay = (
-            np.minimum(self.decay, (1 + clock.t) / (10 + clock.t)) if self.warmup else self.decay
-        )
-        return average + (1 - decay) * (w - average)
 
 
 class TrainingConfig(Config):
@@ -67,7 +59,7 @@ class TrainingConfig(Config):
     def _coerce(cls, value: object) -> Self:
         bare = isinstance(value, Mapping) and "updater" not in value and not is_partial(value)
         if bare or isinstance(value, UpdaterConfig):
-            return cls(updater=UpdaterConfig._coerce(value))
+            return cls(updater=coerce(UpdaterConfig, value))
         return super()._coerce(value)
 
     @classmethod
@@ -79,7 +71,7 @@ class TrainingConfig(Config):
         groups = []
         for index, group in enumerate(as_list(fields["groups"])):
             if isinstance(group, Group):
-                group = group._fields()
+                group = fields_of(group)
             updater = group.get("updater") if isinstance(group, Mapping) else None
             if not is_partial(updater):
                 candidates |= _as_candidate(updater)
@@ -97,8 +89,8 @@ _Candidates = dict[type[UpdaterConfig], dict[str, Any]]
 def _as_candidate(updater: object) -> _Candidates:
     """An updater's class and fields; the class alone if a field is at fault."""
     with suppress(ConfigError):
-        parsed = UpdaterConfig._coerce(updater)
-        return {type(parsed): parsed._fields()}
+        parsed = coerce(UpdaterConfig, updater)
+        return {type(parsed): fields_of(parsed)}
     with suppress(ConfigError):
         if isinstance(updater, Mapping):
             return {registry.look_up("updater", updater.get("type")): {}}

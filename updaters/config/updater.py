@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias
 
-from updaters.arrays import Array, Geometry, Order, Shape, as_shape
+from updaters.arrays import Array, Order, Shape, as_shape
 from updaters.config.base import Tagged
 from updaters.config.schedule import Schedule, evaluate
 from updaters.errors import ConfigError, suggest
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 Value: TypeAlias = Any
 
 
-class _Start(Enum):
+class Start(Enum):
     WEIGHTS = "weights"
 
 
-FROM_WEIGHTS = _Start.WEIGHTS
-Slots: TypeAlias = dict[str, float | _Start]
+FROM_WEIGHTS = Start.WEIGHTS
+Slots: TypeAlias = dict[str, float | Start]
 
 
 class Clock(NamedTuple):
@@ -102,14 +102,9 @@ class UpdaterConfig(Tagged):
     def has_learning_rate(self) -> bool:
         return "learning_rate" in vars(self)
 
-    @property
-    def _rate(self) -> float | Schedule:
-        rate: float | Schedule = getattr(self, "learning_rate", math.nan)
-        return rate
-
     def learning_rate_at(self, iteration: int = 0, epoch: int = 0) -> float:
         """The configured rate at that time, or NaN for a rule without one."""
-        return evaluate(self._rate, iteration, epoch)
+        return evaluate(rate_of(self), iteration, epoch)
 
     def with_learning_rate(self, learning_rate: float | Schedule | Mapping[str, Any]) -> Self:
         """A copy with another rate or schedule."""
@@ -137,31 +132,19 @@ class UpdaterConfig(Tagged):
 
         return instantiate(self, view, initialize, shape, order, params, scalars)
 
-    def _slot_geometries(self, geometry: Geometry) -> dict[str, Geometry]:
-        """A slot shaped like its parameter lies in memory like it too."""
-        shapes = self.slot_shapes(geometry.shape)
-        if not isinstance(self, TensorRule) and [*shapes.items()] != [
-            (x, geometry.shape) for x in self.slots()
-        ]:
-            raise ConfigError(
-                f"{self.type} gives its slots other shapes. Derive it from TensorRule."
-            )
-        return {
-            name: geometry if shape == geometry.shape else Geometry.ordered(shape)
-            for name, shape in shapes.items()
-        }
-
-    def _shares_state_with(self, other: "UpdaterConfig", shape: Shape) -> bool:
-        def meaning(rule: UpdaterConfig) -> object:
-            slots = rule.slot_shapes(shape)
-            family = rule._state_family or rule.type
-            return (family, slots, list(rule.scalars())) if slots or rule.scalars() else None
-
-        return meaning(self) == meaning(other)
-
 
 class TensorRule(UpdaterConfig):
     """A rule that needs a whole tensor. Its `update` gets numpy arrays and may use all of numpy.
 
     Override `slot_shapes` if a slot is not shaped like the parameter, or to refuse a shape.
     """
+
+
+def rate_of(rule: UpdaterConfig) -> float | Schedule:
+    """The number or the schedule in its `learning_rate`, or NaN for a rule without one."""
+    rate: float | Schedule = getattr(rule, "learning_rate", math.nan)
+    return rate
+
+
+def state_family(cls: type[UpdaterConfig]) -> str:
+    return cls._state_family or cls.__name__

@@ -4,26 +4,26 @@ from bisect import bisect_right
 from itertools import accumulate, pairwise
 
 from updaters.config.updater import TensorRule
-from updaters.state.layout import Layout
+from updaters.state.catalog import Catalog
 
 
-def partition(layout: Layout, ranks: int) -> list[range]:
+def partition(catalog: Catalog, ranks: int) -> list[range]:
     """Ranges with equal shares of the state. A rule of whole tensors gets whole tensors."""
-    places = list(layout.values())
+    entries = list(catalog.values())
     # A stateless rule still has its weights to step.
-    costs = [0 if p.frozen else max(p.state.stop - p.state.start, p._geometry.size) for p in places]
+    costs = [0 if p.frozen else max(p.state.stop - p.state.start, p.geometry.size) for p in entries]
     ends = list(accumulate(costs))
     cuts = [0]
     for rank in range(1, ranks):
         goal = ends[-1] * rank // ranks
         index = bisect_right(ends, goal)
-        if index == len(places):
-            cuts.append(layout.size)
+        if index == len(entries):
+            cuts.append(catalog.size)
             continue
-        place, cost = places[index], costs[index]
-        size, into = place._geometry.size, goal - (ends[index] - cost)
-        if isinstance(place.updater, TensorRule):
-            cuts.append(place.params.stop if 2 * into > cost else place.params.start)
+        entry, cost = entries[index], costs[index]
+        size, into = entry.geometry.size, goal - (ends[index] - cost)
+        if isinstance(entry.updater, TensorRule):
+            cuts.append(entry.params.stop if 2 * into > cost else entry.params.start)
         else:
-            cuts.append(place.params.start + size * into // cost)
-    return [range(start, stop) for start, stop in pairwise([*cuts, layout.size])]
+            cuts.append(entry.params.start + size * into // cost)
+    return [range(start, stop) for start, stop in pairwise([*cuts, catalog.size])]

@@ -1,7 +1,9 @@
 """The collectives that a sharded run needs, on numpy arrays."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import msgpack
@@ -10,11 +12,14 @@ import torch
 import torch.distributed as dist
 
 from updaters import errors
-from updaters.arrays import Array
+from updaters.arrays import Array, DType, widened
+from updaters.config.base import differences
 from updaters.distributed.partition import partition
-from updaters.errors import ConfigError, UpdatersError
-from updaters.state.layout import Layout
-from updaters.training.team import Team
+from updaters.distributed.reducer import Reducer
+from updaters.errors import ConfigError, LayoutError, UpdatersError, brief, bullets
+from updaters.state.catalog import Catalog
+from updaters.training.run import Run
+from updaters.training.team import Batch, Team
 
 T = TypeVar("T")
 
@@ -42,12 +47,54 @@ class Ranks(Team):
             )
         self.group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self.sum = lambda values: self.stack(values).sum(axis=0)
+        self._cut: tuple[Catalog, list[range]] | None = None
+        self._reducer: Reducer | None = None
 
-    def owned(self, layout: Layout) -> range:
-        return partition(layout, self.size)[self.rank]
+    def ranges(self, catalog: Catalog) -> list[range]:
+        """Each rank's range of the flat parameters."""
+        if self._cut is None or self._cut[0] is not catalog:
+            self._cut = catalog, partition(catalog, self.size)
+        return self._cut[1]
 
-    def share(self, layout: Layout, flat: Array) -> None:
-        self.all_gather(flat, partition(layout, self.size))
+    def owned(self, catalog: Catalog) -> range:
+        return self.ranges(catalog)[self.rank]
+
+    def check_agreement(self, catalog: Catalog, dtype: DType) -> None:
+        model = {
+            "dtype": str(dtype),
+            "tied": catalog.tied,
+            "parameters": {
+                name: f"number {entry.number}, shape {entry.shape}, axes {entry.axes}"
+                for name, entry in catalog.items()
+            },
+        }
+        for what, error, own in (
+            ("config", ConfigError, catalog.config.to_dict()),
+            ("layout", LayoutError, model),
+        ):
+            first, *others = map(json.loads, self.each(partial(json.dumps, own)))
+            faults = [
+                f"{path}: {brief(expected)} on rank 0, {brief(found)} on rank {rank}"
+                for rank, other in enumerate(others, start=1)
+                for path, expected, found in differences(first, other)
+            ]
+            if faults:
+                raise error(f"every rank needs the same {what}, but they differ:{bullets(faults)}")
+
+    def start_alike(self, flat: Array) -> None:
+        self.all_gather(flat, [range(flat.size)])
+
+    def reduced_dtype(self, dtype: DType) -> DType:
+        return widened(dtype)
+
+    def reduce(self, run: Run, prepare: Callable[[], Batch]) -> Batch:
+        if self._reducer is None or self._reducer.buffers is not run.buffers:
+            self._reducer = Reducer(run, self)
+        return self._reducer.reduce(prepare)
+
+    def publish(self, catalog: Catalog, flat: Array) -> None:
+        self.all_gather(flat, self.ranges(catalog))
 
     # gloo's own all-gather and reduce-scatter need equal shares and copy through a temporary,
     # which made them three to four times slower than these two.

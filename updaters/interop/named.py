@@ -6,8 +6,6 @@ from typing import Any
 
 from updaters.config.settings import Settings, exactly
 from updaters.config.training import TrainingConfig
-from updaters.errors import LayoutError
-from updaters.training.optimizer import Optimizer
 
 
 def config_for(settings: Mapping[str, Settings]) -> TrainingConfig:
@@ -44,10 +42,3 @@ def left_behind(config: TrainingConfig) -> list[str]:
     parts = {"plateau": config.plateau, "ema": config.ema, "accumulate": config.accumulate > 1}
     parts["on_nonfinite"] = config.on_nonfinite == "skip"
     return [name for name, present in parts.items() if present]
-
-
-def check_whole(optimizer: Optimizer) -> None:
-    if optimizer._team.size > 1:
-        raise LayoutError(
-            "this needs the whole state. Save the sharded run, and load it in one process."
-        )

@@ -14,9 +14,10 @@ from updaters.arrays import Array
 from updaters.config.base import differences
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import ConfigError, LayoutError, listed, require, suggest, warn
-from updaters.interop.named import check_whole, left_behind
-from updaters.state.layout import ConfigLike
+from updaters.interop.named import left_behind
+from updaters.state.catalog import ConfigLike
 from updaters.training.optimizer import Optimizer
+from updaters.training.run import run_of
 
 __all__ = ["from_optax", "to_optax", "updater"]
 
@@ -86,7 +87,7 @@ def from_optax(
     _check_fits(optimizer, params, state)
     _visit(state, take, lambda count: counts.append(int(count)))
     optimizer.iteration = max(counts, default=0) if iteration is None else iteration
-    optimizer._run.clocks.counts[:] = optimizer.iteration
+    run_of(optimizer).clocks.counts[:] = optimizer.iteration
     if check is not None:
         _compare_trial_steps(optimizer, check, params, state)
     return optimizer
@@ -94,7 +95,7 @@ def from_optax(
 
 def to_optax(optimizer: Optimizer, params: Any, state: Any) -> tuple[Any, Any]:
     """The optimizer's parameters and state, in the form of optax's `params` and `state`."""
-    check_whole(optimizer)
+    run_of(optimizer).check_whole()
     _check_fits(optimizer, params, state)
     if frozen := [name for name, place in optimizer.layout.items() if place.frozen]:
         raise LayoutError(f"{listed(frozen)} are frozen, so they have no state to give to optax.")
@@ -105,15 +106,17 @@ def to_optax(optimizer: Optimizer, params: Any, state: Any) -> tuple[Any, Any]:
         )
 
     def count_like(count: Any) -> Any:
-        history = optimizer._run.clocks.history
+        history = run_of(optimizer).clocks.history
         if behind := [n for n in optimizer.layout if history(n).counts != [optimizer.iteration]]:
             warn(f"optax has one count for all, so {listed(behind)} lose their own step counts.")
         return _jax.numpy.asarray(optimizer.iteration, count.dtype)
 
     if parts := left_behind(optimizer.config) + ["set_learning_rate"] * bool(
-        optimizer._run.rates.overrides
+        run_of(optimizer).tuning.rates.entries
     ):
         warn(f"optax's state has no place for {listed(parts)}.")
+    if run_of(optimizer).tuning.fields.entries:
+        warn("optax's state has no place for the fields that were changed in mid-run.")
     new_state = _visit(
         state, lambda slot, tree: filled(tree, lambda n: optimizer.state[n][slot]), count_like
     )

@@ -7,10 +7,11 @@ import numpy as np
 from updaters.arrays import Array, float_dtype, is_float
 from updaters.checkpoint.atomic import PathLike, failing_as, replacing
 from updaters.errors import CheckpointError, require
-from updaters.state.layout import ConfigLike
-from updaters.training.evaluation import has_average
+from updaters.state.catalog import ConfigLike
+from updaters.state.views import Views
+from updaters.training.evaluation import evaluation_weights, has_average
 from updaters.training.optimizer import Optimizer
-from updaters.training.store import Adapter, inner_of
+from updaters.training.run import HasRun, run_of
 
 __all__ = ["load", "save"]
 
@@ -31,17 +32,17 @@ def load(path: PathLike, config: ConfigLike) -> Optimizer:
         raise CheckpointError(f"cannot read {os.fspath(path)} as safetensors: {error}.") from None
     optimizer = Optimizer(config, {name: x for name, x in tensors.items() if is_float(x.dtype)})
     others = {name: x for name, x in tensors.items() if not is_float(x.dtype)}
-    optimizer._run.attachments["safetensors"] = {"buffers": others, "metadata": metadata}
+    run_of(optimizer).attachments["safetensors"] = {"buffers": others, "metadata": metadata}
     return optimizer
 
 
-def save(optimizer: Optimizer | Adapter, path: PathLike, *, average: bool = False) -> None:
+def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
     """Export the weights, or with `average` their `evaluation_params`, and a torch model's buffers."""
-    inner = inner_of(optimizer)
-    if average and not has_average(inner._run):
+    run = run_of(optimizer)
+    if average and not has_average(run):
         raise CheckpointError('this run keeps no average of its weights. Add "ema" to its config.')
-    tensors = dict(inner.evaluation_params() if average else inner.params)
-    attachments = inner._attachments()
+    tensors = dict(Views(run.catalog, evaluation_weights(run)) if average else run.params)
+    attachments = run.all_attachments()
     for adapter in ("safetensors", "torch"):
         tensors |= attachments.get(adapter, {}).get("buffers", {})
     # The format has no strides, and its writer does not look at them.
@@ -52,4 +53,4 @@ def save(optimizer: Optimizer | Adapter, path: PathLike, *, average: bool = Fals
         with replacing(path) as file:
             file.write(_numpy.save(tensors, metadata))
 
-    inner._team.first(write)
+    run.team.first(write)

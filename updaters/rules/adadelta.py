@@ -5,6 +5,7 @@ import numpy as np
 from updaters.config.fields import Decay
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import MeanSquare
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import CoupledDecay, EpsilonRoot, decayed, mix
 
@@ -17,7 +18,7 @@ class _AdaDeltaMeans(UpdaterConfig):
     epsilon: EpsilonRoot = 1e-6
 
     def slots(self) -> Slots:
-        return {"msg": 0.0, "msdx": 0.0}  # mean squared gradient, and mean squared update
+        return {"msg": MeanSquare(0), "msdx": MeanSquare(0)}  # of gradients, and of updates
 
     def _delta(self, g: Value, state: RuleState) -> Value:
         state.msg = mix(state.msg, g * g, self.rho)

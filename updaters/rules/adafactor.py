@@ -10,6 +10,7 @@ from updaters.arrays import Array, Shape
 from updaters.config.fields import Finite, NonNegative, NonPositive
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import MeanSquare
 from updaters.config.updater import Clock, RuleState, Slots, TensorRule, Value
 from updaters.rules.common import DecoupledDecay, decayed, mix, norm
 
@@ -34,7 +35,7 @@ class Adafactor(TensorRule):
     weight_decay: DecoupledDecay = 0.0
 
     def slots(self) -> Slots:
-        return {"row": 0.0, "column": 0.0, "v": 0.0}
+        return dict.fromkeys(("row", "column", "v"), MeanSquare(0))
 
     def slot_shapes(self, shape: Shape) -> dict[str, Shape]:
         if len(shape) < 2:

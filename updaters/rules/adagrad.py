@@ -5,6 +5,7 @@ import numpy as np
 from updaters.config.fields import NonNegative
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import SumOfSquares
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import CoupledDecay, Epsilon, EpsilonRoot, InitialAccumulator, decayed
 
@@ -17,7 +18,7 @@ class AdaGrad(UpdaterConfig):
     epsilon: Epsilon = 1e-6
 
     def slots(self) -> Slots:
-        return {"grad": 1e-6}
+        return {"grad": SumOfSquares(1e-6)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         state.grad = state.grad + g * g
@@ -36,7 +37,7 @@ class TorchAdagrad(UpdaterConfig):
     weight_decay: CoupledDecay = 0.0
 
     def slots(self) -> Slots:
-        return {"squares": self.initial_accumulator}
+        return {"squares": SumOfSquares(self.initial_accumulator)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         g = decayed(g, w, self.weight_decay)
@@ -54,7 +55,7 @@ class OptaxAdagrad(UpdaterConfig):
     initial_accumulator: InitialAccumulator = 0.1
 
     def slots(self) -> Slots:
-        return {"squares": self.initial_accumulator}
+        return {"squares": SumOfSquares(self.initial_accumulator)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         state.squares = state.squares + g * g

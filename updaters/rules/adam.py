@@ -4,6 +4,7 @@ import numpy as np
 
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import Mean, MeanSquare, SumOfSquares
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import Beta1, Beta2, DecoupledDecay, Epsilon, EpsilonMode, decayed, mix
 
@@ -19,7 +20,7 @@ class AdamMoments(UpdaterConfig):
     epsilon: Epsilon = 1e-8
 
     def slots(self) -> Slots:
-        return {"m": 0.0, "v": 0.0}
+        return {"m": Mean(0), "v": MeanSquare(0)}
 
     def _track(self, g: Value, state: RuleState) -> None:
         state.m = mix(state.m, g, self.beta1)
@@ -62,7 +63,7 @@ class AMSGrad(AdamMoments):
     epsilon_mode: EpsilonMode = "raw"
 
     def slots(self) -> Slots:
-        return {**super().slots(), "v_hat": 0.0}
+        return {**super().slots(), "v_hat": SumOfSquares(0)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         self._track(g, state)
@@ -79,7 +80,7 @@ class AdamW(AdamMoments):
     """Divide by the largest second moment so far, at the cost of a third slot."""
 
     def slots(self) -> Slots:
-        return {**super().slots(), **({"v_hat": 0.0} if self.amsgrad else {})}
+        return {**super().slots(), **({"v_hat": SumOfSquares(0)} if self.amsgrad else {})}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         self._track(g, state)
@@ -97,7 +98,7 @@ class AdaBelief(AdamMoments):
     epsilon: Epsilon = 1e-14
 
     def slots(self) -> Slots:
-        return {"m": 0.0, "s": 0.0}
+        return {"m": Mean(0), "s": MeanSquare(0)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         state.m = mix(state.m, g, self.beta1)

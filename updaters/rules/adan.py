@@ -5,6 +5,7 @@ import numpy as np
 from updaters.config.fields import Decay
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import Mean, MeanSquare
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import Beta1, Beta2, DecoupledDecay, Epsilon, EpsilonRoot, decayed, mix
 
@@ -23,7 +24,7 @@ class Adan(UpdaterConfig):
     weight_decay: DecoupledDecay = 0.0
 
     def slots(self) -> Slots:
-        return {"m": 0.0, "v": 0.0, "n": 0.0, "previous": 0.0}
+        return {"m": Mean(0), "v": Mean(0), "n": MeanSquare(0), "previous": Mean(0)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         t, lead = clock.t, 1 - self.beta2

@@ -4,6 +4,7 @@ import numpy as np
 
 from updaters.config.registry import register
 from updaters.config.schedule import Scheduled, ScheduledDecay
+from updaters.config.slots import Mean
 from updaters.config.updater import (
     Clock,
     RuleState,
@@ -26,7 +27,7 @@ class AdEMAMix(AdamMoments):
     weight_decay: DecoupledDecay = 0.0
 
     def slots(self) -> Slots:
-        return {**super().slots(), "slow": 0.0}
+        return {**super().slots(), "slow": Mean(0)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         self._track(g, state)

@@ -9,6 +9,7 @@ from updaters.arrays import Array
 from updaters.config.fields import NonNegative, Positive
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import Mean
 from updaters.config.updater import Clock, RuleState, Slots, TensorRule, Value
 from updaters.rules.adam import AdamMoments
 from updaters.rules.common import Epsilon, EpsilonRoot, MomentumFactor, Nesterov, decayed, norm
@@ -51,7 +52,7 @@ class Lars(TensorRule):
     weight_decay: InnerDecay = 0.0
 
     def slots(self) -> Slots:
-        return {"velocity": 0.0}
+        return {"velocity": Mean(0)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         g = decayed(g, w, self.weight_decay)

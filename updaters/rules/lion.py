@@ -5,6 +5,7 @@ import numpy as np
 from updaters.config.fields import Decay
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import Mean
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import DecoupledDecay, decayed, mix
 
@@ -21,7 +22,7 @@ class Lion(UpdaterConfig):
     weight_decay: DecoupledDecay = 1e-3
 
     def slots(self) -> Slots:
-        return {"m": 0.0}
+        return {"m": Mean(0)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         direction = np.sign(mix(state.m, g, self.beta1))

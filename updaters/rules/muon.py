@@ -9,6 +9,7 @@ from updaters.arrays import Array, Shape
 from updaters.config.fields import AnyCase, Count, Finite
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import Mean
 from updaters.config.updater import Clock, RuleState, Slots, TensorRule, Value
 from updaters.errors import LayoutError
 from updaters.rules.common import (
@@ -39,7 +40,7 @@ class Muon(TensorRule):
     """How a matrix's shape scales its rate; match_rms_adamw lets you reuse AdamW's rate."""
 
     def slots(self) -> Slots:
-        return {"m": 0.0}
+        return {"m": Mean(0)}
 
     def slot_shapes(self, shape: Shape) -> dict[str, Shape]:
         if len(shape) != 2:

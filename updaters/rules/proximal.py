@@ -5,6 +5,7 @@ import numpy as np
 from updaters.config.fields import NonNegative, NonPositive, Positive
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import Sum, SumOfSquares
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import decayed
 
@@ -33,7 +34,7 @@ class AdagradDA(_Penalised):
     """
 
     def slots(self) -> Slots:
-        return {"gradients": 0.0, "squares": self.initial_accumulator}
+        return {"gradients": Sum(0), "squares": SumOfSquares(self.initial_accumulator)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         state.gradients = state.gradients + g
@@ -59,7 +60,7 @@ class Ftrl(_Penalised):
     """Added to the divisor, to soften the first steps."""
 
     def slots(self) -> Slots:
-        return {"squares": self.initial_accumulator, "linear": 0.0}
+        return {"squares": SumOfSquares(self.initial_accumulator), "linear": Sum(0)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         moving = self.learning_rate > 0
@@ -80,7 +81,7 @@ class ProximalAdagrad(_Penalised):
     """An Adagrad step, followed by the exact effect of the penalties."""
 
     def slots(self) -> Slots:
-        return {"squares": self.initial_accumulator}
+        return {"squares": SumOfSquares(self.initial_accumulator)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         state.squares = state.squares + g * g

@@ -8,6 +8,7 @@ from pydantic import Field
 from updaters.config.fields import Decay
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import Mean, MeanSquare
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import (
     Beta2,
@@ -31,7 +32,7 @@ class RmsProp(UpdaterConfig):
     epsilon: Epsilon = 1e-8
 
     def slots(self) -> Slots:
-        return {"g": self.epsilon}
+        return {"g": MeanSquare(self.epsilon)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         state.g = mix(state.g, g * g, self.rms_decay)
@@ -40,9 +41,9 @@ class RmsProp(UpdaterConfig):
 
 def _slots(initial_square: float, centered: bool, momentum: Value) -> Slots:
     return {
-        "v": initial_square,
-        **({"m": 0.0} if centered else {}),
-        **({"velocity": 0.0} if momentum else {}),
+        "v": MeanSquare(initial_square),
+        **({"m": Mean(0)} if centered else {}),
+        **({"velocity": Mean(0)} if momentum else {}),
     }
 
 

@@ -8,6 +8,7 @@ from pydantic import Field
 from updaters.config.fields import Count, Decay, NonNegative
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import MeanSquare
 from updaters.config.updater import FROM_WEIGHTS, Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import Beta2, DecoupledDecay, Epsilon, decayed, mix
 
@@ -32,7 +33,7 @@ class ScheduleFreeAdamW(UpdaterConfig):
     """An iterate counts in the average by the highest rate so far, to this power."""
 
     def slots(self) -> Slots:
-        return {"z": FROM_WEIGHTS, "v": 0.0}
+        return {"z": FROM_WEIGHTS, "v": MeanSquare(0)}
 
     def scalars(self) -> dict[str, float]:
         return {"max_rate": 0.0, "weight_sum": 0.0}

@@ -7,6 +7,7 @@ from pydantic import model_validator
 from updaters.config.fields import Share
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
+from updaters.config.slots import Mean
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import CoupledDecay, MomentumFactor, Nesterov, decayed
 
@@ -37,7 +38,7 @@ class Nesterovs(UpdaterConfig):
     momentum: MomentumFactor = 0.9
 
     def slots(self) -> Slots:
-        return {"v": 0.0}
+        return {"v": Mean(0)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         carried = self.momentum * state.v
@@ -63,7 +64,7 @@ class Momentum(UpdaterConfig):
         return self
 
     def slots(self) -> Slots:
-        return {"velocity": 0.0}
+        return {"velocity": Mean(0)}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         g = decayed(g, w, self.weight_decay)

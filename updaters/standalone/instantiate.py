@@ -7,6 +7,7 @@ import numpy as np
 
 from updaters import arrays
 from updaters.arrays import FLOAT16, Array, Geometry, Order, is_float
+from updaters.config.slots import slots_of
 from updaters.config.updater import FROM_WEIGHTS, TensorRule, UpdaterConfig
 from updaters.errors import LayoutError, listed
 from updaters.standalone.updater import GradientUpdater
@@ -94,7 +95,7 @@ def _cut(rule: UpdaterConfig, view: Array | None, geometry: Geometry | None) -> 
                 f"got {flat.size} in all. Allocate the buffer with config.state_size(n)."
             )
         geometry = Geometry.ordered((flat.size // max(len(names), 1),))
-    shapes = {name: slot.shape for name, slot in rule._slot_geometries(geometry).items()}
+    shapes = {name: slot.geometry.shape for name, slot in slots_of(rule, geometry).items()}
     if flat.size != (needed := rule.state_size(geometry.shape)):
         raise LayoutError(
             f"{rule.type} needs {needed} state values ({listed(shapes) or 'no slots'} for the shape "
@@ -108,7 +109,8 @@ def _named_slots(
     rule: UpdaterConfig, views: Mapping[str, Array], geometry: Geometry | None
 ) -> dict[str, Array]:
     size = np.size(next(iter(views.values()), []))
-    geometries = rule._slot_geometries(geometry or Geometry.ordered((size,)))
+    declared = slots_of(rule, geometry or Geometry.ordered((size,)))
+    geometries = {name: slot.geometry for name, slot in declared.items()}
     if set(views) != set(geometries):
         raise LayoutError(f"{rule.type} needs the arrays {list(geometries)}, got {list(views)}.")
     slots = {}

@@ -17,7 +17,7 @@ from updaters.arrays import (
     check_writable,
     flat_view,
 )
-from updaters.config.base import Config
+from updaters.config.base import Config, coerce
 from updaters.config.fields import AnyFloat, Count, NonNegative, to_whole_number
 from updaters.errors import ConfigError, GradientError, LayoutError
 from updaters.rules.adagrad import AdaGrad
@@ -152,7 +152,7 @@ class LegacyAdaGrad:
     def parse(cls, text: str | bytes) -> Self:
         """Read what `to_json` wrote. The history is then the object's own, not a view."""
         try:  # a history may be far larger than the limit for a config
-            saved = _Saved._coerce(json.loads(text))
+            saved = coerce(_Saved, json.loads(text))
             restored = cls(saved.learning_rate, saved.epsilon, saved.shape)
             if saved.history is not None:
                 restored.history = np.array(saved.history, saved.dtype).reshape(saved.history_shape)

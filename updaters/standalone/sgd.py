@@ -16,9 +16,10 @@ from updaters.config.schedule import to_setting
 from updaters.config.settings import Settings
 from updaters.errors import ConfigError, GradientError, LayoutError
 from updaters.rules.sgd import Sgd
-from updaters.step.gradients import locate
+from updaters.standalone.bare import Bare
+from updaters.step.gradients import checked
+from updaters.step.plan import Counters, Plan, Target
 from updaters.step.sparse import SparseRows
-from updaters.step.target import Target
 
 
 def apply_sgd(
@@ -32,8 +33,6 @@ def apply_sgd(
     >>> weights.tolist(), table.ravel().tolist()
     ([0.5, 0.0], [0.0, 0.0, -2.0])
     """
-    from updaters.backends.cpu.engine import Engine
-
     updates, parameters = list(updates), list(parameters)
     if len(updates) != len(parameters):
         raise GradientError(
@@ -49,7 +48,7 @@ def apply_sgd(
         if not isinstance(rate, float):
             raise ConfigError("expected this call's rate, got a schedule. Pass its value_at().")
 
-    settings, targets, flats = Settings(Sgd()), [], {}
+    settings, targets, flats = Settings(Sgd(learning_rate=rate)), [], {}
     for index, parameter in enumerate(parameters):
         name = f"parameters[{index}]"
         geometry, dtype = Geometry.of(check_writable(parameter, name)), parameter.dtype
@@ -59,5 +58,5 @@ def apply_sgd(
         target = Target(name, geometry, settings, dtype, dtype, range(geometry.size))
         targets.append(target._replace(weights=flats[name]))
     check_disjoint(flats)
-    gradients = locate(targets, enumerate(updates), written=Footprint(flats.values()))
-    Engine(targets).run_checked(gradients, rate, epoch=0)
+    gradients = checked(targets, enumerate(updates), Footprint(flats.values()))
+    Bare(Plan(targets, Counters.unread())).step(gradients)

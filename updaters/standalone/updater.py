@@ -2,22 +2,19 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from updaters import arrays
-from updaters.arrays import FLOAT32, FLOAT64, Array, DType, Geometry
-from updaters.config.fields import to_whole_number
+from updaters.arrays import FLOAT32, FLOAT64, Array, DType, Footprint, Geometry
 from updaters.config.settings import Settings
+from updaters.config.slots import slots_of
 from updaters.config.updater import TensorRule, UpdaterConfig
 from updaters.errors import GradientError, LayoutError
-from updaters.step.gradients import locate
+from updaters.standalone.bare import Bare
+from updaters.step.gradients import checked
+from updaters.step.plan import Counters, Plan, Target
 from updaters.step.sparse import SparseRows
-from updaters.step.target import Target
-
-if TYPE_CHECKING:
-    from updaters.backends.cpu.engine import Engine
 
 
 class GradientUpdater:
@@ -31,11 +28,10 @@ class GradientUpdater:
         geometry: Geometry | None,
     ) -> None:
         self._config, self._slots, self._scalars, self._geometry = config, slots, scalars, geometry
-        self._count, self._iteration = np.zeros(1, np.int64), np.zeros(1, np.int64)
-        self._engines: dict[bool, Engine] = {}
+        self._engines: dict[bool, Bare] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_engines": {}}  # they hold the addresses of this one's arrays
+        return {**vars(self), "_engines": {}}  # they work on this one's arrays
 
     @property
     def config(self) -> UpdaterConfig:
@@ -46,8 +42,10 @@ class GradientUpdater:
         """Each slot, as a view of the caller's memory."""
         if self._geometry is None:
             return MappingProxyType(self._slots)
-        geometries = self._config._slot_geometries(self._geometry)
-        return MappingProxyType({name: geometries[name].view(x) for name, x in self._slots.items()})
+        slots = slots_of(self._config, self._geometry)
+        return MappingProxyType(
+            {name: slots[name].geometry.view(x) for name, x in self._slots.items()}
+        )
 
     @property
     def scalars(self) -> dict[str, float]:
@@ -62,17 +60,20 @@ class GradientUpdater:
         geometry = self._geometry_for(gradient, "the gradient", GradientError)
         flat = geometry.flatten(gradient)
         engine = self._engine(geometry, gradient.dtype, writes_update=True)
+        weights = None
         if params is not None:
             if np.shape(params) != gradient.shape or np.asarray(params).dtype != gradient.dtype:
                 raise LayoutError(
                     f"params: expected {gradient.dtype} of shape {gradient.shape}, like the "
                     f"gradient, got {np.asarray(params).dtype} of shape {np.shape(params)}."
                 )
-            engine.point_weights_at(weights := geometry.flatten(np.asarray(params)))  # noqa: F841
+            weights = [geometry.flatten(np.asarray(params))]
         elif engine.reads_weights:
             raise LayoutError(f"{self._config.type} reads the weights. Pass them as params=.")
         arrays.check_disjoint({"the gradient": flat, **self._slots})
-        self._run(engine, geometry.view(flat), iteration, epoch)
+        engine.step(
+            checked(engine.plan.targets, [(0, geometry.view(flat))]), iteration, epoch, weights
+        )
         if not geometry.describes(gradient):
             gradient[...] = geometry.view(flat)
 
@@ -86,8 +87,10 @@ class GradientUpdater:
         flat = arrays.flat_view(params, "params", geometry)
         arrays.check_disjoint({"params": flat, **self._slots})
         engine = self._engine(geometry, params.dtype, writes_update=False)
-        engine.point_weights_at(flat)
-        self._run(engine, gradient, iteration, epoch)
+        written = Footprint([flat, *self._slots.values()])
+        engine.step(
+            checked(engine.plan.targets, [(0, gradient)], written), iteration, epoch, [flat]
+        )
 
     def _geometry_for(self, array: Array, what: str, error: type[Exception]) -> Geometry:
         """How `array` lines up with the state. Without a stated shape, any of its size will do."""
@@ -113,32 +116,16 @@ class GradientUpdater:
             )
         return Geometry.ordered(array.shape)
 
-    def _engine(self, geometry: Geometry, dtype: DType, writes_update: bool) -> "Engine":
-        from updaters.backends.cpu.engine import Engine
-
+    def _engine(self, geometry: Geometry, dtype: DType, writes_update: bool) -> Bare:
         engine = self._engines.get(writes_update)
-        if engine is None or (engine.targets[0].geometry, engine.targets[0].dtype) != (
-            geometry,
-            dtype,
-        ):
+        made_for = engine and (engine.plan.targets[0].geometry, engine.plan.targets[0].dtype)
+        if engine is None or made_for != (geometry, dtype):
             target = Target(
-                self._config.type,
-                geometry,
-                Settings(self._config),
-                dtype,
-                dtype,
-                range(geometry.size),
-            )
-            engine = self._engines[writes_update] = Engine(
-                [target._replace(slots=list(self._slots.values()))],
-                (self._count, self._scalars, self._iteration),
-                writes_update=writes_update,
-            )
+                self._config.type, geometry, Settings(self._config), dtype, dtype,
+                range(geometry.size), slots=self._slots,
+                state_dtype=next((slot.dtype for slot in self._slots.values()), None),
+            )  # fmt: skip
+            counters = Counters.unread()._replace(scalars=self._scalars)
+            engine = Bare(Plan([target], counters, writes_update=writes_update))
+            self._engines[writes_update] = engine
         return engine
-
-    def _run(self, engine: "Engine", gradient: object, iteration: int, epoch: int) -> None:
-        iteration = to_whole_number(iteration, "iteration", least=0)
-        epoch = to_whole_number(epoch, "epoch", least=0)
-        gradients = locate(engine.targets, [(0, gradient)])
-        self._count[0] = self._iteration[0] = iteration
-        engine.run_checked(gradients, self._config.learning_rate_at(iteration, epoch), epoch)

@@ -19,25 +19,25 @@ from updaters.arrays import (
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.errors import LayoutError, listed
 from updaters.standalone.instantiate import initialize_slots
-from updaters.state.layout import Layout, Placement
+from updaters.state.catalog import Catalog, Entry
 
 # The further buffers, which hold one value for each weight that is not frozen.
 PER_WEIGHT = ("master", "average", "accumulator")
 
 
-def buffer_plan(layout: Layout, dtype: DType) -> dict[str, tuple[DType, int]]:
+def buffer_plan(catalog: Catalog, dtype: DType) -> dict[str, tuple[DType, int]]:
     """The dtype and the whole length of every buffer that a run needs."""
-    config, wide = layout.config, widened(dtype)
+    config, wide = catalog.config, widened(dtype)
     needed = (dtype != wide, config.ema is not None, config.accumulate > 1)
     return {
-        "params": (dtype, layout.size),
-        "grads": (dtype, layout.size),
+        "params": (dtype, catalog.size),
+        "grads": (dtype, catalog.size),
         "state": (
             float_dtype(config.state_dtype) if config.state_dtype else wide,
-            layout.state_size,
+            catalog.state_size,
         ),
         **{
-            name: (wide, layout._trainable_size)
+            name: (wide, catalog.trainable_size)
             for name, n in zip(PER_WEIGHT, needed, strict=True)
             if n
         },
@@ -49,6 +49,8 @@ class Part(NamedTuple):
 
     piece: range
     weights: Array
+    state: slice
+    """Where its slots lie in this process's flat state."""
     slots: dict[str, Array]
     per_weight: dict[str, Array]
 
@@ -60,15 +62,15 @@ class Part(NamedTuple):
             return self.weights
         return np.where(master.astype(self.weights.dtype) == self.weights, master, self.weights)
 
-    def stretches(self, buffer: str, place: Placement) -> list[tuple[int, Array]]:
+    def extents(self, buffer: str, entry: Entry) -> list[tuple[int, Array]]:
         """Its arrays in the state or a further buffer, each with its offset in the whole of that."""
         if buffer == "state":
             return [
-                (place.slots[slot].start + self.piece.start, x) for slot, x in self.slots.items()
+                (entry.slot_starts[slot] + self.piece.start, x) for slot, x in self.slots.items()
             ]
         if buffer not in self.per_weight:
             return []
-        return [(place._trainable_start + self.piece.start, self.per_weight[buffer])]
+        return [(entry.trainable_start + self.piece.start, self.per_weight[buffer])]
 
 
 class Buffers:
@@ -76,24 +78,24 @@ class Buffers:
 
     def __init__(
         self,
-        layout: Layout,
+        catalog: Catalog,
         dtype: DType,
         given: Mapping[str, Array] | None = None,
         owned: range | None = None,
     ) -> None:
         if not is_float(dtype):
             raise LayoutError(f"params: expected one of the dtypes {listed(FLOATS)}, got {dtype}.")
-        self.layout, self.dtype = layout, dtype
+        self.catalog, self.dtype = catalog, dtype
         self.given = set(given or ())
-        self.owned = range(layout.size) if owned is None else owned
-        pieces = {name: self._piece(place) for name, place in layout.items()}
-        slot_sizes = {name: _slot_sizes(place, pieces[name]) for name, place in layout.items()}
-        trainable = sum(len(pieces[name]) for name, place in layout.items() if not place.frozen)
+        self.owned = range(catalog.size) if owned is None else owned
+        pieces = {name: self._piece(entry) for name, entry in catalog.items()}
+        slot_sizes = {name: _slot_sizes(entry, pieces[name]) for name, entry in catalog.items()}
+        trainable = sum(len(pieces[name]) for name, entry in catalog.items() if not entry.frozen)
         held = dict.fromkeys(PER_WEIGHT, trainable)
         held["state"] = sum(sum(sizes.values()) for sizes in slot_sizes.values())
 
         self.flat: dict[str, Array] = {}
-        for name, (wanted, whole) in buffer_plan(layout, dtype).items():
+        for name, (wanted, whole) in buffer_plan(catalog, dtype).items():
             size = held.get(name, whole)
             if given is not None and name in given:
                 self.flat[name] = _checked(given[name], name, wanted, size)
@@ -103,42 +105,41 @@ class Buffers:
 
         self.parts: dict[str, Part] = {}
         state_at = weight_at = 0
-        for name, place in layout.items():
-            piece, slots = pieces[name], {}
+        for name, entry in catalog.items():
+            piece, slots, state_start = pieces[name], {}, state_at
             for slot, size in slot_sizes[name].items():
                 slots[slot] = self.flat["state"][state_at : state_at + size]
                 state_at += size
-            extras = () if place.frozen else [kind for kind in PER_WEIGHT if kind in self.flat]
+            extras = () if entry.frozen else [kind for kind in PER_WEIGHT if kind in self.flat]
             per_weight = {
                 kind: self.flat[kind][weight_at : weight_at + len(piece)] for kind in extras
             }
-            weight_at += 0 if place.frozen else len(piece)
-            weights = self.flat["params"][place.params][piece.start : piece.stop]
-            self.parts[name] = Part(piece, weights, slots, per_weight)
+            weight_at += 0 if entry.frozen else len(piece)
+            weights = self.flat["params"][entry.params][piece.start : piece.stop]
+            self.parts[name] = Part(piece, weights, slice(state_start, state_at), slots, per_weight)
 
-    def _piece(self, place: Placement) -> range:
-        start = max(self.owned.start, place.params.start) - place.params.start
-        stop = min(self.owned.stop, place.params.stop) - place.params.start
+    def _piece(self, entry: Entry) -> range:
+        start = max(self.owned.start, entry.params.start) - entry.params.start
+        stop = min(self.owned.stop, entry.params.stop) - entry.params.start
         return range(start, stop) if start < stop else range(0)
 
     def initialize(self, *, slots: bool = True) -> None:
         """Start everything from the present parameters."""
         for name, part in self.parts.items():
             if slots:
-                initialize_slots(self.layout[name].updater, part.slots, part.weights)
+                initialize_slots(self.catalog[name].updater, part.slots, part.weights)
             for kind, array in part.per_weight.items():
                 if kind != "accumulator":  # it starts at zero, and untouched it costs nothing
                     array[...] = part.weights
 
-    def follow_weights(self) -> None:
-        """Start what starts at the weights anew, as they may have been loaded in the meantime."""
-        self.restart_average()
-        if "state" in self.given:  # the caller's, which may hold a run
-            return
-        for name, part in self.parts.items():
-            for slot, initial in self.layout[name].updater.slots().items():
-                if initial is FROM_WEIGHTS and slot in part.slots:
-                    part.slots[slot][...] = part.precise_weights
+    def is_used(self, name: str) -> bool:
+        """Whether a slot that starts at a number has left it."""
+        initial = {slot: x.initial for slot, x in self.catalog[name].slots.items()}
+        return any(
+            initial[slot] is not FROM_WEIGHTS
+            and (flat != np.array(initial[slot], flat.dtype)).any()
+            for slot, flat in self.parts[name].slots.items()
+        )
 
     def restart_average(self) -> None:
         for part in self.parts.values():
@@ -146,9 +147,9 @@ class Buffers:
                 part.per_weight["average"][...] = part.precise_weights
 
 
-def _slot_sizes(place: Placement, piece: range) -> dict[str, int]:
-    whole = len(piece) == place._geometry.size
-    return {slot: at.stop - at.start if whole else len(piece) for slot, at in place.slots.items()}
+def _slot_sizes(entry: Entry, piece: range) -> dict[str, int]:
+    whole = len(piece) == entry.geometry.size
+    return {name: slot.geometry.size if whole else len(piece) for name, slot in entry.slots.items()}
 
 
 def _checked(given: Array, name: str, dtype: DType, size: int) -> Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from updaters.arrays import Array
-from updaters.state.layout import Layout, Placement
+from updaters.state.catalog import Catalog, Entry
 
 
 class History(NamedTuple):
@@ -18,17 +18,17 @@ class History(NamedTuple):
     """Which clock each row follows, if there are several."""
 
     @classmethod
-    def fresh(cls, place: Placement) -> "History":
-        scalars = {} if place.frozen else place.updater.scalars()
+    def fresh(cls, entry: Entry) -> "History":
+        scalars = {} if entry.frozen else entry.updater.scalars()
         return cls([0], {name: [value] for name, value in scalars.items()})
 
 
 class Clocks:
-    """All the histories, as the tables that the kernels advance."""
+    """All the histories, as the tables that engines advance."""
 
-    def __init__(self, layout: Layout, histories: Mapping[str, History] | None = None) -> None:
+    def __init__(self, catalog: Catalog, histories: Mapping[str, History] | None = None) -> None:
         given = histories or {}
-        known = {name: given.get(name) or History.fresh(place) for name, place in layout.items()}
+        known = {name: given.get(name) or History.fresh(entry) for name, entry in catalog.items()}
         self.counts = np.array([n for history in known.values() for n in history.counts], np.int64)
         self.scalars = np.zeros((len(self.counts), max(len(h.scalars) for h in known.values())))
         self.ranges: dict[str, range] = {}

@@ -1,28 +1,13 @@
-"""Where each parameter and each slot lies in the flat arrays."""
+"""What users see of a `Catalog`: sizes and slices."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from updaters.arrays import Geometry, Order, Shape, as_shape
-from updaters.config.settings import Settings, resolve
-from updaters.config.training import TrainingConfig
+from updaters.arrays import Geometry, Order, Shape
+from updaters.config.settings import Settings
 from updaters.config.updater import UpdaterConfig
-from updaters.errors import LayoutError, brief, suggest
-
-ConfigLike = TrainingConfig | UpdaterConfig | Mapping[str, Any] | str
-
-
-class UnknownNameError(LayoutError, KeyError):
-    """Also a KeyError, so that `in` and `get` work on mappings by name."""
-
-    def __init__(self, name: object, kind: str = "", known: Any = ()) -> None:
-        super().__init__(name)
-        self._kind, self._known = kind, known
-
-    def __str__(self) -> str:  # made late, as finding the nearest name takes time
-        name = self.args[0]
-        return f"there is no {self._kind} {brief(name)}. {suggest(name, self._known)}"
+from updaters.state.catalog import Catalog, ConfigLike, layer_of
 
 
 @dataclass(frozen=True)
@@ -40,7 +25,6 @@ class Placement:
     _settings: Settings
     _index: int
     _trainable_start: int
-    """Its offset in the buffers that leave frozen parameters out."""
 
     @property
     def shape(self) -> Shape:
@@ -72,10 +56,6 @@ class LayerSlices(NamedTuple):
     state: slice
 
 
-def layer_of(name: str) -> str:
-    return name.rpartition(".")[0] or name
-
-
 class Layout(Mapping[str, Placement]):
     """Sizes and slices alone: a `Placement` by name, in the order of the flat arrays.
 
@@ -95,80 +75,45 @@ class Layout(Mapping[str, Placement]):
         order: str | Mapping[str, Order] = "C",
         tied: Mapping[str, str] | None = None,
     ) -> None:
-        self.config = TrainingConfig.parse(config)
-        self.tied = dict(tied or {})
-        check_names(shapes)
-        for name in (*self.tied.values(), *(order if isinstance(order, Mapping) else ())):
-            if name not in shapes:
-                raise UnknownNameError(name, "parameter", shapes)
-        if twice := self.tied.keys() & shapes.keys():
-            raise LayoutError(
-                f"{twice.pop()!r} is tied to another name. Leave it out of the shapes."
-            )
-        layers: dict[str, dict[str, Geometry]] = {}
-        for name, shape in shapes.items():
-            own_order = order.get(name, "C") if isinstance(order, Mapping) else order
-            geometry = Geometry.ordered(as_shape(shape, f"parameter {name!r}"), own_order)
-            layers.setdefault(layer_of(name), {})[name] = geometry
-        ndims = {name: len(g.shape) for members in layers.values() for name, g in members.items()}
-        settings = resolve(self.config, ndims, self.tied)
-
-        self.size = self.state_size = self._trainable_size = 0
-        self._placements: dict[str, Placement] = {}
-        self._layers: dict[str, LayerSlices] = {}
-        for layer, members in layers.items():
-            start, state_start = self.size, self.state_size
-            for name, geometry in members.items():
-                self._append(name, geometry, settings[name])
-            self._layers[layer] = LayerSlices(
-                slice(start, self.size), slice(state_start, self.state_size)
-            )
-
-    def _append(self, name: str, geometry: Geometry, settings: Settings) -> None:
-        try:
-            geometries = {} if settings.frozen else settings.updater._slot_geometries(geometry)
-        except LayoutError as error:
-            raise LayoutError(f"parameter {name!r}: {error}") from None
-        slots, state_start = {}, self.state_size
-        for slot, slot_geometry in geometries.items():
-            slots[slot] = slice(self.state_size, self.state_size + slot_geometry.size)
-            self.state_size += slot_geometry.size
-        self._placements[name] = Placement(
-            name, slice(self.size, self.size + geometry.size), slice(state_start, self.state_size),
-            slots, geometry, geometries, settings, len(self._placements), self._trainable_size,
-        )  # fmt: skip
-        self.size += geometry.size
-        self._trainable_size += 0 if settings.frozen else geometry.size
+        self._catalog = (
+            shapes if isinstance(shapes, Catalog) else Catalog(config, shapes, order, tied)
+        )
+        self.config, self.tied = self._catalog.config, self._catalog.tied
+        self.size, self.state_size = self._catalog.size, self._catalog.state_size
 
     def layer(self, name: str) -> LayerSlices:
         """The slices of a layer, which is a parameter's name up to its last dot."""
-        if name not in self._layers:
-            raise UnknownNameError(name, "layer", self._layers)
-        return self._layers[name]
+        entries = self._catalog.layer(name)
+        first, last = entries[0], entries[-1]
+        return LayerSlices(
+            slice(first.params.start, last.params.stop), slice(first.state.start, last.state.stop)
+        )
 
     def __getitem__(self, name: str) -> Placement:
-        try:
-            return self._placements[self.tied.get(name, name)]
-        except KeyError:
-            raise UnknownNameError(name, "parameter", self._placements) from None
+        entry = self._catalog[name]
+        geometries = {name: slot.geometry for name, slot in entry.slots.items()}
+        slots = {
+            slot: slice(start, start + geometries[slot].size)
+            for slot, start in entry.slot_starts.items()
+        }
+        return Placement(
+            entry.name, entry.params, entry.state, slots, entry.geometry, geometries, entry.settings,
+            entry.number, entry.trainable_start,
+        )  # fmt: skip
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._placements)
+        return iter(self._catalog)
 
     def __len__(self) -> int:
-        return len(self._placements)
+        return len(self._catalog)
 
-    def _with_config(self, config: ConfigLike) -> "Layout":
-        shapes = {name: place.shape for name, place in self.items()}
-        order = {name: place.axes for name, place in self.items()}
-        return Layout(config, shapes, order=order, tied=self.tied)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if places := vars(self).pop("_placements", None):  # as the first release pickled it
+            shapes = {name: place.shape for name, place in places.items()}
+            order = {name: place.axes for name, place in places.items()}
+            self._catalog = Catalog(self.config, shapes, order, self.tied)
 
 
-def check_names(parameters: object) -> None:
-    if not isinstance(parameters, Mapping) or not parameters:
-        raise LayoutError(
-            f"expected a mapping from names to parameters, with at least one, got {brief(parameters)}."
-        )
-    for name in parameters:
-        if not isinstance(name, str) or not name or not name.isprintable():
-            raise LayoutError(f"expected printable text as a parameter's name, got {brief(name)}.")
+def layout_of(catalog: Catalog) -> Layout:
+    return Layout(catalog.config, cast(Any, catalog))

@@ -14,11 +14,11 @@ from updaters.arrays import (
     is_float,
 )
 from updaters.errors import LayoutError, brief, listed
-from updaters.state.layout import ConfigLike, Layout, check_names
+from updaters.state.catalog import Catalog, ConfigLike, check_names
 
 
 class InitialValues(NamedTuple):
-    layout: Layout
+    catalog: Catalog
     dtype: DType
     arrays: dict[str, Array]
 
@@ -47,9 +47,7 @@ def initial_values(config: ConfigLike, params: Mapping[str, Any]) -> InitialValu
         raise LayoutError(f"the parameters must share one dtype, but {found}. Convert them to one.")
     shapes = {name: array.shape for name, array in arrays.items()}
     order = {name: Geometry.of(array).axes for name, array in arrays.items()}
-    return InitialValues(
-        Layout(config, shapes, order=order, tied=tied), next(iter(examples)), arrays
-    )
+    return InitialValues(Catalog(config, shapes, order, tied), next(iter(examples)), arrays)
 
 
 def _as_array(name: str, given: object) -> Array:

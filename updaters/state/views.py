@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from itertools import takewhile
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,22 +10,27 @@ import numpy as np
 from updaters.arrays import Array
 from updaters.errors import LayoutError, brief
 from updaters.state.buffers import Buffers
-from updaters.state.layout import Layout, Placement
+from updaters.state.catalog import Catalog, Entry
 
 V = TypeVar("V")
 
 
 class _ByName(Mapping[str, V]):
-    def __init__(self, layout: Layout, flat: Array, *, list_tied: bool = True) -> None:
-        self._layout, self._flat = layout, flat
+    def __init__(self, layout: Catalog, flat: Array, *, list_tied: bool = True) -> None:
+        self._catalog, self._flat = layout, flat
         self._names = [*layout, *(layout.tied if list_tied else ())]
         self._views: dict[str, V] = {}
 
     @abstractmethod
-    def _view(self, place: Placement) -> V: ...
+    def _view(self, entry: Entry) -> V: ...
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_views": {}}  # a copy makes its own, of its own array
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_layout" in state:  # as the first release pickled it
+            self._catalog = Catalog.like(state["_layout"])
 
     @property
     def flat(self) -> Array:
@@ -39,8 +43,8 @@ class _ByName(Mapping[str, V]):
 
     def __getitem__(self, name: str) -> V:
         if name not in self._views:
-            place = self._layout[name]
-            self._views[name] = self._view(place) if place.name == name else self[place.name]
+            entry = self._catalog[name]
+            self._views[name] = self._view(entry) if entry.name == name else self[entry.name]
         return self._views[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -53,8 +57,8 @@ class _ByName(Mapping[str, V]):
 class Views(_ByName[Array]):
     """Each parameter's shaped view of one flat array. Assigning to a name copies into its view."""
 
-    def _view(self, place: Placement) -> Array:
-        return place._geometry.view(self._flat[place.params])
+    def _view(self, entry: Entry) -> Array:
+        return entry.geometry.view(self._flat[entry.params])
 
     def __setitem__(self, name: str, values: Any) -> None:
         _assign(self[name], values, repr(name))
@@ -64,27 +68,16 @@ class StateViews(_ByName[Mapping[str, Array]]):
     """Each parameter's slots, as shaped views of the flat state."""
 
     def __init__(self, buffers: Buffers) -> None:
-        super().__init__(buffers.layout, buffers.flat["state"])
+        super().__init__(buffers.catalog, buffers.flat["state"])
         self._buffers = buffers
 
-    def _view(self, place: Placement) -> Mapping[str, Array]:
-        part = self._buffers.parts[place.name]
-        if len(part.piece) < place._geometry.size:  # a shard's piece has no shape
+    def _view(self, entry: Entry) -> Mapping[str, Array]:
+        part = self._buffers.parts[entry.name]
+        if len(part.piece) < entry.geometry.size:  # a shard's piece has no shape
             return MappingProxyType(part.slots)
         return MappingProxyType(
-            {slot: place._slot_geometries[slot].view(x) for slot, x in part.slots.items()}
+            {slot: entry.slots[slot].geometry.view(x) for slot, x in part.slots.items()}
         )
-
-    def _layer(self, name: str) -> "LayerViews":
-        params, state = self._layout.layer(name)
-        if self.flat.size < self._layout.state_size:  # a shard has only its share of the layer
-            held = dict.fromkeys(self._layout._layers, 0)
-            for parameter, part in self._buffers.parts.items():
-                held[self._layout[parameter].layer] += sum(map(len, part.slots.values()))
-            start = sum(held[layer] for layer in takewhile(name.__ne__, held))
-            state = slice(start, start + held[name])
-        flat = self._buffers.flat
-        return LayerViews(flat["params"][params], flat["grads"][params], self.flat[state])
 
 
 class LayerViews(NamedTuple):
@@ -93,6 +86,16 @@ class LayerViews(NamedTuple):
     params: Array
     grads: Array
     state: Array
+
+
+def layer_views(buffers: Buffers, name: str) -> LayerViews:
+    entries, flat = buffers.catalog.layer(name), buffers.flat
+    params = slice(entries[0].params.start, entries[-1].params.stop)
+    # A rank has only its pieces of the layer's state.
+    state = slice(
+        buffers.parts[entries[0].name].state.start, buffers.parts[entries[-1].name].state.stop
+    )
+    return LayerViews(flat["params"][params], flat["grads"][params], flat["state"][state])
 
 
 def _assign(view: Array, values: Any, where: str) -> None:

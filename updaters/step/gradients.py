@@ -1,44 +1,39 @@
-"""Checks a step's gradients, and notes where they lie."""
+"""A step's gradients, checked and laid out as its targets are."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from updaters.arrays import Array, DType, Footprint, address
+from updaters.arrays import Array, Footprint, Geometry
 from updaters.config.updater import TensorRule
 from updaters.errors import GradientError
-from updaters.step.sparse import SparseRows, as_gradient, checked_rows, summed
-from updaters.step.target import Target
+from updaters.step.plan import DeviceArray, Target
+from updaters.step.sparse import SparseRows, as_gradient, checked_rows
 
 
 class Gradients(NamedTuple):
-    addresses: Array
-    """Of each target's gradient, in the target's axis order; 0 where there is none."""
-    rows: Mapping[int, Array]
-    """The distinct rows of those that are sparse."""
-    keep_alive: object = None
+    arrays: Sequence[DeviceArray]
+    """One for each target, or None. A dense one has no gaps, and lies in the target's axis order:
+    it is either shaped, or flat over the target's piece."""
+    rows: Mapping[int, Array] = {}
+    """For those that are sparse, the row of each of their values. A row may repeat."""
+    buffer: Array | None = None
+    """The lasting array that they are all views of, if any. An engine may then remember them."""
 
 
-def locate(
-    targets: Sequence[Target],
-    given: Iterable[tuple[int, object]],
-    dtype: DType | None = None,
-    written: Footprint | None = None,
+def checked(
+    targets: Sequence[Target], given: Iterable[tuple[int, object]], written: Footprint | None = None
 ) -> Gradients:
-    """Gradients by target index, which must have `dtype`, or else the targets' own.
+    """Gradients on the host, from the user's by target index.
 
-    An array that lies in memory as its parameter does is not copied, unless the step would write to it.
+    An array that lies in memory as its parameter does is not copied, unless it is `written`.
     """
-    addresses = np.zeros(len(targets), np.int64)
-    rows, arrays = {}, []
+    arrays: list[Array | None] = [None] * len(targets)
+    rows = {}
     for index, gradient in given:
         target = targets[index]
         geometry, where = target.geometry, f"the gradient of {target.name!r}"
         if isinstance(gradient, SparseRows):
-            listed, array = checked_rows(
-                gradient, dtype or target.gradient_dtype, geometry.shape, where
-            )
+            listed, array = checked_rows(gradient, target.dtype, geometry.shape, where)
             if target.settings.frozen:
                 continue
             if isinstance(target.settings.updater, TensorRule):
@@ -46,16 +41,12 @@ def locate(
                     f"{where}: {target.settings.updater.type} needs the whole tensor, got "
                     "SparseRows. Pass a dense gradient, or give this parameter an elementwise rule."
                 )
-            rows[index], array = summed(listed, array)
+            rows[index], geometry = listed, Geometry.ordered(array.shape)
         elif gradient is None:
             continue
         else:
-            array = as_gradient(gradient, dtype or target.gradient_dtype, geometry.shape, where)
-        if not geometry.describes(array):
-            array = geometry.flatten(array)
-        start = address(array)
-        if written is not None and written.overlaps(start, array.nbytes):
-            start = address(array := geometry.flatten(array).copy())
-        addresses[index] = start
-        arrays.append(array)
-    return Gradients(addresses, rows, arrays)
+            array = as_gradient(gradient, target.dtype, geometry.shape, where)
+        if not geometry.describes(array) or (written is not None and written.overlaps(array)):
+            array = geometry.view(geometry.flatten(array).copy())
+        arrays[index] = array
+    return Gradients(arrays, rows)

@@ -1,99 +1,100 @@
 """One step of one parameter: scale, clip, regularize, the rule, decay, subtract, average.
 
-It is written once, for traced elements and for whole numpy arrays alike.
+Every back end runs this function: the reference on numbers, and the others once, on placeholders.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from updaters.arrays import DType
-from updaters.config.schedule import Schedule, with_values
-from updaters.config.settings import Settings
+from updaters.arrays import DType, widened
+from updaters.config.regularization import L1, L2, WeightDecay
 from updaters.config.training import Ema
 from updaters.config.updater import Clock, RuleState, UpdaterConfig, Value
 from updaters.errors import ConfigError
-from updaters.step.expression import Expression, Trace, compile_trace, lift
+from updaters.step.clipping import clipped
+from updaters.step.plan import (
+    AVERAGE,
+    FIRST_SLOT,
+    GRADIENT,
+    MASTER,
+    WEIGHTS,
+    Recipe,
+    with_scheduled,
+)
 
-# The arrays that a step reads and writes, as columns of the table of addresses.
-GRADIENT, WEIGHTS, MASTER, AVERAGE, FIRST_SLOT = range(5)
-
-
-class Recipe(NamedTuple):
-    """What decides a kernel."""
-
-    settings: Settings
-    ema: Ema | None
-    dtypes: tuple[DType | None, ...]
-    """Of each stream; None for one that is absent."""
-    work_dtype: DType
-    writes_update: bool
-    """Write the update over the gradient, and leave the weights alone."""
+Update = Callable[[UpdaterConfig, Value, Value, RuleState, Clock], Value]
 
 
-def at_rate(
-    rule: UpdaterConfig, rate: Value, value_of: Callable[[Schedule], Value]
-) -> UpdaterConfig:
-    """The rule as its maths sees it during one step."""
-    return with_values(
-        rule, value_of, **({"learning_rate": rate} if rule.has_learning_rate else {})
-    )
+class Moment(NamedTuple):
+    """What differs from one step to the next, other than the arrays."""
+
+    clock: Clock
+    scheduled: Sequence[Value]
+    """A row of `Values.scheduled`."""
+    scale: Value
+    """What the gradient is multiplied by before clipping."""
+    norm: Value
+    """Of the scaled gradients that are clipped together with this one."""
 
 
 def step(
     recipe: Recipe,
     loaded: Mapping[int, Value],
-    state: RuleState,
-    clock: Clock,
-    rate: Value,
-    scale: Value,
-    value_of: Callable[[Schedule], Value],
-) -> dict[int, Value]:
-    """The new value of each stream but the slots, which are assigned in `state`."""
-    settings, w = recipe.settings, loaded[WEIGHTS]
+    scalars: Sequence[Value],
+    now: Moment,
+    call: Update = lambda rule, *arguments: rule.update(*arguments),
+) -> tuple[dict[int, Value], list[Value]]:
+    """The new value of each stream that changes, and the rule's new scalars."""
+    settings = with_scheduled(recipe.settings, now.scheduled)
+    rule, w = settings.updater, loaded[WEIGHTS]
+    slots = dict(enumerate(recipe.slots, start=FIRST_SLOT))
+    state = RuleState(
+        {name: loaded[stream] for stream, name in slots.items()}
+        | dict(zip(rule.scalars(), scalars, strict=True))
+    )
     if MASTER in loaded:
         # A 16-bit weight that is no longer its master's rounding was set by the user, and wins.
-        w = np.where(_rounded(loaded[MASTER], recipe.dtypes[WEIGHTS]) == w, loaded[MASTER], w)
-    g = loaded[GRADIENT] * scale
-    if settings.clip is not None:
-        g = settings.clip._each_element(g)
-    penalties = [with_values(penalty, value_of) for penalty in settings.regularization]
-    for penalty in penalties:
-        g = penalty._before_rule(w, g)
-    update = at_rate(settings.updater, rate, value_of).update(w, g, state, clock)
+        rounded = w.computed(f"round_to_{recipe.dtypes[WEIGHTS]}", loaded[MASTER])
+        w = np.where(rounded == w, loaded[MASTER], w)
+
+    g = clipped(loaded[GRADIENT], recipe, now.scale, now.norm)
+    for penalty in settings.regularization:
+        if isinstance(penalty, L1 | L2):
+            g = g + penalty.coefficient * (np.sign(w) if isinstance(penalty, L1) else w)
+    update = call(rule, w, g, state, now.clock)
     if update is None:
         raise ConfigError("update() must return the amount to subtract from the weight.")
-    for penalty in penalties:
-        update = penalty._after_rule(w, update, rate if settings.updater.has_learning_rate else 1.0)
+    update, w = w.lift(update), w.lift(w)
+    for penalty in settings.regularization:
+        if isinstance(penalty, WeightDecay):
+            rate = now.scheduled[0] if penalty.apply_lr and rule.has_learning_rate else 1.0
+            update = update + penalty.coefficient * rate * w
+
     if recipe.writes_update:
-        return {GRADIENT: update}
+        stores = {GRADIENT: update}
+    else:
+        assigned = update.difference and update.difference[0] is w
+        w = update.difference[1] if assigned else w - update
+        stores = {stream: w for stream in (WEIGHTS, MASTER) if stream in loaded}
+        if recipe.ema is not None:
+            stores[AVERAGE] = _averaged(recipe.ema, loaded[AVERAGE], w, now.clock.t)
+    for stream, name in slots.items():
+        stores[stream] = _flushed(w.lift(getattr(state, name)), recipe.dtypes[stream])
+    scalars = [w.lift(getattr(state, name)) for name in rule.scalars()]
+    if any(scalar.varies for scalar in scalars):
+        raise ConfigError("a scalar cannot depend on w, g or a slot. Make it a slot.")
+    return stores, scalars
 
-    assigned = isinstance(update, Expression) and update.operation == "subtract"
-    w = update.operands[1] if assigned and update.operands[0] is lift(w) else w - update
-    stores = {WEIGHTS: w, **({MASTER: w} if MASTER in loaded else {})}
-    if recipe.ema is not None:
-        stores[AVERAGE] = recipe.ema._blend(loaded[AVERAGE], w, clock)
-    return stores
+
+def _averaged(ema: Ema, average: Value, w: Value, t: Value) -> Value:
+    decay = np.minimum(ema.decay, (1 + t) / (10 + t)) if ema.warmup else ema.decay
+    return average + (1 - decay) * (w - average)
 
 
-def _rounded(value: Value, dtype: DType | None) -> Value:
-    if isinstance(value, Expression):
-        return Expression(f"round_to_{dtype}", value)
-    return value.astype(dtype).astype(value.dtype)
-
-
-def trace(recipe: Recipe) -> Trace:
-    rule = recipe.settings.updater
-    loaded = {
-        stream: Expression("load", stream)
-        for stream, dtype in enumerate(recipe.dtypes)
-        if dtype is not None
-    }
-    slots = {name: FIRST_SLOT + index for index, name in enumerate(rule.slots())}
-    scalars = {name: Expression("scalar", index) for index, name in enumerate(rule.scalars())}
-    state = RuleState({name: loaded[stream] for name, stream in slots.items()} | scalars)
-    t, iteration, rate, scale = (Expression("argument", index) for index in range(4))
-    stores = step(recipe, loaded, state, Clock(t, iteration), rate, scale, lift)
-    stores |= {stream: getattr(state, name) for name, stream in slots.items()}
-    return compile_trace(stores, {i: getattr(state, name) for i, name in enumerate(scalars)})
+def _flushed(x: Value, dtype: DType | None) -> Value:
+    """A moment that decays into the subnormal numbers would slow every later step."""
+    assert dtype is not None
+    smallest = x.number(float(np.finfo(widened(dtype)).tiny), fixed=True)
+    return np.where(abs(x) < smallest, x.number(0.0, fixed=True), x)

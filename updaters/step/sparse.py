@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from updaters.arrays import Array, DType, Shape, as_indices, widened
+from updaters.arrays import Array, DType, Shape, as_indices
 from updaters.errors import GradientError, brief
 
 
@@ -54,25 +54,6 @@ def checked_rows(given: SparseRows, dtype: DType, shape: Shape, where: str) -> t
         )
     values = as_gradient(given.values, dtype, (len(rows), *shape[1:]), f"{where}, values")
     return rows.astype(np.int64, copy=False), values
-
-
-def summed(rows: Array, values: Array) -> tuple[Array, Array]:
-    """Distinct rows, each with the sum of its values."""
-    from updaters.backends.cpu.driver import add_rows
-
-    # Positions in the low bits make the quickest sort stable, which fixes the order of the sums.
-    bits = len(rows).bit_length()
-    keys = np.sort(rows << bits | np.arange(len(rows)))
-    ordered, is_first = keys >> bits, np.ones(len(rows), bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
-    distinct = ordered[is_first]
-    if len(distinct) == len(rows):
-        return rows, values
-    wide = np.require(values.reshape(len(rows), -1), widened(values.dtype), ("C", "A", "W", "E"))
-    totals = np.empty((len(distinct), wide.shape[1]), wide.dtype)
-    add_rows(totals, wide, keys & (1 << bits) - 1, is_first)
-    shape = (len(distinct), *values.shape[1:])
-    return distinct, totals.astype(values.dtype, copy=False).reshape(shape)
 
 
 def added(

@@ -1,18 +1,21 @@
 """Fills a run from a checkpoint, by name. Everything is checked before anything is written."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from updaters.arrays import Array, Geometry
+from updaters.checkpoint.atomic import PathLike
 from updaters.checkpoint.source import Source, Transfer
 from updaters.config.base import differences
+from updaters.config.slots import shares_state
 from updaters.errors import CheckpointError, ConfigError, brief, bullets, warn
+from updaters.process import uninterrupted
 from updaters.state.buffers import PER_WEIGHT, Buffers, buffer_plan
-from updaters.state.clocks import Clocks
-from updaters.state.layout import Layout
+from updaters.state.catalog import Catalog
 from updaters.training.run import Companion, Run
 from updaters.training.saved import SavedRun
 from updaters.training.team import Team
@@ -29,25 +32,45 @@ class Restoration:
     buffers: Buffers
     transfers: list[Transfer]
 
-    def carry_out(self) -> Run:
-        saved, buffers, layout = self.saved, self.buffers, self.buffers.layout
+    def carry_out(self, run: Run) -> None:
+        saved, buffers, catalog = self.saved, self.buffers, self.buffers.catalog
+        record = saved.record
         saved.source.copy(self.transfers)
         if "average" not in saved.source.buffers:
             buffers.restart_average()
-        run, record = Run(buffers), saved.record
+        if run.window.calls and not record.accumulation.calls and "accumulator" in buffers.flat:
+            buffers.flat["accumulator"][:] = 0  # an empty one is not in a checkpoint
         # A tied parameter may have been saved under another of its names.
-        saved_names = {name: saved.layout[name].name for name in layout}
-        run.clocks = Clocks(layout, {name: saved.histories[saved_names[name]] for name in layout})
-        run.rates.resume(saved.overrides, saved.plateau)
+        saved_names = {name: saved.catalog[name].name for name in catalog}
+        run.reset(buffers, {name: saved.histories[saved_names[name]] for name in catalog})
+        run.tuning = saved.tuning.carried_to(catalog, saved_names)
         run.window = Window(
-            np.array([record.parameters[saved_names[name]].pending == "all" for name in layout]),
-            {layout[name]._index: [rows] for name, rows in saved.pending_rows.items()},
+            np.array([record.parameters[saved_names[name]].pending == "all" for name in catalog]),
+            {catalog[name].number: [rows] for name, rows in saved.pending_rows.items()},
             **dict(record.accumulation),
         )
         run.iteration[0], run.epoch = record.iteration, record.epoch
         run.skipped_steps = record.skipped_steps
         run.extra, run.attachments = saved.extra, saved.attachments
-        return run
+
+
+def restore_file(run: Run, path: PathLike, winner: Winner) -> None:
+    with ExitStack() as files:
+        source = run.team.together(lambda: files.enter_context(Source.open(path)))
+        if len(set(run.team.each(lambda: source.files[0].checksum))) > 1:
+            raise CheckpointError(f"the ranks were given different checkpoints; here, {path}.")
+        restore(run, source, winner)
+
+
+def restore(run: Run, source: Source, winner: Winner = None, with_params: bool = True) -> None:
+    run.check_training("restore")
+    companions = run.companions if with_params else {}
+    restoration = run.team.together(lambda: _checked(run, source, winner, companions, with_params))
+    with uninterrupted():
+        run.team.together(lambda: restoration.carry_out(run))
+        for name, companion in companions.items():
+            companion.restore(run.attachments.pop(name, None))
+        run.weights_changed()
 
 
 def load_run(source: Source, mmap: bool = False) -> Run:
@@ -59,19 +82,21 @@ def load_run(source: Source, mmap: bool = False) -> Run:
         )
     names = [name for name in source.run.sizes() if name in source.buffers]
     mapped = {name: source.files[0].mapped(name) for name in names} if mmap else {}
-    buffers = Buffers(saved.layout, saved.dtype, mapped)
+    buffers = Buffers(saved.catalog, saved.dtype, mapped)
     transfers = [Transfer(name, 0, buffers.flat[name]) for name in names if not mmap]
-    return Restoration(saved, buffers, transfers).carry_out()
+    buffers.given = set()  # a map of the file is the run's own, not the caller's
+    Restoration(saved, buffers, transfers).carry_out(run := Run(buffers))
+    return run
 
 
-def plan_restore(
+def _checked(
     run: Run,
     source: Source,
     winner: Winner,
-    team: Team,
     companions: Mapping[str, Companion],
-    with_params: bool = True,
+    with_params: bool,
 ) -> Restoration:
+    team = run.team
     if winner not in (None, "current", "saved"):
         raise ConfigError(f'restore: expected config="current" or "saved", got {brief(winner)}.')
     saved = SavedRun(source)
@@ -84,12 +109,12 @@ def plan_restore(
             "To carry its state into a changed model, use updaters.load(path).rebuild(params)."
         )
     buffers = run.buffers
-    if saved.layout.config != run.layout.config:
+    if saved.catalog.config != run.catalog.config:
         if winner is None:
             raise _config_error(run, saved)
         if winner == "saved":
-            buffers = _relaid(buffers, run.layout._with_config(saved.layout.config), team)
-    if buffers.layout.config != saved.layout.config or buffers.layout.tied != saved.layout.tied:
+            buffers = _relaid(buffers, Catalog.like(run.catalog, saved.catalog.config), team)
+    if buffers.catalog.config != saved.catalog.config or buffers.catalog.tied != saved.catalog.tied:
         _check_state_fits(buffers, saved)
     transfers = list(_transfers(buffers, saved, with_params))
     # A rank reads only its share; between them the ranks check it all.
@@ -98,11 +123,11 @@ def plan_restore(
 
 
 def _model_faults(run: Run, saved: SavedRun) -> Iterator[str]:
-    here, there = _name_sets(run.layout), _name_sets(saved.layout)
+    here, there = _name_sets(run.catalog), _name_sets(saved.catalog)
     for name, names in here.items():
         if name not in there:
             yield f"{name!r} is missing from the checkpoint"
-        elif (now := run.layout[name].shape) != (then := saved.layout[name].shape):
+        elif (now := run.catalog[name].shape) != (then := saved.catalog[name].shape):
             yield f"{name!r} has the shape {now}, but was saved as {then}"
         elif names != there[name]:
             yield f"{name!r} is tied as {sorted(names)}, but was saved as {sorted(there[name])}"
@@ -113,17 +138,17 @@ def _model_faults(run: Run, saved: SavedRun) -> Iterator[str]:
         yield f"the parameters' dtype is {run.buffers.dtype}, but was saved as {saved.dtype}"
 
 
-def _name_sets(layout: Layout) -> dict[str, set[str]]:
+def _name_sets(catalog: Catalog) -> dict[str, set[str]]:
     """For each name, all the names of its parameter."""
-    sets = {name: {name} for name in layout}
-    for alias, first in layout.tied.items():
+    sets = {name: {name} for name in catalog}
+    for alias, first in catalog.tied.items():
         sets[alias] = sets[first]
         sets[first].add(alias)
     return sets
 
 
 def _config_error(run: Run, saved: SavedRun) -> CheckpointError:
-    changed = differences(saved.layout.config.to_dict(), run.layout.config.to_dict())
+    changed = differences(saved.catalog.config.to_dict(), run.catalog.config.to_dict())
     lines = [f"{path}: saved {brief(then)}, now {brief(now)}" for path, then, now in changed]
     return CheckpointError(
         f"{saved.source.name} was saved under another config, so nothing was restored:{bullets(lines)}\n"
@@ -134,42 +159,42 @@ def _config_error(run: Run, saved: SavedRun) -> CheckpointError:
 def _check_state_fits(buffers: Buffers, saved: SavedRun) -> None:
     """Whether the saved state means the same under the current config."""
     faults = []
-    for name, place in buffers.layout.items():
-        before = saved.layout[name]
-        if place.frozen != before.frozen:
-            faults.append(f"{name!r} is {'frozen' if place.frozen else 'no longer frozen'}")
-        elif not place.frozen and not place.updater._shares_state_with(before.updater, place.shape):
+    for name, entry in buffers.catalog.items():
+        before = saved.catalog[name]
+        if entry.frozen != before.frozen:
+            faults.append(f"{name!r} is {'frozen' if entry.frozen else 'no longer frozen'}")
+        elif not entry.frozen and not shares_state(entry.updater, before.updater, entry.shape):
             faults.append(
                 f"{name!r} has {before.updater.type}'s state {list(before.slots)}, and now needs "
-                f"{place.updater.type}'s {list(place.slots)}"
+                f"{entry.updater.type}'s {list(entry.slots)}"
             )
     then, now = saved.source.buffers["state"][0], buffers.flat["state"].dtype
     if then != now:
         faults.append(f"the state's dtype is {now}, but was saved as {then}")
-    if saved.record.accumulation.calls >= buffers.layout.config.accumulate:
+    if saved.record.accumulation.calls >= buffers.catalog.config.accumulate:
         faults.append(f"{saved.record.accumulation.calls} gradients are waiting to be applied")
     if faults:
         raise CheckpointError(
             f"the state in {saved.source.name} does not fit the current config:{bullets(faults)}\n"
             "To keep what can be kept, use updaters.load(path).rebuild(params, config=...)."
         )
-    if "average" in saved.source.buffers and buffers.layout.config.ema is None:
+    if "average" in saved.source.buffers and buffers.catalog.config.ema is None:
         warn(f"{saved.source.name} has a moving average, which the current config drops.")
     new_rates = any(
-        getattr(place.updater, "learning_rate", None)
-        != getattr(saved.layout[name].updater, "learning_rate", None)
-        for name, place in buffers.layout.items()
+        getattr(entry.updater, "learning_rate", None)
+        != getattr(saved.catalog[name].updater, "learning_rate", None)
+        for name, entry in buffers.catalog.items()
     )
-    if new_rates and saved.overrides:
+    if new_rates and saved.tuning.rates.entries:
         warn(
             f"{saved.source.name} has rates from set_learning_rate, which win over the current "
             "config's new ones. Call set_learning_rate(None) to drop them."
         )
 
 
-def _relaid(old: Buffers, layout: Layout, team: Team) -> Buffers:
+def _relaid(old: Buffers, catalog: Catalog, team: Team) -> Buffers:
     """Buffers for another config, in the same memory wherever that still fits."""
-    before, after = buffer_plan(old.layout, old.dtype), buffer_plan(layout, old.dtype)
+    before, after = buffer_plan(old.catalog, old.dtype), buffer_plan(catalog, old.dtype)
     kept = [name for name in after if before.get(name) == after[name]]
     if team.size > 1:  # the shares may move
         kept = ["params", "grads"]
@@ -179,7 +204,7 @@ def _relaid(old: Buffers, layout: Layout, team: Team) -> Buffers:
             "not fit the buffer that you gave. Lay the optimizer out with the saved config."
         )
     buffers = Buffers(
-        layout, old.dtype, {name: old.flat[name] for name in kept}, team.owned(layout)
+        catalog, old.dtype, {name: old.flat[name] for name in kept}, team.owned(catalog)
     )
     buffers.given = old.given
     return buffers
@@ -196,18 +221,18 @@ def _transfers(buffers: Buffers, saved: SavedRun, with_params: bool) -> Iterator
             )
         return Transfer(buffer, start, here.view(flat).transpose(there.axes))
 
-    for name, place in buffers.layout.items():
-        before, part = saved.layout[name], buffers.parts[name]
-        geometries = place._geometry, before._geometry
+    for name, entry in buffers.catalog.items():
+        before, part = saved.catalog[name], buffers.parts[name]
+        geometries = entry.geometry, before.geometry
         if with_params:
             yield transfer(
-                "params", before.params.start, buffers.flat["params"][place.params], *geometries
+                "params", before.params.start, buffers.flat["params"][entry.params], *geometries
             )
-        for slot, (start, flat) in zip(part.slots, part.stretches("state", before), strict=True):
+        for slot, (start, flat) in zip(part.slots, part.extents("state", before), strict=True):
             yield transfer(
-                "state", start, flat, place._slot_geometries[slot], before._slot_geometries[slot]
+                "state", start, flat, entry.slots[slot].geometry, before.slots[slot].geometry
             )
         for buffer in PER_WEIGHT:
             if buffer in saved.source.buffers:
-                for start, flat in part.stretches(buffer, before):
+                for start, flat in part.extents(buffer, before):
                     yield transfer(buffer, start, flat, *geometries)

@@ -1,21 +1,33 @@
-"""Everything that a checkpoint holds, while it is live."""
+"""Everything that a step depends on and a checkpoint holds, while it is live.
 
+`Optimizer` is its public face. Adapters come in through `run_of`.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
-from updaters.arrays import Array, check_writable
-from updaters.config.fields import to_whole_number
-from updaters.errors import LayoutError, brief
+from updaters.backends.host import HOST
+from updaters.errors import LayoutError, UpdatersError
 from updaters.state.buffers import Buffers
-from updaters.state.clocks import Clocks
-from updaters.state.layout import Layout
-from updaters.training.rates import Rates
+from updaters.state.clocks import Clocks, History
+from updaters.state.layout import layout_of
+from updaters.state.views import StateViews, Views
+from updaters.step.protocols import Device
+from updaters.training.report import StepReport
+from updaters.training.starting import Starter
+from updaters.training.stepper import Stepper
+from updaters.training.team import ALONE, Team
+from updaters.training.tuning import Tuning
 from updaters.training.window import Window
 
 
 class Companion(Protocol):
     """An adapter's live state, which is saved and restored with the run as an attachment."""
+
+    def sync(self) -> None:
+        """Hand the run what the user has changed on the adapter's side."""
 
     def capture(self) -> Any: ...
 
@@ -29,54 +41,89 @@ class Companion(Protocol):
 
 
 class Run:
-    def __init__(self, buffers: Buffers) -> None:
-        self.buffers = buffers
-        self.clocks = Clocks(buffers.layout)
-        self.rates = Rates(buffers.layout)
-        self.window = Window.empty(len(buffers.layout))
-        self.iteration = np.zeros(1, np.int64)  # an array, since the kernels advance it
-        self.epoch = 0
-        self.skipped_steps = 0
+    def __init__(self, buffers: Buffers, team: Team = ALONE) -> None:
+        self.team = team
+        self.device: Device = HOST
+        self.companions: dict[str, Companion] = {}
+        self.evaluating = False
+        self.params = Views(buffers.catalog, buffers.flat["params"])
+        self.grads = Views(buffers.catalog, buffers.flat["grads"], list_tied=False)
+        self.reset(buffers, {})
+
+    def reset(self, buffers: Buffers, histories: Mapping[str, History]) -> None:
+        """Begin anew on these buffers, whose parameters and gradients are the same memory."""
+        self.buffers, self.catalog = buffers, buffers.catalog
+        self.layout, self.state = layout_of(buffers.catalog), StateViews(buffers)
+        self.tuning = Tuning(buffers.catalog)
+        self.window = Window.empty(len(buffers.catalog))
+        self.iteration = np.zeros(1, np.int64)  # an array, since engines advance it
+        self.epoch = self.skipped_steps = 0
         self.extra: Any = {}
         self.attachments: dict[str, Any] = {}
+        self.set_histories(histories)
+
+    def set_histories(self, histories: Mapping[str, History]) -> None:
+        """Replace the step counts and scalars. A parameter that is not named has a fresh history."""
+        earlier: Clocks | None = getattr(self, "clocks", None)
+        self.clocks = Clocks(self.catalog, histories)
+        if earlier is not None:
+            self.clocks.take_over(earlier)
+        self.starter = Starter(self.buffers, self.clocks)
+        self._stepper: Stepper | None = None
+
+    def step(
+        self,
+        read: Callable[[], Any],
+        batch_size: Any = None,
+        grad_scale: Any = None,
+        zero_grads: bool = False,
+    ) -> StepReport:
+        """`read` gives `Gradients` on the device, a mapping by name, or None for `self.grads`.
+
+        If it raises in one process, the step raises in all.
+        """
+        self.check_training("step")
+        if self._stepper is None:
+            self._stepper = Stepper(self)
+        return self._stepper.step(read, batch_size, grad_scale, zero_grads)
+
+    def rate_of(self, name: str) -> float:
+        """The rate of the parameter's next step."""
+        return self.tuning.rate_of(name, self.iteration.item(), self.epoch)
+
+    def sync(self) -> None:
+        for companion in self.companions.values():
+            companion.sync()
+
+    def all_attachments(self) -> dict[str, Any]:
+        return self.attachments | {name: x.capture() for name, x in self.companions.items()}
+
+    def weights_changed(self) -> None:
+        for companion in self.companions.values():
+            companion.weights_changed()
+
+    def check_training(self, action: str) -> None:
+        if self.evaluating:
+            raise UpdatersError(
+                f"cannot {action} while the evaluation weights are swapped in. "
+                "Leave the `with` block first."
+            )
+
+    def check_whole(self) -> None:
+        if self.team.size > 1:
+            raise LayoutError(
+                "this needs the whole state. Save the sharded run, and load it in one process."
+            )
+
+
+class HasRun(Protocol):
+    """An `Optimizer`, or an adapter's."""
 
     @property
-    def layout(self) -> Layout:
-        return self.buffers.layout
-
-    def begin(self) -> None:
-        """Until its first update, a run takes the present weights for the initial ones."""
-        if not self.clocks.counts.any():
-            self.buffers.follow_weights()
-
-    def take_over(self, earlier: "Run") -> None:
-        """Replace an earlier run, some of whose memory this restored one shares."""
-        self.clocks.take_over(earlier.clocks)
-        if earlier.window.calls and not self.window.calls and "accumulator" in self.buffers.flat:
-            self.buffers.flat["accumulator"][:] = 0  # an empty one is not in a checkpoint
+    def __run__(self) -> Run: ...
 
 
-def run_in_buffers(
-    layout: Layout,
-    params: Array,
-    grads: Array | None,
-    state: Array | None,
-    initialize: bool,
-    iteration: int,
-) -> Run:
-    if not isinstance(layout, Layout):
-        raise LayoutError(f"expected an updaters.Layout, got {brief(layout)}.")
-    given = {"params": params, "grads": grads, "state": state}
-    dtype = check_writable(params, "params").dtype
-    run = Run(Buffers(layout, dtype, {name: x for name, x in given.items() if x is not None}))
-    run.iteration[0] = to_whole_number(iteration, "iteration", least=0)
-    if not initialize:
-        if state is None and layout.state_size:
-            raise LayoutError("initialize=False keeps the state, but none was given. Pass state=.")
-        if iteration and run.clocks.scalars.size:
-            raise LayoutError(
-                "a rule here keeps scalars outside the flat state. Resume it with restore."
-            )
-        run.clocks.counts[:] = [0 if p.frozen else run.iteration[0] for p in layout.values()]
-    run.buffers.initialize(slots=initialize)
-    return run
+def run_of(optimizer: HasRun) -> Run:
+    """The one door to an optimizer's inside. An object with an `inner` optimizer has that one's."""
+    found: HasRun = optimizer if hasattr(optimizer, "__run__") else optimizer.inner  # type: ignore[attr-defined]
+    return found.__run__

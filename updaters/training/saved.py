@@ -11,8 +11,9 @@ from updaters.config.schedule import to_setting
 from updaters.config.training import TrainingConfig
 from updaters.errors import CheckpointError, ConfigError, LayoutError
 from updaters.state.buffers import PER_WEIGHT, buffer_plan
+from updaters.state.catalog import Catalog
 from updaters.state.clocks import History
-from updaters.state.layout import Layout
+from updaters.training.tuning import Fields, Tuning
 
 
 class SavedRun:
@@ -22,18 +23,24 @@ class SavedRun:
         self.source, self.record = source, source.run
         parameters = self.record.parameters
         try:
-            self.layout = Layout(
+            self.catalog = Catalog(
                 TrainingConfig.parse(self.record.config),
                 {name: parameter.shape for name, parameter in parameters.items()},
                 order={name: parameter.axes for name, parameter in parameters.items()},
                 tied=self.record.tied,
             )
-            self.overrides = {
+            rates = {
                 None if entry.match is None else tuple(entry.match): to_setting(entry.learning_rate)
                 for entry in self.record.learning_rates
             }
             plateau = self.record.plateau
-            self.plateau = None if plateau is None else ReduceLROnPlateau.parse(plateau)
+            self.tuning = Tuning(
+                self.catalog,
+                rates,
+                plateau=None if plateau is None else ReduceLROnPlateau.parse(plateau),
+            )
+            for saved in self.record.fields:
+                self._set_fields(tuple(saved.match), saved.fields)
         except (ConfigError, LayoutError) as error:
             raise CheckpointError(f"{source.name}: cannot use its config: {error}") from None
         self.dtype = source.buffers["params"][0]
@@ -45,30 +52,35 @@ class SavedRun:
         self.extra: Any = source.decoded(self.record.extra)
         self.attachments = {name: source.decoded(x) for name, x in self.record.attachments.items()}
 
+    def _set_fields(self, patterns: tuple[str, ...], fields: Fields) -> None:
+        names = self.tuning.fields.reach(patterns)
+        for example in {self.catalog[name].settings.groups: name for name in names}.values():
+            self.tuning.set_fields(patterns, example, fields)
+
     def _check_buffers(self) -> None:
-        if list(self.layout) != list(self.record.parameters):
+        if list(self.catalog) != list(self.record.parameters):
             raise self.source.invalid("a layer's parameters do not lie together")
-        for name, place in self.layout.items():
+        for name, entry in self.catalog.items():
             saved = self.record.parameters[name]
             stored = (
                 [(slot, tuple(record.shape)) for slot, record in saved.slots.items()],
                 list(saved.scalars),
             )
-            slots = [(slot, geometry.shape) for slot, geometry in place._slot_geometries.items()]
-            declared = slots, list(History.fresh(place).scalars)
+            slots = [(slot, about.geometry.shape) for slot, about in entry.slots.items()]
+            declared = slots, list(History.fresh(entry).scalars)
             if stored != declared:
                 raise CheckpointError(
                     f"{self.source.name}: {name!r} was saved with the slots and scalars {stored}, but "
-                    f"{place.updater.type} now declares {declared}. Register the rule as it was."
+                    f"{entry.updater.type} now declares {declared}. Register the rule as it was."
                 )
-        plan, window = buffer_plan(self.layout, self.dtype), self.record.accumulation
+        plan, window = buffer_plan(self.catalog, self.dtype), self.record.accumulation
         if not window.calls:
             plan.pop("accumulator", None)
         for name in ("state", *PER_WEIGHT):
             if plan.get(name) != self.source.buffers.get(name):
                 raise self.source.invalid(f"the buffer {name!r} is not what its config needs")
         started = bool(window.calls)
-        if window.calls >= self.layout.config.accumulate or {
+        if window.calls >= self.catalog.config.accumulate or {
             bool(window.gradients),
             bool(window.examples),
         } != {started}:
@@ -84,12 +96,12 @@ class SavedRun:
         return History(saved.steps, saved.scalars, row_clocks)
 
     def _pending_rows(self, name: str) -> Array:
-        if self.layout[name].frozen:
+        if self.catalog[name].frozen:
             raise self.source.invalid(f"the frozen {name!r} has accumulated gradients")
-        return self._indices(f"pending_rows/{name}", self.layout[name].shape[0])
+        return self._indices(f"pending_rows/{name}", self.catalog[name].shape[0])
 
     def _indices(self, buffer: str, limit: int) -> Array:
-        """The kernels index memory with these, unchecked."""
+        """Engines index memory with these, unchecked."""
         indices = self.source.array(buffer)
         if indices.dtype != np.int64 or ((indices < 0) | (indices >= limit)).any():
             raise self.source.invalid(f"the buffer {buffer!r} is out of range")

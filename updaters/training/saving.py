@@ -17,31 +17,47 @@ from updaters.training.run import Run
 from updaters.training.team import Team
 
 
-def snapshot(
-    run: Run, extra: Any, attachments: Mapping[str, Any], sharded: bool = False
-) -> Snapshot:
+def save(run: Run, path: PathLike, extra: Any = None) -> None:
+    write(path, snapshot(run, extra), run.team)
+    if extra is not None:
+        run.extra = extra
+
+
+def snapshot(run: Run, extra: Any = None) -> Snapshot:
     """It refers to the live buffers. Raises, before anything is written, if it could not be read."""
+
+    def take() -> Snapshot:
+        run.check_training("save")
+        return local_snapshot(run, run.extra if extra is None else extra, run.all_attachments())
+
+    return run.team.together(take)
+
+
+def local_snapshot(run: Run, extra: Any, attachments: Mapping[str, Any]) -> Snapshot:
+    """This process's, without a word to the others."""
+    run.sync()
+    sharded = run.team.size > 1
     buffers = {name: flat for name, flat in run.buffers.flat.items() if name != "grads"}
     if not run.window.calls:
         buffers.pop("accumulator", None)  # all zeros
     extents = {name: _extents(run, name) for name in buffers} if sharded else {}
     if sharded:  # every process has all the parameters, and writes its own range
         buffers["params"] = buffers["params"][run.buffers.owned.start : run.buffers.owned.stop]
-    config = run.layout.config.to_dict()
+    config = run.catalog.config.to_dict()
     with located("the config"):
         check_limits(config)
     record = {
         "config": config,
         "parameters": dict(_parameters(run, buffers)),
-        "tied": dict(run.layout.tied),
+        "tied": dict(run.catalog.tied),
         "iteration": run.iteration.item(),
         "epoch": run.epoch,
         "skipped_steps": run.skipped_steps,
         "learning_rates": [
             {"match": plain(patterns), "learning_rate": plain(rate)}
-            for patterns, rate in run.rates.overrides.items()
+            for patterns, rate in run.tuning.rates.entries.items()
         ],
-        "plateau": plain(run.rates.plateau),
+        "plateau": plain(run.tuning.plateau),
         "accumulation": {
             name: getattr(run.window, name) for name in ("calls", "gradients", "examples")
         },
@@ -50,6 +66,8 @@ def snapshot(
             name: extras.encode(value, name, buffers) for name, value in attachments.items()
         },
     }
+    if fields := run.tuning.fields.entries:
+        record["fields"] = [{"match": plain(key), "fields": plain(x)} for key, x in fields.items()]
     return Snapshot(record, buffers, extents)
 
 
@@ -69,8 +87,8 @@ def write(path: PathLike, snapshot: Snapshot, team: Team) -> None:
 
 def _parameters(run: Run, buffers: dict[str, Array]) -> Iterator[tuple[str, dict[str, Any]]]:
     sparse_rows = run.window.sparse_rows()
-    rates = run.rates.for_report(run.iteration.item(), run.epoch)
-    for index, (name, place) in enumerate(run.layout.items()):
+    rates = run.tuning.rates_to_report(run.iteration.item(), run.epoch)
+    for index, (name, entry) in enumerate(run.catalog.items()):
         history = run.clocks.history(name)
         if history.row_clocks is not None:
             buffers[f"row_clocks/{name}"] = history.row_clocks
@@ -80,30 +98,30 @@ def _parameters(run: Run, buffers: dict[str, Array]) -> Iterator[tuple[str, dict
         yield (
             name,
             {
-                "shape": list(place.shape),
-                "axes": list(place.axes),
-                "offset": place.params.start,
+                "shape": list(entry.shape),
+                "axes": list(entry.axes),
+                "offset": entry.params.start,
                 "slots": {
-                    slot: {"shape": list(place._slot_geometries[slot].shape), "offset": at.start}
-                    for slot, at in place.slots.items()
+                    slot: {"shape": list(entry.slots[slot].geometry.shape), "offset": start}
+                    for slot, start in entry.slot_starts.items()
                 },
                 "steps": history.counts,
                 "scalars": history.scalars,
                 "pending": pending,
-                "updater": place.updater.type,
-                "frozen": place.frozen,
+                "updater": entry.updater.type,
+                "frozen": entry.frozen,
                 "learning_rate": rates[index],
             },
         )
 
 
 def _extents(run: Run, buffer: str) -> list[list[int]]:
-    """Which stretches of a whole buffer this process's array holds."""
+    """Which ranges of a whole buffer this process's array holds."""
     if buffer == "params":
         return [[run.buffers.owned.start, len(run.buffers.owned)]]
     extents: list[list[int]] = []
-    for name, place in run.layout.items():
-        for start, flat in run.buffers.parts[name].stretches(buffer, place):
+    for name, entry in run.catalog.items():
+        for start, flat in run.buffers.parts[name].extents(buffer, entry):
             if extents and sum(extents[-1]) == start:
                 extents[-1][1] += flat.size
             elif flat.size:

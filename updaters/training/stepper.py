@@ -1,189 +1,134 @@
-"""One call of `step`: checks, accumulation, the update, and what to do about a NaN."""
+"""One call of `step`: take the gradients in, accumulate or update, and deal with a refusal."""
 
-import math
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from updaters.arrays import Array, DType, Footprint, address, check_writable, widened
-from updaters.backends.cpu.engine import APPLY, MEASURE, REFUSE_NONFINITE, ZERO_GRADIENTS, Engine
-from updaters.backends.cpu.threads import OpenMpTeam
-from updaters.config.fields import to_number
-from updaters.errors import ConfigError, GradientError, brief, suggest
+from updaters.arrays import Array
+from updaters.errors import GradientError
 from updaters.process import uninterrupted
-from updaters.step.gradients import Gradients, locate
-from updaters.step.sparse import added
-from updaters.step.target import Target
+from updaters.step.clipping import refusal
+from updaters.step.gradients import Gradients
+from updaters.step.plan import Outcome, Plan, Values
 from updaters.training.accumulator import Accumulator
+from updaters.training.intake import Intake, positive, to_be_cleared
 from updaters.training.report import StepReport
-from updaters.training.run import Run
+from updaters.training.targets import update_plan
+from updaters.training.team import Batch
+from updaters.training.tuning import Cohorts
+from updaters.training.window import Window
+
+if TYPE_CHECKING:
+    from updaters.training.run import Run
 
 
 class Stepper:
-    """Holds addresses of the run's arrays, so it is made anew when those are replaced."""
+    """Its engines work on the run's arrays, so it is made anew when those are replaced."""
 
-    execute = staticmethod(Engine.run)
+    def __init__(self, run: "Run") -> None:
+        self._run, self._intake = run, Intake(run.buffers, run.device)
+        self._cohorts: Cohorts | None = None
+        self._accumulator: Accumulator | None = None
 
-    def __init__(self, run: Run, gradient_dtype: DType | None = None) -> None:
-        self.run = run
-        config, buffers, clocks = run.layout.config, run.buffers, run.clocks
-        accumulates, given = config.accumulate > 1, gradient_dtype or buffers.dtype
-        targets = list(_targets(run, widened(buffers.dtype) if accumulates else given))
-        self.engine = Engine(
-            targets, (clocks.counts, clocks.scalars, run.iteration), ema=config.ema
-        )
-        self._accumulator = Accumulator(run, targets, given) if accumulates else None
-        self._checks = 0 if config.on_nonfinite == "ignore" else MEASURE | REFUSE_NONFINITE
-        self._flags = APPLY | self._checks | (MEASURE if self.engine.clips_by_norm else 0)
-        self._written = Footprint(flat for name, flat in buffers.flat.items() if name != "grads")
-        grads = buffers.flat["grads"]
-        starts = np.array([place.params.start for place in run.layout.values()], np.int64)
-        self._own = Gradients(address(grads) + starts * grads.itemsize, {})
+    def step(
+        self, read: Callable[[], Any], batch_size: Any, grad_scale: Any, zero_grads: bool
+    ) -> StepReport:
+        run = self._run
+        to_clear: list[Array] = []
 
-    def run_on(self, team: OpenMpTeam | None) -> None:
-        self.engine.team = team
-        if self._accumulator is not None:
-            self._accumulator.engine.team = team
+        def prepare() -> Batch:
+            examples = None if batch_size is None else positive(batch_size, "batch_size")
+            unscale = 1.0 if grad_scale is None else 1 / positive(grad_scale, "grad_scale")
+            given = read()
+            self._ready()
+            if given is None:
+                gradients = self._intake.own
+                if zero_grads:
+                    to_clear.append(run.grads.flat)
+            elif type(given) is Gradients:
+                gradients = given
+            else:
+                gradients = self._intake.by_name(given, self._plan)
+                if zero_grads:
+                    to_clear.extend(to_be_cleared(given))
+            return Batch(gradients, examples, unscale)
 
-    def step(self, grads: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> StepReport:
-        examples, unscale = factors(batch_size, grad_scale)
-        if grads is None:
-            report = self.advance(self._own, 1, examples, unscale, ZERO_GRADIENTS * zero_grads)
-            if zero_grads and report.skipped:
-                self.run.buffers.flat["grads"][:] = 0
-            return report
-        if type(grads) is Gradients:  # from an adapter that has found them itself
-            return self.advance(grads, 1, examples, unscale, 0)
-        given = self.by_index(grads).items()
-        gradients = locate(self.engine.targets, given, self.run.buffers.dtype, self._written)
-        to_clear = to_be_cleared(grads) if zero_grads else ()
-        report = self.advance(gradients, 1, examples, unscale, 0)
-        for array in to_clear:
-            array[...] = 0
+        batch = run.team.reduce(run, prepare)
+        # The engine can clear the run's own gradients in the same pass that reads them.
+        at_once = zero_grads and batch.gradients.buffer is run.grads.flat
+        if self._indivisible:
+            report = self._advance(batch, at_once)
+        else:
+            with uninterrupted():
+                report = self._advance(batch, at_once)
+        if zero_grads and (report.skipped or not at_once):
+            for array in to_clear:
+                array[...] = 0
         return report
 
-    def by_index(self, grads: Any) -> dict[int, Any]:
-        """The gradients by position. Those given under two names of one parameter are summed."""
-        if not isinstance(grads, Mapping):
-            raise GradientError(
-                f"expected a mapping from names to gradients, got {brief(grads)}. "
-                "Or fill opt.grads and call step()."
+    def _ready(self) -> None:
+        """Make the engines, and evaluate the schedules, which must fail before anything changes."""
+        run = self._run
+        if (cohorts := run.tuning.cohorts) is not self._cohorts:
+            self._plan = update_plan(
+                run.buffers, run.clocks, run.iteration, cohorts.of, run.device, run.team
             )
-        layout, buffers = self.run.layout, self.run.buffers
-        found: dict[int, Any] = {}
-        for name, gradient in grads.items():
-            place = layout._placements.get(layout.tied.get(name) or name)
-            if place is None:
-                hint = suggest(name, layout)
-                raise GradientError(
-                    f"got a gradient for {brief(name)}, which is no parameter. {hint}"
-                )
-            if gradient is None:
-                continue
-            if (earlier := found.get(place._index)) is not None:
-                if gradient is earlier and np.may_share_memory(gradient, buffers.flat["grads"]):
-                    continue  # opt.grads holds the sum already, under both names
-                where = f"the gradient of {name!r}"
-                gradient = added(earlier, gradient, buffers.dtype, place.shape, where)
-            found[place._index] = gradient
-        return found
+            self._engine = run.device.engine(self._plan)
+            if run.catalog.config.accumulate > 1 and self._accumulator is None:
+                self._accumulator = Accumulator(run.buffers, run.device, run.team)
+            self._indivisible = (
+                self._engine.indivisible and self._accumulator is None and run.team.sum is None
+            )
+            self._cohorts = cohorts
+        self._scheduled = run.tuning.timetable.at(run.iteration.item(), run.epoch)
 
-    def advance(
-        self, gradients: Gradients, count: int, examples: float, unscale: float, zero: int
-    ) -> StepReport:
-        """Step from the sum of `count` gradients, which together cover `examples` examples."""
-        if self._accumulator is None:
-            return self._update(gradients, zero, unscale / examples, unscale / count)
-        run, accumulator = self.run, self._accumulator
-        # A schedule that fails must do so before the gradient is added.
-        run.rates.at(run.iteration.item(), run.epoch)
-        self.engine.read_schedules(run.epoch)
-        with uninterrupted():
-            flags = APPLY | self._checks | zero
-            norm = self.execute(
-                accumulator.engine, gradients, flags, *accumulator.rates, 0, unscale, unscale
-            )
-            if self._checks and not math.isfinite(norm):
-                return self._refuse(accumulator.engine.nonfinite_error(), norm)
-            window = run.window
-            window.add(gradients, count, examples)
-            if window.calls < run.layout.config.accumulate:
-                return StepReport(
-                    norm / examples if self._checks else None, False, run.iteration.item(), False
-                )
-            report = None
-            try:
-                report = self._update(
-                    accumulator.total(), ZERO_GRADIENTS, 1 / window.examples, 1 / window.gradients
-                )
-                return report
-            except GradientError:
-                raise GradientError(
-                    f"the sum of {window.calls} finite gradients overflowed, and they were dropped. "
-                    "Scale the loss down."
-                ) from None
-            finally:
-                accumulator.restart(clear=report is None or report.skipped)
+    def _advance(self, batch: Batch, zero: bool) -> StepReport:
+        run, accumulator = self._run, self._accumulator
+        gradients, examples, unscale, processes = batch
+        examples = examples or processes
+        if accumulator is None:
+            return self._update(gradients, unscale / examples, unscale / processes, zero)
+        outcome = accumulator.engine.step(
+            gradients, accumulator.values(unscale, zero), run.team.sum
+        )
+        if not outcome.applied:
+            return self._refuse(accumulator.plan, outcome)
+        run.window.add(gradients, processes, examples)
+        if run.window.calls < run.catalog.config.accumulate:
+            norm = None if outcome.norm is None else outcome.norm / examples
+            return StepReport(norm, False, run.iteration.item(), False)
+        return self._update_from_sums(accumulator)
+
+    def _update_from_sums(self, accumulator: Accumulator) -> StepReport:
+        run, window, report = self._run, self._run.window, None
+        try:
+            total = accumulator.total(window)
+            report = self._update(total, 1 / window.examples, 1 / window.gradients, zero=True)
+            return report
+        except GradientError:
+            raise GradientError(
+                f"the sum of {window.calls} finite gradients overflowed, and they were dropped. "
+                "Scale the loss down."
+            ) from None
+        finally:
+            run.window = Window.empty(len(run.catalog))
+            if report is None or report.skipped:
+                run.buffers.flat["accumulator"][:] = 0
 
     def _update(
-        self, gradients: Gradients, zero: int, divided: float, undivided: float
+        self, gradients: Gradients, divided: float, undivided: float, zero: bool
     ) -> StepReport:
-        run, flags = self.run, self._flags | zero
-        rates = run.rates.at(run.iteration.item(), run.epoch)
-        norm = self.execute(
-            self.engine, gradients, flags, rates, run.rates.lane_of, run.epoch, divided, undivided
-        )
-        if self._checks and not math.isfinite(norm):
-            return self._refuse(self.engine.nonfinite_error(), norm)
-        return StepReport(norm if flags & MEASURE else None, False, run.iteration.item(), True)
+        run = self._run
+        if run.starter.pending:
+            run.starter.follow(gradients)
+        values = Values(run.tuning.settings, self._scheduled, divided, undivided, zero)
+        outcome = self._engine.step(gradients, values, run.team.sum)
+        if not outcome.applied:
+            return self._refuse(self._plan, outcome)
+        run.team.publish(run.catalog, run.params.flat)
+        return StepReport(outcome.norm, False, run.iteration.item(), True)
 
-    def _refuse(self, error: GradientError, norm: float) -> StepReport:
-        if self.run.layout.config.on_nonfinite == "raise":
-            raise error
-        self.run.skipped_steps += 1
-        return StepReport(norm, True, self.run.iteration.item(), False)
-
-
-def factors(batch_size: Any, grad_scale: Any) -> tuple[float, float]:
-    """How many examples a gradient covers, and what undoes the loss's scale."""
-    return (
-        1.0 if batch_size is None else _positive(batch_size, "batch_size"),
-        1.0 if grad_scale is None else 1 / _positive(grad_scale, "grad_scale"),
-    )
-
-
-def _positive(value: Any, name: str) -> float:
-    with suppress(ConfigError):
-        if 0 < (number := to_number(value)) < math.inf:
-            return number
-    raise GradientError(f"{name}: expected a positive number, got {brief(value)}.")
-
-
-def to_be_cleared(grads: Mapping[str, Any]) -> list[Array]:
-    return [
-        check_writable(gradient, f"zero_grads, for {name!r}")
-        for name, gradient in grads.items()
-        if isinstance(gradient, np.ndarray)
-    ]
-
-
-def _targets(run: Run, gradient_dtype: DType) -> Iterator[Target]:
-    for name, place in run.layout.items():
-        part = run.buffers.parts[name]
-        yield Target(
-            name=name,
-            layer=place.layer,
-            geometry=place._geometry,
-            settings=place._settings,
-            dtype=run.buffers.dtype,
-            gradient_dtype=gradient_dtype,
-            piece=part.piece,
-            clocks=run.clocks.ranges[name],
-            row_clocks=run.clocks.row_clocks[name],
-            weights=part.weights,
-            master=part.per_weight.get("master"),
-            average=part.per_weight.get("average"),
-            slots=list(part.slots.values()),
-        )
+    def _refuse(self, plan: Plan, outcome: Outcome) -> StepReport:
+        if self._run.catalog.config.on_nonfinite == "raise":
+            raise refusal(plan.targets, outcome)
+        self._run.skipped_steps += 1
+        return StepReport(outcome.norm, True, self._run.iteration.item(), False)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,14 +16,9 @@ from updaters.checkpoint.snapshot import Snapshot
 from updaters.config.fields import to_number, to_whole_number
 from updaters.config.problems import located
 from updaters.errors import ConfigError, DamagedCheckpointError, bullets, warn
-from updaters.training import saving
-from updaters.training.optimizer import Optimizer
+from updaters.training import restoring, saving
 from updaters.training.restoring import Winner
-
-
-class Adapter(Protocol):
-    @property
-    def inner(self) -> Optimizer: ...
+from updaters.training.run import HasRun, Run, run_of
 
 
 class Checkpoints:
@@ -80,45 +75,47 @@ class Checkpoints:
 
     def save(
         self,
-        optimizer: Optimizer | Adapter,
+        optimizer: HasRun,
         *,
         metrics: Mapping[str, float] | None = None,
         extra: Any = None,
     ) -> Path:
         """Save now, and wait until the file is durable."""
-        return self._save(inner_of(optimizer), metrics, extra, background=False)
+        return self._save(run_of(optimizer), metrics, extra, background=False)
 
     def maybe_save(
         self,
-        optimizer: Optimizer | Adapter,
+        optimizer: HasRun,
         *,
         metrics: Mapping[str, float] | None = None,
         extra: Any = None,
     ) -> Path | None:
         """Save if an interval has passed since the last save or restore."""
-        inner = inner_of(optimizer)
+        run = run_of(optimizer)
         if self._intervals == (None, None) and self._seconds == math.inf:
             raise ConfigError("maybe_save needs every_iterations, every_epochs or every_seconds.")
         if self._pending is not None and self._pending.done():
             self.wait()
-        counters = zip((inner.iteration, inner.epoch), self._counters, self._intervals, strict=True)
+        counters = zip(
+            (run.iteration.item(), run.epoch), self._counters, self._intervals, strict=True
+        )
         due = any(every and now // every != then // every for now, then, every in counters)
         if not due and self._seconds < math.inf:  # by one clock, so that all ranks agree
-            due = inner._team.first(lambda: time.monotonic() - self._time >= self._seconds)
-        return self._save(inner, metrics, extra, self._background) if due else None
+            due = run.team.first(lambda: time.monotonic() - self._time >= self._seconds)
+        return self._save(run, metrics, extra, self._background) if due else None
 
-    def restore_latest(self, optimizer: Optimizer | Adapter, config: Winner = None) -> bool:
+    def restore_latest(self, optimizer: HasRun, config: Winner = None) -> bool:
         """Restore the newest checkpoint that is whole. False if the directory has none at all."""
         self.wait()
-        inner, damage = inner_of(optimizer), []
-        for name in inner._team.first(lambda: [path.name for path in reversed(self.paths())]):
+        run, damage = run_of(optimizer), []
+        for name in run.team.first(lambda: [path.name for path in reversed(self.paths())]):
             try:
-                inner.restore(self._directory.path / name, config)
+                restoring.restore_file(run, self._directory.path / name, config)
             except DamagedCheckpointError as error:
                 damage.append(str(error))
                 self._directory.set_aside.add(name)
                 continue
-            self._mark(inner)
+            self._mark(run)
             if damage:
                 warn(f"resumed from {name}, past newer damaged checkpoints:{bullets(damage)}")
             return True
@@ -148,24 +145,24 @@ class Checkpoints:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _mark(self, optimizer: Optimizer) -> None:
+    def _mark(self, run: Run) -> None:
         self._in_use = True
-        self._counters, self._time = (optimizer.iteration, optimizer.epoch), time.monotonic()
+        self._counters, self._time = (run.iteration.item(), run.epoch), time.monotonic()
 
     def _save(
         self,
-        optimizer: Optimizer,
+        run: Run,
         metrics: Mapping[str, float] | None,
         extra: Any,
         background: bool,
     ) -> Path:
         self.wait()
-        team, directory = optimizer._team, self._directory
+        team, directory = run.team, self._directory
         numbers = team.first(lambda: directory.checked_metrics(metrics or {}))
-        snapshot = optimizer._snapshot(extra)
+        snapshot = saving.snapshot(run, extra)
         if not self._in_use:
-            team.first(lambda: directory.spare_another_run(optimizer.iteration))
-        name = team.first(lambda: directory.next_name(optimizer.iteration))
+            team.first(lambda: directory.spare_another_run(run.iteration.item()))
+        name = team.first(lambda: directory.next_name(run.iteration.item()))
         snapshot.run["store"] = {"name": name, "metrics": numbers}
 
         def write(snapshot: Snapshot) -> None:
@@ -182,8 +179,8 @@ class Checkpoints:
         else:
             write(snapshot)
         if extra is not None:
-            optimizer.extra = extra
-        self._mark(optimizer)
+            run.extra = extra
+        self._mark(run)
         return directory.path / name
 
     def _copied(self, snapshot: Snapshot) -> Snapshot:
@@ -196,7 +193,3 @@ class Checkpoints:
             copy[:] = flat
             self._copies[name] = copy
         return snapshot._replace(buffers=self._copies)
-
-
-def inner_of(optimizer: Optimizer | Adapter) -> Optimizer:
-    return optimizer if isinstance(optimizer, Optimizer) else optimizer.inner

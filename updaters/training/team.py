@@ -1,23 +1,56 @@
 """The processes that share a run. Here that is one; `distributed` overrides this for several."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from updaters.arrays import Array
-from updaters.state.layout import Layout
+from updaters.arrays import Array, DType
+from updaters.state.catalog import Catalog
+from updaters.step.gradients import Gradients
+from updaters.step.protocols import Reduce
+
+if TYPE_CHECKING:
+    from updaters.training.run import Run
 
 T = TypeVar("T")
+
+
+class Batch(NamedTuple):
+    """The gradients of one call of `step`."""
+
+    gradients: Gradients
+    examples: float | None
+    """How many they are the sum over, if that was said."""
+    unscale: float
+    """What undoes the loss's scale."""
+    processes: int = 1
+    """How many they are the sum over."""
 
 
 class Team:
     rank = 0
     size = 1
+    sum: Reduce | None = None
+    """Adds a small array up over the processes, if there is anyone to ask."""
 
-    def owned(self, layout: Layout) -> range:
+    def owned(self, catalog: Catalog) -> range:
         """The range of the flat parameters whose state this process holds."""
-        return range(layout.size)
+        return range(catalog.size)
 
-    def share(self, layout: Layout, flat: Array) -> None:
+    def check_agreement(self, catalog: Catalog, dtype: DType) -> None:
+        """Raise everywhere, unless all have the same config and the same model."""
+
+    def start_alike(self, flat: Array) -> None:
+        """Give every process the first one's array."""
+
+    def reduced_dtype(self, dtype: DType) -> DType:
+        """That of the gradients which `reduce` gives, for parameters of this dtype."""
+        return dtype
+
+    def reduce(self, run: "Run", prepare: Callable[[], Batch]) -> Batch:
+        """The sum of each process's batch, over this one's pieces. If one fails, all raise."""
+        return prepare()
+
+    def publish(self, catalog: Catalog, flat: Array) -> None:
         """Give every process each owner's range of an array laid out like the parameters."""
 
     def each(self, action: Callable[[], T]) -> list[T]:
@@ -33,3 +66,6 @@ class Team:
     def first(self, action: Callable[[], T]) -> T:
         """Run `action` on the first process alone, and give every process its outcome."""
         return self.each(lambda: None if self.rank else action())[0]  # type: ignore[return-value]
+
+
+ALONE = Team()

@@ -27,7 +27,7 @@ class Window:
         return cls(np.zeros(parameters, bool))
 
     def add(self, gradients: Gradients, count: int, examples: float) -> None:
-        dense = gradients.addresses != 0
+        dense = np.array([array is not None for array in gradients.arrays])
         for index, rows in gradients.rows.items():
             dense[index] = False
             self.rows.setdefault(index, []).append(rows.copy())

@@ -1,5 +1,5 @@
-"""Turns a rule's maths into fused, vectorised, threaded loops. The only importer of numba.
+"""Fused, vectorised, threaded loops on the CPU.
 
-`maths` composes one step, `expression` traces it, `codegen` and `compiler` make machine code of
-the trace, and `engine` has `driver` run that code over the tables that `spans` cuts.
+`codegen` and `compiler` make machine code of a trace. `engine` has `driver` run that code over
+what `tables` and `spans` lay out.
 """

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -19,10 +18,11 @@ from updaters.arrays import (
     DType,
     float_dtype,
     is_bfloat16,
+    widened,
 )
-from updaters.errors import ConfigError
-from updaters.step.expression import LEAVES, Code
-from updaters.step.maths import FIRST_SLOT, GRADIENT
+from updaters.step import rounding
+from updaters.step.plan import FIRST_SLOT, GRADIENT
+from updaters.step.trace import LEAVES, Code
 
 IR: TypeAlias = Any
 
@@ -42,7 +42,7 @@ _COMPARISONS = {
 }
 _INTRINSICS = {
     "absolute": "fabs", "power": "pow",
-    **{name: name for name in ("fabs", "sqrt", "copysign", "floor", "ceil", "trunc", "rint")},
+    **{name: name for name in ("sqrt", "copysign", "floor", "ceil", "trunc", "rint")},
     **{name: name for name in ("exp", "exp2", "log", "log2", "log10", "sin", "cos")},
 }  # fmt: skip
 _C_LIBRARY = {
@@ -76,7 +76,9 @@ class _Lanes:
     def run(self, code: Code, leaf: Callable[[str, int], IR]) -> list[IR]:
         values: list[IR] = []
         for operation, *operands in code.instructions:
-            if operation in LEAVES:
+            if operation == "constant":
+                values.append(self.constant(*operands))
+            elif operation in LEAVES:
                 values.append(leaf(operation, *operands))
             else:
                 values.append(self.compute(operation, *(values[index] for index in operands)))
@@ -105,7 +107,7 @@ class _Lanes:
             case "maximum" | "minimum":  # as in numpy, a NaN on either side comes through
                 picked = b.select(b.fcmp_ordered(">" if operation == "maximum" else "<", *x), *x)
                 return b.select(self.is_nan(x[0]), x[0], picked)
-        raise ConfigError(f"np.{operation} cannot be compiled. Write it with simpler ufuncs.")
+        raise NotImplementedError(operation)
 
     def is_nan(self, value: IR) -> IR:
         return self.builder.fcmp_unordered("uno", value, value)
@@ -159,10 +161,11 @@ class _Lanes:
     def narrow(self, value: IR, dtype: DType, noise: IR = None) -> IR:
         """Round to nearest; or, for bfloat16 with 16 bits of `noise`, up or down without bias."""
         b = self.builder
-        target = self.vector(_stored(FLOAT32 if is_bfloat16(dtype) else dtype))
+        # A 16-bit value is rounded from its float32, as its master weight is.
+        target = self.vector(_stored(widened(dtype)))
         value = value if value.type == target else b.fptrunc(value, target)
         if not is_bfloat16(dtype):
-            return value
+            return b.fptrunc(value, self.vector(_stored(dtype))) if dtype == FLOAT16 else value
         bits, sixteen = b.bitcast(value, self.vector(_I32)), self.constant(16, _I32)
         if noise is None:
             odd = b.and_(b.lshr(bits, sixteen), self.constant(1, _I32))
@@ -173,19 +176,11 @@ class _Lanes:
         return b.trunc(b.lshr(b.add(bits, noise), sixteen), self.vector(_I16))
 
     def noise(self, position: IR, key: IR) -> IR:
-        """Evenly spread over the elements, and shifted at random by each step's `key`."""
-        b, stride = self.builder, 0x9E3779B1  # 2**32 over the golden ratio
+        """As `step.rounding` describes it."""
+        b, stride = self.builder, rounding.STRIDE
         first = b.add(b.mul(b.trunc(position, _I32), _I32(stride)), key)
         lanes = ir.Constant(self.vector(_I32), [i * stride % 2**32 for i in range(self.width)])
         return b.lshr(b.add(self.splat(first), lanes), self.constant(16, _I32))
-
-    def flush_subnormal(self, value: IR, dtype: DType) -> IR:
-        """A moment that decays into the subnormals would slow every later step."""
-        smallest = float(np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32).tiny)
-        tiny = self.builder.fcmp_ordered(
-            "<", self.intrinsic("fabs", value), self.constant(smallest)
-        )
-        return self.builder.select(tiny, self.constant(0.0), value)
 
 
 def _item(builder: IR, base: IR, element: IR, index: int) -> IR:
@@ -202,16 +197,16 @@ def _loop(builder: IR, length: IR, width: int, wider: int | None) -> Iterator[IR
 
 
 def _scramble(builder: IR, key: IR, stream: int) -> IR:
-    """SplitMix64's finaliser, so that consecutive steps get unrelated keys."""
-    key = builder.add(key, _I64(stream * 0x9E3779B97F4A7C15 % 2**64))
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+    """`rounding.key_of`"""
+    key = builder.add(key, _I64(stream * rounding.STREAM_STRIDE % 2**64))
+    for shift, factor in rounding.MIXERS:
         key = builder.mul(builder.xor(key, builder.lshr(key, _I64(shift))), _I64(factor))
     return builder.trunc(builder.lshr(key, _I64(32)), _I32)
 
 
 def prelude(builder: IR, arguments: Sequence[IR], code: Code) -> None:
-    """(inputs, scalars, coefficients: addresses; t, iteration, rate, scale: float64)"""
-    tables = dict(zip(("input", "scalar", "coefficient"), arguments, strict=False))
+    """(inputs, scheduled, scalars, coefficients: addresses; t, iteration, scale, norm: float64)"""
+    tables = dict(zip(("input", "scheduled", "scalar", "coefficient"), arguments, strict=False))
     lanes = _Lanes(builder, FLOAT64, 1)
 
     def leaf(kind: str, index: int) -> IR:
@@ -256,11 +251,8 @@ def body(
 
         values = lanes.run(code, leaf)
         for (_, stream), result in code.results:
-            value, noise = values[result], None
-            if stream >= FIRST_SLOT:
-                value = lanes.flush_subnormal(value, dtypes[stream])
-                noise = lanes.noise(position(stream), keys[stream])
-            lanes.store(value, bases[stream], dtypes[stream], position(stream), noise)
+            noise = lanes.noise(position(stream), keys[stream]) if stream >= FIRST_SLOT else None
+            lanes.store(values[result], bases[stream], dtypes[stream], position(stream), noise)
 
     widest = _VECTOR_BYTES // work_dtype.itemsize
     for width, wider in ((widest, None), (4, widest), (1, 4)):

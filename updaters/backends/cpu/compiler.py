@@ -4,7 +4,7 @@ import hashlib
 import platform
 import threading
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast
@@ -16,19 +16,19 @@ from numba.extending import intrinsic
 
 from updaters.arrays import FLOAT16, DType
 from updaters.backends.cpu import codegen
-from updaters.config.schedule import Schedule
 from updaters.errors import ConfigError, LayoutError
-from updaters.step import maths
-from updaters.step.maths import Recipe
+from updaters.step import clipping, rounding
+from updaters.step.plan import Recipe
+from updaters.step.trace import trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-PRELUDE = types.void(*[types.int64] * 3, *[types.float64] * 4)
+PRELUDE = types.void(*[types.int64] * 4, *[types.float64] * 4)
 BODY = types.void(*[types.int64] * 7)
 SUM_OF_SQUARES = types.float64(*[types.int64] * 3)
 
 _lock = threading.Lock()
-_compiled: dict[str, Any] = {}  # also keeps the code alive, since callers hold only its address
+_compiled: dict[object, Any] = {}  # also keeps the code alive, since callers hold only its address
 
 
 class Kernel(NamedTuple):
@@ -36,28 +36,22 @@ class Kernel(NamedTuple):
 
     prelude: int
     body: int
-    inputs: tuple[float | Schedule, ...]
+    inputs: tuple[float, ...]
     coefficients: int
-    reads_weights: bool
 
 
-@lru_cache(maxsize=1024)
 def kernel(recipe: Recipe) -> Kernel:
+    """Traced anew each time, since a function that the rule calls may have been redefined."""
     try:
-        trace = maths.trace(recipe)
-        return Kernel(
-            _compile(_prelude, PRELUDE, codegen.prelude, trace.prelude),
-            body(trace.body, recipe.dtypes, recipe.work_dtype),
-            trace.inputs,
-            len(trace.prelude.results),
-            ("load", maths.WEIGHTS) in trace.body.instructions,
-        )
+        prelude, body, inputs = trace(recipe)
     except ConfigError as error:
         raise ConfigError(f"{recipe.settings.updater.type}.update: {error}") from error
-
-
-def body(code: Any, dtypes: tuple[DType | None, ...], work_dtype: DType) -> int:
-    return _compile(_body, BODY, codegen.body, code, dtypes, work_dtype)
+    return Kernel(
+        _compile(_prelude, PRELUDE, codegen.prelude, prelude),
+        _compile(_body, BODY, codegen.body, body, recipe.dtypes, recipe.work_dtype),
+        inputs,
+        len(prelude.results),
+    )
 
 
 @cache
@@ -92,12 +86,14 @@ def _cached(decorator: Callable[..., Any], function: Any, key: str, **options: A
 
 @cache
 def _sources() -> bytes:
-    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    """All that goes into machine code other than by a trace."""
+    shared = [Path(module.__file__ or "") for module in (clipping, rounding)]
+    return b"".join(map(Path.read_bytes, [*sorted(Path(__file__).parent.glob("*.py")), *shared]))
 
 
 def _compile(template: Any, signature: Any, generate: Callable[..., Any], *details: Any) -> int:
     """A C function whose whole code is what `generate` writes."""
-    key = repr((template.__name__, details))
+    key = template.__name__, details
     with _lock:
         if key not in _compiled:
 
@@ -112,7 +108,7 @@ def _compile(template: Any, signature: Any, generate: Callable[..., Any], *detai
             # A global, not a closure: numba would hash a closure, differently in each process.
             scope = {"__name__": __name__, "_generated": generated}
             function = FunctionType(template.__code__, scope)
-            _compiled[key] = c_function(function, signature, key)
+            _compiled[key] = c_function(function, signature, repr(key))
         return cast(int, _compiled[key].address)
 
 
@@ -120,9 +116,9 @@ _generated: Any = None  # each copy of a template below has its own
 
 
 def _prelude(
-    inputs: int, scalars: int, out: int, t: float, i: float, rate: float, scale: float
-) -> None:
-    _generated((inputs, scalars, out, t, i, rate, scale))
+    inputs: int, scheduled: int, scalars: int, out: int, t: float, i: float, scale: float, norm: float
+) -> None:  # fmt: skip
+    _generated((inputs, scheduled, scalars, out, t, i, scale, norm))
 
 
 def _body(

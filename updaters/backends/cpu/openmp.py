@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from updaters.backends.cpu import driver
 from updaters.backends.cpu.compiler import c_function, compiled
 from updaters.backends.cpu.intrinsics import caller
-from updaters.backends.cpu.threads import OpenMpTeam
+from updaters.backends.cpu.threads import OpenMpThreads
 
 _call_parallel = caller(types.void(types.int64, types.int64, types.uint32, types.uint32))
 
@@ -44,10 +44,10 @@ _JOIN = c_function(_join, types.void(types.int64))
 
 
 @compiled
-def _launch(parallel: int, threads: int, join: int, *arguments: Any) -> float:
+def _launch(parallel: int, threads: int, join: int, *arguments: Any) -> tuple[float, bool]:
     _call_parallel(parallel, (join, _on_stack(arguments), threads, 0))
     return driver.step(*arguments)  # which finds the work done, and returns its result
 
 
-def step(team: OpenMpTeam, arguments: tuple[Any, ...]) -> float:
-    return _launch(*team, _JOIN.address, *arguments)
+def step(threads: OpenMpThreads, arguments: tuple[Any, ...]) -> tuple[float, bool]:
+    return _launch(*threads, _JOIN.address, *arguments)

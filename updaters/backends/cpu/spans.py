@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from updaters.arrays import Array, Geometry
-from updaters.step.target import Target
+from updaters.step.plan import Target
 
 SPAN = 16_384  # part of the result: changing it changes the last bits of every norm
 _LENGTH = 4
@@ -42,7 +42,7 @@ def dense(index: int, target: Target) -> Array:
     piece, clock = target.piece, target.clocks.start
     if target.row_clocks is None:
         cuts = range(piece.start, piece.stop, SPAN)
-        table = [(index, clock, at, at, min(SPAN, piece.stop - at)) for at in cuts]
+        table = [(index, clock, at, at - piece.start, min(SPAN, piece.stop - at)) for at in cuts]
         return np.array(table, np.int64).reshape(-1, 5)
     first_rows = np.flatnonzero(np.diff(target.row_clocks, prepend=-1))
     blocks, _ = _blocks(target.geometry)
@@ -51,7 +51,7 @@ def dense(index: int, target: Target) -> Array:
     inside = run_starts[(run_starts > piece.start) & (run_starts < piece.stop)]
     starts = np.union1d(inside, np.arange(piece.start, piece.stop, SPAN))
     clocks = clock + run_clocks[np.searchsorted(run_starts, starts, side="right") - 1]
-    return _table(index, clocks, starts, starts, np.diff(starts, append=piece.stop))
+    return _table(index, clocks, starts, starts - piece.start, np.diff(starts, append=piece.stop))
 
 
 def sparse(index: int, target: Target, rows: Array) -> Array:
@@ -65,7 +65,7 @@ def sparse(index: int, target: Target, rows: Array) -> Array:
 
 
 def _blocks(geometry: Geometry) -> tuple[int, int]:
-    """Into how many separate pieces a row falls in memory, and their length. In C order, one."""
+    """Into how many separate runs a row falls in memory, and their length. In C order, one."""
     sizes = [geometry.shape[axis] for axis in geometry.axes]
     place = geometry.axes.index(0)
     return math.prod(sizes[:place]), math.prod(sizes[place + 1 :])

@@ -3,11 +3,12 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 
-class OpenMpTeam(NamedTuple):
+class OpenMpThreads(NamedTuple):
     """Another library's threads."""
 
     parallel: int
@@ -39,18 +40,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_pool)  # a child has none of its parent's threads
 
 
-def run_together(function: Callable[..., Any], arguments: tuple[Any, ...], helpers: int) -> Any:
-    """Call `function` here and on `helpers` more threads. The calls share the work out themselves.
-
-    Nothing waits for a helper to wake: one that comes late finds the work done.
-    """
+def call_on_helpers(function: Callable[..., Any], arguments: tuple[Any, ...], helpers: int) -> None:
+    """Nothing waits for a helper to wake: one that comes late finds the work done."""
     pool = _pool
-    while pool.size < helpers:
-        threading.Thread(target=pool.serve, name="updaters", daemon=True).start()
-        pool.size += 1
-    try:
-        for _ in range(helpers):
-            pool.jobs.put((function, arguments))
-    finally:  # even on Ctrl-C, work that a helper may have begun is finished before returning
-        result = function(*arguments)
-    return result
+    with suppress(RuntimeError):  # no thread can be started, as when the interpreter is exiting
+        while pool.size < helpers:
+            threading.Thread(target=pool.serve, name="updaters", daemon=True).start()
+            pool.size += 1
+    for _ in range(min(helpers, pool.size)):
+        pool.jobs.put((function, arguments))

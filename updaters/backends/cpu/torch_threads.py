@@ -1,27 +1,24 @@
 """Finds torch's OpenMP threads, for our kernels to run on."""
 
 import ctypes
-import os
 from functools import cache
 
 import torch
 
-from updaters.backends.cpu.threads import OpenMpTeam
-from updaters.process import get_num_threads
-
-_PROCESS = os.getpid()
+from updaters.backends.cpu.threads import OpenMpThreads
+from updaters.process import get_num_threads, was_forked
 
 
 @cache
 def _gomp_parallel() -> int | None:
     # Looked up through torch's own library, since a process may hold several OpenMP runtimes.
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # noqa: SLF001
     return function and ctypes.cast(function, ctypes.c_void_p).value
 
 
-def torch_team() -> OpenMpTeam | None:
+def torch_threads() -> OpenMpThreads | None:
     """None if there is none, if it is larger than we may use, or after a fork, which it does not survive."""
     size, parallel = torch.get_num_threads(), _gomp_parallel()
-    if parallel and 1 < size <= get_num_threads() and os.getpid() == _PROCESS:
-        return OpenMpTeam(parallel, size)
+    if parallel and 1 < size <= get_num_threads() and not was_forked():
+        return OpenMpThreads(parallel, size)
     return None

@@ -15,6 +15,7 @@ from updaters.interop.dl4j.network import Network
 from updaters.interop.named import config_for
 from updaters.state.layout import Layout
 from updaters.training.optimizer import Optimizer
+from updaters.training.run import run_of
 
 
 def load(path: PathLike, *, layers: Mapping[str, Any] | None = None) -> Optimizer:
@@ -42,8 +43,9 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None) -> Optimize
         order={name: parameter.geometry.axes for name, parameter in parameters.items()},
     )
     optimizer = Optimizer.from_buffers(layout, params=params, initialize=True)
+    run = run_of(optimizer)
     optimizer.iteration, optimizer.epoch = network.iteration, network.epoch
-    optimizer._run.clocks.counts[:] = network.iteration  # DL4J has no count but the iteration
+    run.clocks.counts[:] = network.iteration  # DL4J has no count but the iteration
     resting: dict[str, dict[str, Any]] = {}
     if state is not None:
         for name, slots in slices.items():
@@ -51,9 +53,9 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None) -> Optimize
             if parameters[name].pretrain:
                 resting[name] = copy.deepcopy(values)
             else:
-                for slot, flat in optimizer._run.buffers.parts[name].slots.items():
+                for slot, flat in run.buffers.parts[name].slots.items():
                     flat[:] = values[slot]
-    optimizer._run.attachments["dl4j"] = {
+    run.attachments["dl4j"] = {
         "configuration": np.frombuffer(text, np.uint8),
         "layers": custom,
         "entries": others,

@@ -17,18 +17,20 @@ from updaters.interop.dl4j.blocks import state_places
 from updaters.interop.dl4j.layers import Json, Role
 from updaters.interop.dl4j.legacy import updater_key
 from updaters.interop.dl4j.network import Layer, Network, Parameter
-from updaters.interop.named import check_whole, left_behind
+from updaters.interop.named import left_behind
 from updaters.rules.sgd import Sgd
 from updaters.training.optimizer import Optimizer
+from updaters.training.run import run_of
 
 _SETTINGS = ("updater", "regularization", "clip", "divide_by_batch", "maximize")
 
 
 def save(optimizer: Optimizer, path: PathLike) -> None:
     """Write a run that came from `load`, under its present config and rates."""
-    optimizer._check_training("save")
-    check_whole(optimizer)
-    carried = optimizer._run.attachments.get("dl4j")
+    run = run_of(optimizer)
+    run.check_training("save")
+    run.check_whole()
+    carried = run.attachments.get("dl4j")
     if carried is None:
         raise CheckpointError(
             "a DL4J zip describes the network, and this run has no such description: only one that "
@@ -81,18 +83,18 @@ def save(optimizer: Optimizer, path: PathLike) -> None:
 
 def _wanted(optimizer: Optimizer, parameter: Parameter, notes: list[str]) -> Settings:
     """The parameter's settings, with the rate that it has by now."""
-    name, run = parameter.name, optimizer._run
-    settings = optimizer.layout[name]._settings
+    name, run = parameter.name, run_of(optimizer)
+    settings = run.tuning.settings_of(name)
     if settings.frozen and not parameter.settings.frozen:
         notes.append(f"the frozen {name!r} is written as Sgd at a rate of 0")
         return replace(settings, updater=Sgd(learning_rate=0), regularization=(), frozen=False)
     if settings.frozen or not settings.updater.has_learning_rate:
         return settings
-    rate = run.rates.source_of(name)
+    rate = run.tuning.source_of(name)
     if not isinstance(rate, Schedule):
         rate = optimizer.learning_rate(name)
     elif settings.learning_rate_scale != 1 or (
-        run.rates.plateau and run.rates.plateau.learning_rate != 1
+        run.tuning.plateau and run.tuning.plateau.learning_rate != 1
     ):
         raise ConfigError(f"DL4J cannot scale the schedule of {name!r}. Scale its own fields.")
     return replace(settings, updater=settings.updater.with_learning_rate(rate))
@@ -153,7 +155,7 @@ def _packed_state(
                 slot: parameter.geometry.flatten(x) for slot, x in optimizer.state[name].items()
             }
             corrects_bias = hasattr(parameter.settings.updater, "beta1")
-            if corrects_bias and optimizer._run.clocks.history(name).counts != [
+            if corrects_bias and run_of(optimizer).clocks.history(name).counts != [
                 optimizer.iteration
             ]:
                 notes.append(f"{name!r} has its own step count, and DL4J will use the iteration")

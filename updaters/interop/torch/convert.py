@@ -1,24 +1,24 @@
 """Moves hyperparameters, groups and state between torch's optimizers and ours."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from updaters.config.schedule import Schedule, evaluate, with_values
+from updaters.config.schedule import Schedule, evaluate
 from updaters.config.settings import Settings
 from updaters.errors import ConfigError, LayoutError, listed, warn
-from updaters.interop.named import check_whole, config_for, left_behind
+from updaters.interop.named import config_for, left_behind
 from updaters.interop.torch import equivalents
-from updaters.interop.torch.groups import tuned_fields, warn_of_scheduler
+from updaters.interop.torch.groups import warn_of_scheduler
 from updaters.interop.torch.model import Model, ModelLike
 from updaters.interop.torch.optimizer import Optimizer
 from updaters.interop.torch.tensors import as_array, as_tensor
 from updaters.rules.sgd import Momentum, Sgd
-from updaters.state.clocks import Clocks, History
-from updaters.state.layout import Placement
-from updaters.step.maths import at_rate
+from updaters.state.catalog import Entry
+from updaters.state.clocks import History
+from updaters.step.plan import schedules_of, with_scheduled
+from updaters.training.run import run_of
 
 
 def from_torch(
@@ -49,7 +49,7 @@ def from_torch(
     }
 
     result = Optimizer(found.module or found.parameters, config_for(settings))
-    run, histories = result.inner._run, {}
+    run, histories = run_of(result), {}
     for name, (state, slots) in states.items():
         if any(value is not None for value in state.values()):
             for slot, view in result.inner.state[name].items():
@@ -60,7 +60,7 @@ def from_torch(
             histories[name] = History(
                 [int(state.get("step", 1))], scalars
             )  # SGD and Muon keep no count
-    run.clocks = Clocks(run.layout, histories)
+    run.set_histories(histories)
     run.iteration[0] = run.clocks.counts.max()
     if any(type(source) is torch.optim.SparseAdam for source in sources):
         run.attachments["from SparseAdam"] = True
@@ -68,6 +68,12 @@ def from_torch(
         if own_groups := settings[found.names[group["params"][0]]].groups:
             group.update(equivalents.other_values(groups[own_groups[0]][1]))
     return result
+
+
+def _model_of(optimizer: Optimizer) -> Model:
+    companion: Any = run_of(optimizer).companions["torch"]
+    model: Model = companion.model
+    return model
 
 
 def _sparse_names(model: Model) -> set[str]:
@@ -101,20 +107,19 @@ def to_torch(
     If the rules need several of torch's classes, ask for each in turn with `only`.
     """
     inner = optimizer.inner
-    check_whole(inner)
-    optimizer._groups.take_rates(optimizer.param_groups)
-    names, sparse = optimizer._model.names, _sparse_names(optimizer._model)
+    run = run_of(optimizer)
+    run.check_whole()
+    run.sync()
+    names, sparse = _model_of(optimizer).names, _sparse_names(_model_of(optimizer))
     losses = left_behind(inner.config)
     wanted = []
     for group in optimizer.param_groups:
-        places = [inner.layout[names[parameter]] for parameter in group["params"]]
+        places = [run.catalog[names[parameter]] for parameter in group["params"]]
         if places[0].frozen:
             continue
-        is_sparse = "from SparseAdam" in inner._run.attachments or all(
-            p.name in sparse for p in places
-        )
+        is_sparse = "from SparseAdam" in run.attachments or all(p.name in sparse for p in places)
         kind, values, slots = equivalents.write(
-            _present(optimizer, places[0], group, losses), is_sparse, places[0].name, losses
+            _present(optimizer, places[0], losses), is_sparse, places[0].name, losses
         )
         if only in (None, kind):
             wanted.append(
@@ -138,7 +143,7 @@ def to_torch(
             if state := _torch_state(optimizer, names[parameter], kind, slots):
                 result.state[parameter] = state
     warn_of_scheduler(optimizer.param_groups)
-    if "master" in inner._run.buffers.flat:
+    if "master" in run.buffers.flat:
         losses.append("the float32 master weights")
     if losses:
         warn(
@@ -148,33 +153,29 @@ def to_torch(
     return result
 
 
-def _present(
-    optimizer: Optimizer, place: Placement, group: dict[str, Any], losses: list[str]
-) -> Settings:
+def _present(optimizer: Optimizer, entry: Entry, losses: list[str]) -> Settings:
     """A parameter's settings, with each schedule at its present value."""
-    inner, settings = optimizer.inner, place._settings
+    inner, tuning = optimizer.inner, run_of(optimizer).tuning
+    settings = tuning.settings_of(entry.name)
 
     def value_of(schedule: Schedule) -> float:
-        losses.append(f"the {schedule.type} schedule of {place.name!r}, beyond its present value")
+        losses.append(f"the {schedule.type} schedule of {entry.name!r}, beyond its present value")
         return evaluate(schedule, inner.iteration, inner.epoch)
 
-    if isinstance(source := inner._run.rates.source_of(place.name), Schedule):
+    if isinstance(source := tuning.source_of(entry.name), Schedule):
         value_of(source)
     if settings.clip is not None:
         losses.append(f"the clipping {settings.clip.type}")
-    tuned = place.updater.replace(**tuned_fields(place.updater, group))
-    return replace(
-        settings,
-        updater=at_rate(tuned, inner.learning_rate(place.name), value_of),
-        regularization=tuple(with_values(penalty, value_of) for penalty in settings.regularization),
+    return with_scheduled(
+        settings, [inner.learning_rate(entry.name), *map(value_of, schedules_of(settings))]
     )
 
 
 def _torch_state(
     optimizer: Optimizer, name: str, kind: type, slots: Mapping[str, str]
 ) -> dict[str, Any]:
-    inner, parameter = optimizer.inner, optimizer._model.parameters[name]
-    history = inner._run.clocks.history(inner.layout[name].name)
+    inner, parameter = optimizer.inner, _model_of(optimizer).parameters[name]
+    history = run_of(optimizer).clocks.history(inner.layout[name].name)
     if len(history.counts) > 1:
         raise LayoutError(f"{name!r} has rows with their own step counts, which torch cannot hold.")
     if not history.counts[0] and kind is not torch.optim.Adagrad:  # the others start their own

@@ -10,8 +10,8 @@ from updaters.config.schedule import Schedule
 from updaters.config.settings import exactly
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import ConfigError, listed, warn
-from updaters.state.layout import Placement
-from updaters.training.optimizer import Optimizer
+from updaters.state.catalog import Entry
+from updaters.training.run import Run
 
 # torch's keys beside "lr" that schedulers write, and our fields behind each.
 TUNABLE = {
@@ -37,53 +37,48 @@ def _tunables(rule: UpdaterConfig) -> dict[str, Any]:
 class _Group:
     """The parameters that match the same groups of the config."""
 
-    def __init__(self, places: list[Placement], tensors: list[torch.Tensor]) -> None:
-        self.first, self.patterns = places[0], tuple(exactly(place.name) for place in places)
+    def __init__(self, places: list[Entry], tensors: list[torch.Tensor]) -> None:
+        self.first, self.patterns = places[0], tuple(exactly(entry.name) for entry in places)
         self.steers = self.first.updater.has_learning_rate and not self.first.frozen
         self.configured = _tunables(self.first.updater)
+        self.shown_fields = dict(self.configured)
         self.shown_rate = 0.0 if self.first.frozen else 1.0
         self.initial: dict[str, Any] = {"params": tensors, "lr": self.shown_rate, **self.configured}
 
 
 class Groups:
-    def __init__(self, inner: Optimizer, names: Mapping[torch.Tensor, str]) -> None:
-        self._inner, self.layout = inner, inner.layout
-        members: defaultdict[tuple[int, ...], list[tuple[Placement, torch.Tensor]]] = defaultdict(
-            list
-        )
+    def __init__(self, run: Run, names: Mapping[torch.Tensor, str]) -> None:
+        self._run, self.catalog = run, run.catalog
+        members: defaultdict[tuple[int, ...], list[tuple[Entry, torch.Tensor]]] = defaultdict(list)
         for tensor, name in names.items():
-            members[self.layout[name]._settings.groups].append((self.layout[name], tensor))
+            members[self.catalog[name].settings.groups].append((self.catalog[name], tensor))
         # Frozen parameters get no group, as they would in torch; but torch insists on one.
         trained = [key for key, pairs in members.items() if not pairs[0][0].frozen]
-        self._groups = []
-        for key in sorted(trained or members):
-            pairs = sorted(members[key], key=lambda pair: pair[0]._index)
+        self._groups, self.keys = [], sorted(trained or members)
+        for key in self.keys:
+            pairs = sorted(members[key], key=lambda pair: pair[0].number)
             self._groups.append(
-                _Group([place for place, _ in pairs], [tensor for _, tensor in pairs])
+                _Group([entry for entry, _ in pairs], [tensor for _, tensor in pairs])
             )
-        self._tuned: tuple[object, list[dict[str, Any]]] = None, []
 
     def fresh(self) -> list[dict[str, Any]]:
         groups = [dict(group.initial) for group in self._groups]
         self.show_rates(groups)
+        self.show_tunables(groups)
         return groups
 
     def inherit(
         self, shown: Sequence[dict[str, Any]], old: "Groups", old_shown: Sequence[dict[str, Any]]
     ) -> None:
         """Take over what was written into another optimizer's groups, under the same config."""
-        earlier = {
-            group.first._settings.groups: x for group, x in zip(old._groups, old_shown, strict=True)
-        }
+        earlier = dict(zip(old.keys, old_shown, strict=True))
         for group, values in zip(self._groups, shown, strict=True):
-            values.update(plain_values(earlier.get(group.first._settings.groups, {})))
+            values.update(plain_values(earlier.get(group.first.settings.groups, {})))
 
     def show_rates(self, shown: Sequence[dict[str, Any]]) -> None:
-        run = self._inner._run
-        rates = run.rates.at(run.iteration.item(), run.epoch)
         for group, values in zip(self._groups, shown, strict=True):
             if group.steers:
-                values["lr"] = group.shown_rate = rates.item(run.rates.lane_of[group.first._index])
+                values["lr"] = group.shown_rate = self._run.rate_of(group.first.name)
 
     def take_rates(self, shown: Sequence[dict[str, Any]]) -> None:
         for group, values in zip(self._groups, shown, strict=True):
@@ -91,8 +86,8 @@ class Groups:
                 continue
             rate, name = float(values["lr"]), group.first.name
             if (
-                isinstance(self._inner._run.rates.source_of(name), Schedule)
-                or self._inner.config.plateau
+                isinstance(self._run.tuning.source_of(name), Schedule)
+                or self.catalog.config.plateau
             ):
                 if rate == values.get("initial_lr"):
                     continue  # a constant scheduler, such as a trainer insists on
@@ -101,16 +96,14 @@ class Groups:
                     f"param_group's lr was set to {rate} as well. Use one of the two: make the "
                     "torch scheduler a constant one, or give the config a plain learning_rate."
                 )
-            self._inner.set_learning_rate(
-                rate / (group.first._settings.learning_rate_scale or 1), group.patterns
+            self._run.tuning.set_rate(
+                rate / (group.first.settings.learning_rate_scale or 1), group.patterns
             )
             group.shown_rate = rate
 
     def take_tunables(self, shown: Sequence[dict[str, Any]]) -> None:
-        engine = self._inner._ready().engine
-        if self._tuned[0] is not engine:
-            self._tuned = engine, [dict(group.configured) for group in self._groups]
-        for group, values, applied in zip(self._groups, shown, self._tuned[1], strict=True):
+        for group, values in zip(self._groups, shown, strict=True):
+            applied = group.shown_fields
             if stray := (values.keys() & TUNABLE.keys()) - applied.keys():
                 raise ConfigError(
                     f"{listed(stray)} was set in the param_group of {group.first.name!r}, but its "
@@ -118,8 +111,16 @@ class Groups:
                     "optimizer.rebuild(model, config=...)."
                 )
             if any(values[key] != value for key, value in applied.items()):
-                engine.retune(group.first._index, **tuned_fields(group.first.updater, values))
+                rule = group.first.updater
+                fields = tuned_fields(rule, values).items()
+                changed = {name: x for name, x in fields if x != getattr(rule, name)}
+                self._run.tuning.set_fields(group.patterns, group.first.name, changed)
                 applied.update({key: values[key] for key in applied})
+
+    def show_tunables(self, shown: Sequence[dict[str, Any]]) -> None:
+        for group, values in zip(self._groups, shown, strict=True):
+            group.shown_fields = _tunables(self._run.tuning.settings_of(group.first.name).updater)
+            values.update(group.shown_fields)
 
 
 def tuned_fields(rule: UpdaterConfig, group: Mapping[str, Any]) -> dict[str, Any]:

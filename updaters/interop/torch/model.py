@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,7 +22,7 @@ class Model:
         given: Any = model
         # Without their wrappers' prefixes, names are the same however the model is run.
         while hasattr(given, "_orig_mod") or isinstance(given, DistributedDataParallel):
-            given = given._orig_mod if hasattr(given, "_orig_mod") else given.module
+            given = given._orig_mod if hasattr(given, "_orig_mod") else given.module  # noqa: SLF001
         self.module = given if isinstance(given, torch.nn.Module) else None
         if self.module is not None:
             given = self.module.named_parameters(remove_duplicate=False)
@@ -90,7 +89,9 @@ class Model:
         """Note what each module holds, which is far quicker to check than named_parameters."""
         modules = self.module.modules() if self.module is not None else ()
         holders: list[Any] = [
-            x for module in modules for x in (module._parameters, module._modules)
+            x
+            for module in modules
+            for x in (module._parameters, module._modules)  # noqa: SLF001
         ]
         self._links = [(holder, key, held) for holder in holders for key, held in holder.items()]
 
@@ -104,11 +105,11 @@ class Model:
         """Where autograd left the gradients, if all of them can be read just as they lie."""
         if not self._in_place:
             return None
-        addresses = []
+        gradients: list[torch.Tensor | None] = []
         for parameter, shape, strides, dtype in self._expected:
             g = parameter.grad
             if g is None:
-                addresses.append(0)
+                gradients.append(None)
             elif (
                 g.layout is torch.strided
                 and g.stride() == strides
@@ -116,10 +117,10 @@ class Model:
                 and g.dtype is dtype
                 and g.is_cpu
             ):
-                addresses.append(g.data_ptr() or 1)  # an empty tensor has no address, but it counts
+                gradients.append(g)
             else:
                 return None
-        return Gradients(np.array(addresses, np.int64), {})
+        return Gradients(gradients)
 
     def named_gradients(self) -> dict[str, Any]:
         return {

@@ -7,19 +7,21 @@ from typing import Any, NoReturn
 
 import torch
 
-from updaters.backends.cpu.torch_threads import torch_team
+from updaters.backends.torch import TORCH_CPU
 from updaters.checkpoint.atomic import PathLike
 from updaters.config.base import differences
-from updaters.errors import ConfigError, LayoutError, UpdatersError, listed, warn
+from updaters.errors import ConfigError, LayoutError, listed, warn
 from updaters.interop.torch import state_dict as state_dicts
 from updaters.interop.torch.groups import Groups, plain_values, warn_of_scheduler
 from updaters.interop.torch.model import Model, ModelLike
 from updaters.interop.torch.tensors import as_array, as_tensor
-from updaters.state.layout import ConfigLike
+from updaters.state.catalog import ConfigLike
 from updaters.training import optimizer as core
+from updaters.training import restoring
 from updaters.training.rebuilding import RebuildReport
 from updaters.training.report import StepReport
 from updaters.training.restoring import Winner
+from updaters.training.run import Run, run_of
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -48,7 +50,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _wrap(self, model: Model, inner: core.Optimizer, sharded: bool) -> None:
         self._model, self.inner, self._sharded = model, inner, sharded
-        self._groups = Groups(self.inner, self._model.names)
+        self.__run__ = run_of(inner)
+        self.__run__.device = TORCH_CPU
+        self._groups = Groups(self.__run__, self._model.names)
         groups = self._groups.fresh()
         common = {
             key for key in groups[0] if key != "params" and all(key in group for group in groups)
@@ -56,7 +60,9 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(groups, {key: x for key, x in groups[0].items() if key in common})
         self._model.move_onto(self.inner)
         self._show_state()
-        self.inner._companions["torch"] = _ModelState(self)
+        self.__run__.companions["torch"] = _ModelState(
+            model, self.__run__, self.param_groups, self._sync, self._resume
+        )
 
     def step(
         self,
@@ -70,14 +76,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.inner._ready().run_on(torch_team())
-        try:
-            gradients = self._gradients()
-        except UpdatersError as error:
-            if not self._sharded:
-                raise
-            gradients = error  # the other ranks are waiting for this one's step
-        self.report = self.inner.step(gradients, batch_size=batch_size, grad_scale=grad_scale)
+        self.report = self.__run__.step(self._gradients, batch_size, grad_scale)
         if self.report.updated:
             torch.autograd.graph.increment_version(
                 [p for p in self._model.names if p.grad is not None]
@@ -89,7 +88,7 @@ class Optimizer(torch.optim.Optimizer):
         self._model.check_in_place()
         self._groups.take_rates(self.param_groups)
         self._groups.take_tunables(self.param_groups)
-        located = None if self._sharded else self._model.located_gradients()
+        located = self._model.located_gradients()
         return self._model.named_gradients() if located is None else located
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -110,7 +109,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The run without the model. When sharded, it holds this rank's share."""
-        self._sync_rates()
+        self._sync()
         numbers = iter(range(len(self._model.names)))
         groups = [
             {
@@ -120,18 +119,18 @@ class Optimizer(torch.optim.Optimizer):
             }
             for group in self.param_groups
         ]
-        return {"state": {}, "param_groups": groups, "updaters": state_dicts.packed(self.inner)}
+        return {"state": {}, "param_groups": groups, "updaters": state_dicts.packed(self.__run__)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], config: Winner = None) -> None:
         """State is matched by name. `config` settles a differing config, as in `restore`."""
         source = state_dicts.source_of(state_dict)
-        self.inner._restore(source, config, with_params=False)
+        restoring.restore(self.__run__, source, config, with_params=False)
         self._resume(
             source.run.config, [plain_values(group) for group in state_dict["param_groups"]]
         )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if "torch" in self.inner._companions:
+        if "torch" in self.__run__.companions:
             raise LayoutError(
                 "the flat buffers cannot grow. Use optimizer.rebuild(model), which keeps the state."
             )
@@ -146,12 +145,12 @@ class Optimizer(torch.optim.Optimizer):
         config: ConfigLike | None = None,
     ) -> tuple["Optimizer", RebuildReport]:
         """An optimizer for a changed model, with this one's state. See `updaters.Optimizer.rebuild`."""
-        self._sync_rates()
+        self._sync()
         changed = Model(model)
         inner, report = self.inner.rebuild(
             changed.arrays(), rename=rename, rows=rows, config=config
         )
-        new = Optimizer.__new__(Optimizer)
+        new: Optimizer = Optimizer.__new__(Optimizer)
         new._wrap(changed, inner, self._sharded)
         if inner.config == self.inner.config:
             new._groups.inherit(new.param_groups, self._groups, self.param_groups)
@@ -161,9 +160,10 @@ class Optimizer(torch.optim.Optimizer):
     def __reduce__(self) -> NoReturn:
         raise TypeError("this optimizer cannot be copied or pickled. Use state_dict, or save.")
 
-    def _sync_rates(self) -> None:
+    def _sync(self) -> None:
         with suppress(ConfigError):  # the next step reports it; it must not prevent a save
             self._groups.take_rates(self.param_groups)
+            self._groups.take_tunables(self.param_groups)
 
     def _show_state(self) -> None:
         for parameter, name in self._model.names.items():
@@ -172,9 +172,10 @@ class Optimizer(torch.optim.Optimizer):
             }
 
     def _resume(self, saved_config: object, saved_groups: list[dict[str, Any]]) -> None:
-        if self._groups.layout is not self.inner.layout:
-            self._groups = Groups(self.inner, self._model.names)
+        if self._groups.catalog is not self.__run__.catalog:
+            self._groups = Groups(self.__run__, self._model.names)
             self.param_groups[:] = self._groups.fresh()
+        self._groups.show_tunables(self.param_groups)
         if saved_config == self.inner.config.to_dict():
             for group, saved in zip(self.param_groups, saved_groups, strict=False):
                 group.update(plain_values(saved))
@@ -185,31 +186,41 @@ class Optimizer(torch.optim.Optimizer):
 class _ModelState:
     """What a checkpoint holds beside the run: the model's buffers, and the param_groups."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._model = optimizer, optimizer._model
+    def __init__(
+        self,
+        model: Model,
+        run: Run,
+        groups: list[dict[str, Any]],
+        sync: Callable[[], None],
+        resume: Any,
+    ) -> None:
+        self.model, self._run, self._groups = model, run, groups
+        self._sync, self._resume = sync, resume
+
+    def sync(self) -> None:
+        self._sync()
 
     def capture(self) -> dict[str, Any]:
-        self._model.check_in_place()
-        self._optimizer._sync_rates()
-        if added := [name for name in self._model.current() if name not in self._model.parameters]:
+        self.model.check_in_place()
+        if added := [name for name in self.model.current() if name not in self.model.parameters]:
             warn(
                 f"{listed(added)} joined the model later, and are not saved. Use optimizer.rebuild(model)."
             )
         return {
             "buffers": {
-                name: as_array(x, f"buffer {name!r}") for name, x in self._model.buffers().items()
+                name: as_array(x, f"buffer {name!r}") for name, x in self.model.buffers().items()
             },
-            "config": self._optimizer.inner.config.to_json(),
-            "groups": [plain_values(group) for group in self._optimizer.param_groups],
+            "config": self._run.catalog.config.to_json(),
+            "groups": [plain_values(group) for group in self._groups],
         }
 
     def check(self, saved: Any) -> list[str]:
-        self._model.check_in_place()
+        self.model.check_in_place()
 
         def described(arrays: Mapping[str, Any]) -> dict[str, str]:
             return {name: f"{x.dtype} of shape {x.shape}" for name, x in arrays.items()}
 
-        here = described({name: as_array(x, name) for name, x in self._model.buffers().items()})
+        here = described({name: as_array(x, name) for name, x in self.model.buffers().items()})
         there = described(saved["buffers"] if saved else {})
         return [
             f"the buffer {name!r} is {now or 'absent'} in the model, and {then or 'absent'} in the checkpoint"
@@ -218,11 +229,9 @@ class _ModelState:
 
     def restore(self, saved: Any) -> None:
         with torch.no_grad():
-            for name, buffer in self._model.buffers().items():
+            for name, buffer in self.model.buffers().items():
                 buffer.copy_(as_tensor(saved["buffers"][name]))
-        self._optimizer._resume(
-            *((json.loads(saved["config"]), saved["groups"]) if saved else (None, []))
-        )
+        self._resume(*((json.loads(saved["config"]), saved["groups"]) if saved else (None, [])))
 
     def weights_changed(self) -> None:
-        torch.autograd.graph.increment_version(list(self._model.names))
+        torch.autograd.graph.increment_version(list(self.model.names))

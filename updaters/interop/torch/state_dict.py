@@ -7,21 +7,18 @@ import numpy as np
 import torch
 
 from updaters.checkpoint import container
-from updaters.checkpoint.records import dtype_name, named_dtype
+from updaters.checkpoint.records import VERSIONS, dtype_name, named_dtype, version_for
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.source import Source
 from updaters.errors import CheckpointError
 from updaters.training import saving
-from updaters.training.optimizer import Optimizer
+from updaters.training.run import Run
 
 
-def packed(optimizer: Optimizer) -> dict[str, Any]:
+def packed(run: Run) -> dict[str, Any]:
     """Everything but the parameters, which are the model's. Like torch's, it shares live memory."""
-    optimizer._check_training("take the state_dict")
-    run = optimizer._run
-    record, buffers, extents = saving.snapshot(
-        run, run.extra, run.attachments, optimizer._team.size > 1
-    )
+    run.check_training("take the state_dict")
+    record, buffers, extents = saving.local_snapshot(run, run.extra, run.attachments)
     buffers["params"] = buffers["params"][:0].copy()
     manifest = {
         "run": record,
@@ -29,7 +26,7 @@ def packed(optimizer: Optimizer) -> dict[str, Any]:
         "dtypes": {name: dtype_name(flat.dtype) for name, flat in buffers.items()},
     }
     return {
-        "version": container.VERSION,
+        "version": version_for(record),
         "manifest": torch.frombuffer(bytearray(container.pack(manifest)), dtype=torch.uint8),
         "buffers": {
             name: torch.from_numpy(np.require(flat.view(np.uint8), requirements="W"))
@@ -47,7 +44,7 @@ def source_of(state_dict: Mapping[str, Any]) -> Source:
         )
     try:
         saved = state_dict["updaters"]
-        if saved["version"] != container.VERSION:
+        if saved["version"] not in VERSIONS:
             raise CheckpointError(
                 f"{name} has format version {saved['version']}. Upgrade updaters."
             )

@@ -1,9 +1,9 @@
 """Tensors and numpy arrays over the same memory."""
 
-import numpy as np
 import torch
 
-from updaters.arrays import Array, float_dtype, is_bfloat16
+from updaters.arrays import Array
+from updaters.backends.torch import TORCH_CPU
 from updaters.errors import LayoutError
 from updaters.step.sparse import SparseRows
 
@@ -13,22 +13,16 @@ def as_array(tensor: torch.Tensor, where: str) -> Array:
         raise LayoutError(
             f"{where} is on {tensor.device}. updaters runs on the CPU: move it there."
         )
-    tensor = tensor.detach()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(float_dtype("bfloat16"))
-    return tensor.resolve_neg().numpy()
+    return TORCH_CPU.to_host(tensor)
 
 
-def as_tensor(array: Array) -> torch.Tensor:
-    if is_bfloat16(array.dtype):
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+as_tensor = TORCH_CPU.from_host
 
 
 def as_gradient(gradient: torch.Tensor, name: str) -> Array | SparseRows:
     where = f"the gradient of {name!r}"
     if gradient.is_sparse and gradient.sparse_dim() == 1:
-        return SparseRows(
-            as_array(gradient._indices()[0], where), as_array(gradient._values(), where)
-        )
+        # Only torch's private accessors give the rows of a tensor that is not coalesced.
+        rows, values = gradient._indices()[0], gradient._values()  # noqa: SLF001
+        return SparseRows(as_array(rows, where), as_array(values, where))
     return as_array(gradient.to_dense(), where)

@@ -1,0 +1,38 @@
+"""numpy arrays as a `Device`."""
+
+from typing import Any
+
+from updaters.arrays import Array, DType, address, allocate
+from updaters.backends import compiles
+from updaters.backends.reference.engine import ReferenceEngine
+from updaters.step.plan import Plan
+from updaters.step.protocols import Engine
+
+
+class Host:
+    @property
+    def namespace(self) -> Any:
+        import array_api_compat.numpy  # slow to import, and compiled steps never need it
+
+        return array_api_compat.numpy
+
+    def dtype(self, dtype: DType) -> DType:
+        return dtype
+
+    def zeros(self, size: int, dtype: DType) -> Array:
+        return allocate(size, dtype)
+
+    def from_host(self, array: Array) -> Array:
+        return array
+
+    to_host = from_host
+
+    def engine(self, plan: Plan) -> Engine:
+        if not compiles():
+            return ReferenceEngine(plan, self)
+        from updaters.backends.cpu.engine import CpuEngine  # only now is numba imported
+
+        return CpuEngine(plan, self, address)
+
+
+HOST = Host()

@@ -1,0 +1,72 @@
+"""Operands that hold their numbers, so that a breakpoint in a rule shows them."""
+
+from typing import Any
+
+import numpy as np
+
+from updaters.arrays import FLOAT32, DType, float_dtype
+from updaters.step.operand import Operand
+from updaters.step.protocols import Device
+
+_STANDARD_NAMES = {
+    "absolute": "abs", "power": "pow", "rint": "round", "arctan": "atan", "arctan2": "atan2",
+    "arcsinh": "asinh",
+}  # fmt: skip
+
+
+class Computed(Operand):
+    """An array on the device if it varies, and else a float64 on the host."""
+
+    def __init__(self, value: Any, device: Device, work_dtype: DType, varies: bool) -> None:
+        self.value, self.device, self.work_dtype, self.varies = value, device, work_dtype, varies
+
+    def number(self, value: float, *, fixed: bool = False) -> "Computed":
+        return Computed(np.float64(value), self.device, self.work_dtype, varies=False)
+
+    def on_device(self) -> Any:
+        """Its numbers as floats that the device can compute with."""
+        xp, dtype = self.device.namespace, self.device.dtype(self.work_dtype)
+        if not self.varies:
+            return self.device.from_host(np.asarray(self.value, self.work_dtype))
+        return xp.astype(self.value, dtype) if self.value.dtype == xp.bool else self.value
+
+    def computed(self, operation: str, *operands: "Computed") -> "Computed":
+        varies = any(operand.varies for operand in operands)
+        if not varies:
+            value = np.float64(getattr(np, operation)(*(operand.value for operand in operands)))
+        elif operation == "where" and operands[0].varies:
+            condition, *choices = operands
+            xp = self.device.namespace
+            mask = xp.astype(condition.value, xp.bool, copy=False)
+            value = xp.where(mask, *(choice.on_device() for choice in choices))
+        else:
+            value = self._elementwise(operation, *(operand.on_device() for operand in operands))
+        return Computed(value, self.device, self.work_dtype, varies)
+
+    def _elementwise(self, operation: str, *x: Any) -> Any:
+        xp = self.device.namespace
+        if operation.startswith("round_to_"):
+            narrow = float_dtype(operation.removeprefix("round_to_"))
+            return xp.astype(narrowed(x[0], narrow, self.device), x[0].dtype)
+        match operation:  # those that the standard lacks, or has for other arguments
+            case "where":
+                return xp.where(x[0] != 0, x[1], x[2])
+            case "exp2":
+                return 2.0 ** x[0]
+            case "cbrt":
+                return xp.copysign(xp.abs(x[0]) ** (1 / 3), x[0])
+        return getattr(xp, _STANDARD_NAMES.get(operation, operation))(*x)
+
+    def __repr__(self) -> str:
+        return str(self.value)
+
+    def __format__(self, form: str) -> str:
+        return format(self.value, form)
+
+
+def narrowed(array: Any, dtype: DType, device: Device) -> Any:
+    """Rounded to nearest. A 16-bit value is rounded from its float32, as its master weight is."""
+    xp = device.namespace
+    if dtype.itemsize == 2:
+        array = xp.astype(array, device.dtype(FLOAT32), copy=False)
+    return xp.astype(array, device.dtype(dtype), copy=False)

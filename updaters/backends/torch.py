@@ -1,0 +1,50 @@
+"""torch's CPU tensors as a `Device`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from updaters.arrays import Array, DType, allocate, float_dtype, is_bfloat16
+from updaters.backends import compiles
+from updaters.backends.reference.engine import ReferenceEngine
+from updaters.step.plan import Plan
+from updaters.step.protocols import Engine
+
+
+class TorchCpu:
+    @property
+    def namespace(self) -> Any:
+        import array_api_compat.torch
+
+        return array_api_compat.torch
+
+    def dtype(self, dtype: DType) -> Any:
+        return getattr(torch, dtype.name)
+
+    def zeros(self, size: int, dtype: DType) -> torch.Tensor:
+        return self.from_host(allocate(size, dtype))  # torch.zeros would touch every page
+
+    def from_host(self, array: Array) -> torch.Tensor:
+        if not array.flags.writeable or min(array.strides, default=0) < 0:  # torch has neither
+            array = array.copy("K")
+        if is_bfloat16(array.dtype):
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+    def to_host(self, array: torch.Tensor) -> Array:
+        tensor = array.detach().resolve_neg()
+        if tensor.dtype == torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(float_dtype("bfloat16"))
+        return tensor.numpy()
+
+    def engine(self, plan: Plan) -> Engine:
+        if not compiles():
+            return ReferenceEngine(plan, self)
+        from updaters.backends.cpu.engine import CpuEngine
+        from updaters.backends.cpu.torch_threads import torch_threads
+
+        return CpuEngine(plan, self, torch.Tensor.data_ptr, torch_threads)
+
+
+TORCH_CPU = TorchCpu()

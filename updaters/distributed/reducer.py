@@ -1,0 +1,97 @@
+"""Turns each rank's gradients into their sum over this rank's pieces."""
+
+import zlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from updaters.arrays import Array, allocate, widened
+from updaters.errors import ConfigError, GradientError
+from updaters.step.gradients import Gradients
+from updaters.training.run import Run
+from updaters.training.team import Batch
+
+if TYPE_CHECKING:
+    from updaters.distributed.ranks import Ranks
+
+# What each rank tells the others before a step. Which gradients it has follows these.
+_FAILED, _EXAMPLES, _UNSCALE, _SETTINGS, _PRESENT = range(5)
+
+
+class Reducer:
+    def __init__(self, run: Run, ranks: "Ranks") -> None:
+        self.buffers, self._run, self._ranks = run.buffers, run, ranks
+        dtype, owned = run.buffers.dtype, run.buffers.owned
+        self._sum = allocate(len(owned), widened(dtype))
+        self._received = allocate(len(owned), dtype)
+        self._staging = allocate(run.catalog.size, dtype)  # untouched while `grads` is used
+        pieces, at = [], 0
+        for part in run.buffers.parts.values():
+            pieces.append(run.device.from_host(self._sum[at : at + len(part.piece)]))
+            at += len(part.piece)
+        self._all = Gradients(pieces, buffer=self._sum)
+
+    def reduce(self, prepare: Callable[[], Batch]) -> Batch:
+        run, failure = self._run, None
+        notice = np.zeros(_PRESENT + len(run.catalog))
+        try:
+            gradients, examples, notice[_UNSCALE], _ = prepare()
+            notice[_EXAMPLES] = examples or 1
+            now = run.iteration.item(), run.epoch
+            rates, fields = run.tuning.timetable.at(*now).tolist(), run.tuning.fields.entries
+            shared = now, rates, [*fields.values()], examples is None
+            notice[_SETTINGS] = zlib.crc32(repr(shared).encode())
+            notice[_PRESENT:] = [array is not None for array in gradients.arrays]
+            flat = self._staged(gradients) if gradients.buffer is None else gradients.buffer
+        except Exception as error:
+            failure, notice[_FAILED] = error, 1
+        notices = self._ranks.stack(notice)
+        if notices[:, _FAILED].any():
+            self._ranks.each(lambda: _raise(failure))
+        if (notices[:, _UNSCALE:_PRESENT] != notices[0, _UNSCALE:_PRESENT]).any():
+            raise ConfigError(
+                "the ranks disagree about the iteration, the epoch, a rate, a param group, grad_scale "
+                "or whether there is a batch_size. Make the same calls on every rank."
+            )
+
+        self._reduce_scatter(flat)
+        for index in run.window.rows:  # restored from one process; a piece has no whole rows
+            run.window.dense[index] = True
+        total, present = self._all, notices[:, _PRESENT:].max(axis=0)
+        if not present.all():
+            total = Gradients(
+                [x if some else None for x, some in zip(total.arrays, present, strict=True)]
+            )
+        examples = float(notices[:, _EXAMPLES].sum())
+        return Batch(total, examples, float(notice[_UNSCALE]), self._ranks.size)
+
+    def _staged(self, gradients: Gradients) -> Array:
+        """This rank's gradients as one array, with zeros for those that it lacks."""
+        for entry, array in zip(self._run.catalog.values(), gradients.arrays, strict=True):
+            if entry.number in gradients.rows:
+                raise GradientError(
+                    f"the gradient of {entry.name!r}: a sharded step takes dense gradients only, got "
+                    "SparseRows. Scatter the rows into an array, or give the table an Optimizer of "
+                    "its own."
+                )
+            view = entry.geometry.view(self._staging[entry.params])
+            view[...] = 0 if array is None else self._run.device.to_host(array)
+        return self._staging
+
+    def _reduce_scatter(self, flat: Array) -> None:
+        owned, total = self.buffers.owned, self._sum
+        own, ranges = flat[owned.start : owned.stop], self._ranks.ranges(self.buffers.catalog)
+        if self._ranks.size == 1:
+            total[:] = own
+        for shift in range(1, self._ranks.size):
+            # The first arrival can land in the sum itself, which saves a pass over memory.
+            received = total if shift == 1 and total.dtype == own.dtype else self._received
+            self._ranks.pass_along(flat, ranges, shift, received)
+            with np.errstate(all="ignore"):  # the step itself reports a NaN
+                np.add(own if shift == 1 else total, received, out=total, dtype=total.dtype)
+
+
+def _raise(failure: Exception | None) -> None:
+    if failure is not None:
+        raise failure

@@ -1,0 +1,153 @@
+"""Where each parameter and each slot lies in the flat arrays. `Layout` is its public view."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from updaters.arrays import Geometry, Order, Shape, as_shape
+from updaters.config.settings import Settings, resolve
+from updaters.config.slots import Slot, slots_of
+from updaters.config.training import TrainingConfig
+from updaters.config.updater import UpdaterConfig
+from updaters.errors import LayoutError, brief, suggest
+
+ConfigLike = TrainingConfig | UpdaterConfig | Mapping[str, Any] | str
+
+
+class UnknownNameError(LayoutError, KeyError):
+    """Also a KeyError, so that `in` and `get` work on mappings by name."""
+
+    def __init__(self, name: object, kind: str = "", known: Any = ()) -> None:
+        super().__init__(name)
+        self._kind, self._known = kind, known
+
+    def __str__(self) -> str:  # made late, as finding the nearest name takes time
+        name = self.args[0]
+        return f"there is no {self._kind} {brief(name)}. {suggest(name, self._known)}"
+
+
+class Entry(NamedTuple):
+    """One parameter."""
+
+    name: str
+    number: int
+    """Its position among the parameters."""
+    geometry: Geometry
+    settings: Settings
+    """As the config has them, without overrides."""
+    params: slice
+    state: slice
+    slots: Mapping[str, Slot]
+    slot_starts: Mapping[str, int]
+    trainable_start: int
+    """Its offset in the buffers that leave frozen parameters out."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.geometry.shape
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return self.geometry.axes
+
+    @property
+    def layer(self) -> str:
+        return layer_of(self.name)
+
+    @property
+    def updater(self) -> UpdaterConfig:
+        return self.settings.updater
+
+    @property
+    def frozen(self) -> bool:
+        return self.settings.frozen
+
+
+def layer_of(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+class Catalog(Mapping[str, Entry]):
+    """An `Entry` by any of its names. It iterates over first names, in the order of the arrays."""
+
+    def __init__(
+        self,
+        config: ConfigLike,
+        shapes: Mapping[str, int | Sequence[int]],
+        order: str | Mapping[str, Order] = "C",
+        tied: Mapping[str, str] | None = None,
+    ) -> None:
+        self.config = TrainingConfig.parse(config)
+        self.tied = dict(tied or {})
+        check_names(shapes)
+        for name in (*self.tied.values(), *(order if isinstance(order, Mapping) else ())):
+            if name not in shapes:
+                raise UnknownNameError(name, "parameter", shapes)
+        if twice := self.tied.keys() & shapes.keys():
+            raise LayoutError(
+                f"{twice.pop()!r} is tied to another name. Leave it out of the shapes."
+            )
+        layers: dict[str, dict[str, Geometry]] = {}
+        for name, shape in shapes.items():
+            own_order = order.get(name, "C") if isinstance(order, Mapping) else order
+            geometry = Geometry.ordered(as_shape(shape, f"parameter {name!r}"), own_order)
+            layers.setdefault(layer_of(name), {})[name] = geometry
+        ndims = {name: len(g.shape) for members in layers.values() for name, g in members.items()}
+        settings = resolve(self.config, ndims, self.tied)
+
+        self.size = self.state_size = self.trainable_size = 0
+        self.entries: dict[str, Entry] = {}
+        self.layers = {
+            layer: [self._append(name, shape, settings[name]) for name, shape in members.items()]
+            for layer, members in layers.items()
+        }
+
+    @classmethod
+    def like(cls, layout: Any, config: ConfigLike | None = None) -> "Catalog":
+        """The parameters of a `Layout` or a `Catalog`, under its own config or another."""
+        shapes = {name: place.shape for name, place in layout.items()}
+        order = {name: place.axes for name, place in layout.items()}
+        return cls(layout.config if config is None else config, shapes, order, layout.tied)
+
+    def _append(self, name: str, geometry: Geometry, settings: Settings) -> Entry:
+        try:
+            slots = {} if settings.frozen else slots_of(settings.updater, geometry)
+        except LayoutError as error:
+            raise LayoutError(f"parameter {name!r}: {error}") from None
+        starts, state_start = {}, self.state_size
+        for slot, about in slots.items():
+            starts[slot] = self.state_size
+            self.state_size += about.geometry.size
+        self.entries[name] = Entry(
+            name, len(self.entries), geometry, settings, slice(self.size, self.size + geometry.size),
+            slice(state_start, self.state_size), slots, starts, self.trainable_size,
+        )  # fmt: skip
+        self.size += geometry.size
+        self.trainable_size += 0 if settings.frozen else geometry.size
+        return self.entries[name]
+
+    def layer(self, name: str) -> list[Entry]:
+        if name not in self.layers:
+            raise UnknownNameError(name, "layer", self.layers)
+        return self.layers[name]
+
+    def __getitem__(self, name: str) -> Entry:
+        try:
+            return self.entries[self.tied.get(name, name)]
+        except KeyError:
+            raise UnknownNameError(name, "parameter", self.entries) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+
+def check_names(parameters: object) -> None:
+    if not isinstance(parameters, Mapping) or not parameters:
+        raise LayoutError(
+            f"expected a mapping from names to parameters, with at least one, got {brief(parameters)}."
+        )
+    for name in parameters:
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise LayoutError(f"expected printable text as a parameter's name, got {brief(name)}.")

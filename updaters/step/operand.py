@@ -1,0 +1,123 @@
+"""What a rule computes with. numpy's calls on it become a few operations that all back ends have."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from updaters.errors import ConfigError, brief, listed
+
+# By numpy's names. Beside these there are `where`, and `round_to_` with a dtype's name.
+COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+OPERATIONS = frozenset(
+    [
+        *COMPARISONS, "add", "subtract", "multiply", "divide", "negative", "power", "maximum",
+        "minimum", "absolute", "copysign", "sqrt", "cbrt", "hypot", "floor", "ceil", "trunc", "rint",
+        "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "sinh", "cosh",
+        "arctan", "arctan2", "arcsinh",
+    ]
+)  # fmt: skip
+
+_ADVICE = "Use operators, numpy ufuncs and np.where, or derive from TensorRule for whole arrays."
+_EXACT_POWERS: dict[float, Callable[..., Any]] = {
+    0: lambda x: 1.0,
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: np.sqrt,
+    -0.5: lambda x: 1 / np.sqrt(x),
+    -1: lambda x: 1 / x,
+}
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "positive": lambda x: x,
+    "fabs": abs,
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1 / x,
+    "sign": lambda x: np.where(x > 0, 1.0, np.where(x < 0, -1.0, x)),
+    "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    "isnan": lambda x: x != x,
+    "isfinite": lambda x: abs(x) < np.inf,
+    **dict.fromkeys(["logical_not", "invert"], lambda x: x == 0),
+    **dict.fromkeys(["logical_and", "bitwise_and"], lambda x, y: np.where(x, y != 0, 0.0)),
+    **dict.fromkeys(["logical_or", "bitwise_or"], lambda x, y: np.where(x, 1.0, y != 0)),
+}
+
+
+class Operand(NDArrayOperatorsMixin):
+    """A truth value is 0 or 1."""
+
+    varies = False
+    """Whether it differs between elements. If not, it is computed once, in float64."""
+    difference: "tuple[Operand, ...]" = ()
+    """The two sides, if it came from a subtraction."""
+    overwritten = False
+
+    def number(self, value: float, *, fixed: bool = False) -> Self:
+        """An operand of this kind. A `fixed` one is the same for all settings."""
+        raise NotImplementedError
+
+    def computed(self, operation: str, *operands: Self) -> Self:
+        raise NotImplementedError
+
+    def lift(self, value: Any) -> Self:
+        if isinstance(value, type(self)):
+            if value.overwritten:
+                raise ConfigError(
+                    "a value was changed in place, by `out=` or an operator such as `+=`, and is "
+                    "still in use under another name. Assign the result instead: "
+                    "state.m = state.m + g."
+                )
+            return value
+        if isinstance(value, int | float) or (
+            isinstance(value, np.number | np.bool_ | np.ndarray) and value.ndim == 0
+        ):
+            return self.number(float(value))
+        raise ConfigError(f"expected a number in the rule's maths, got {brief(value)}. {_ADVICE}")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        name = ufunc.__name__
+        if method != "__call__":
+            raise ConfigError(f"np.{name}.{method} does not work on one element. {_ADVICE}")
+        if options:
+            if options.keys() - {"out"}:
+                raise ConfigError(f"np.{name} takes no {listed(options)} here. {_ADVICE}")
+            # `x += y` comes this way. It names a new value, so the old one must not be used.
+            result = ufunc(*inputs)
+            for target in options["out"]:
+                target.overwritten = target.varies
+            return result
+        if name == "power" and isinstance(inputs[1], int | float) and inputs[1] in _EXACT_POWERS:
+            return self.lift(_EXACT_POWERS[inputs[1]](self.lift(inputs[0])))
+        operands = tuple(map(self.lift, inputs))
+        if name in _COMPOSED:
+            return _COMPOSED[name](*operands)
+        if name not in OPERATIONS:
+            raise ConfigError(f"np.{name} cannot be compiled. Write it with simpler ufuncs.")
+        result = self.computed(name, *operands)
+        if name == "subtract":
+            result.difference = operands
+        return result
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function is np.where and len(args) == 3:
+            return self.computed("where", *map(self.lift, args))
+        if function is np.clip and len(args) == 3:
+            return _COMPOSED["clip"](*args)
+        raise ConfigError(
+            f"{function.__module__}.{function.__name__} does not work on one element. {_ADVICE}"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # numpy and Python look for their protocols
+            raise AttributeError(name)
+        raise ConfigError(f".{name} does not work on one element. {_ADVICE}")
+
+    def __bool__(self) -> NoReturn:
+        raise ConfigError(
+            "`if`, `and`, `or`, max() and min() cannot branch on a value of the step. "
+            "Use np.where, &, |, np.maximum and np.minimum."
+        )
+
+    def __float__(self) -> NoReturn:
+        raise ConfigError(f"float() and the math module cannot take a value of the step. {_ADVICE}")

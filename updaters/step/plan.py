@@ -1,0 +1,154 @@
+"""The records that pass between a run and a back end."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from updaters.arrays import FLOAT32, FLOAT64, Array, DType, Geometry, widened
+from updaters.config.schedule import Schedule, with_values
+from updaters.config.settings import Settings
+from updaters.config.training import Ema
+from updaters.config.updater import Value
+
+DeviceArray: TypeAlias = Any
+
+# The streams: the arrays that one parameter's step reads or writes.
+GRADIENT, WEIGHTS, MASTER, AVERAGE, FIRST_SLOT = range(5)
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class Target(NamedTuple):
+    """One parameter as a back end sees it. Its arrays are flat, and cover `piece`."""
+
+    name: str
+    geometry: Geometry
+    settings: Settings
+    """As the config has them. A step goes by `Values.settings`, where a rule's fields may differ."""
+    dtype: DType
+    """Of its weights."""
+    gradient_dtype: DType
+    piece: range
+    """The values that this process steps: all, unless the state is sharded."""
+    cohort: int = 0
+    layer: str = ""
+    clocks: range = range(1)
+    """Its rows in the `Counters`."""
+    row_clocks: Array | None = None
+    """Which of those each of its rows follows, if some were added later."""
+    weights: DeviceArray = None
+    master: DeviceArray = None
+    average: DeviceArray = None
+    slots: Mapping[str, DeviceArray] = {}
+    state_dtype: DType | None = None
+
+    def arrays(self) -> tuple[DeviceArray, ...]:
+        """By stream, with None for one that is absent or arrives with each step."""
+        return None, self.weights, self.master, self.average, *self.slots.values()
+
+    def dtypes(self) -> tuple[DType | None, ...]:
+        further = [None if x is None else widened(self.dtype) for x in (self.master, self.average)]
+        return self.gradient_dtype, self.dtype, *further, *[self.state_dtype] * len(self.slots)
+
+
+class Counters(NamedTuple):
+    """What an engine advances beside the targets' arrays."""
+
+    counts: Array
+    """The number of updates on each clock."""
+    scalars: Array
+    """The rule's scalars on each clock."""
+    iteration: Array
+
+    @classmethod
+    def unread(cls) -> "Counters":
+        """For a rule that reads none of them."""
+        return cls(np.zeros(1, np.int64), np.zeros((1, 0)), np.zeros(1, np.int64))
+
+
+class Recipe(NamedTuple):
+    """What decides the maths of one target's step."""
+
+    settings: Settings
+    ema: Ema | None
+    slots: tuple[str, ...]
+    dtypes: tuple[DType | None, ...]
+    writes_update: bool
+
+    @property
+    def work_dtype(self) -> DType:
+        return FLOAT64 if any(x is not None and x == FLOAT64 for x in self.dtypes) else FLOAT32
+
+
+class Plan(NamedTuple):
+    """What stays the same from step to step. An engine works on its arrays in place."""
+
+    targets: Sequence[Target]
+    counters: Counters
+    ema: Ema | None = None
+    checks: bool = True
+    """Whether a step needs the verdict."""
+    writes_update: bool = False
+    """Write the update over the gradient, and leave the weights alone."""
+
+    def recipe(self, target: Target, settings: Settings) -> Recipe:
+        return Recipe(settings, self.ema, tuple(target.slots), target.dtypes(), self.writes_update)
+
+    def largest(self) -> float:
+        """The largest number that the arithmetic of every target can hold."""
+        wide = all(target.dtype == FLOAT64 for target in self.targets)
+        return float(np.finfo(np.float64).max) if wide else LARGEST_FLOAT32
+
+
+class Values(NamedTuple):
+    """What one step is given beside its gradients."""
+
+    settings: Sequence[Settings]
+    """Of each cohort. It is the same object for as long as none of them changes."""
+    scheduled: Array
+    """A row for each cohort: its rate, then the value of each of its `schedules_of`."""
+    divided: float = 1.0
+    """The scale of the gradients that the batch size divides."""
+    undivided: float = 1.0
+    """The scale of the others."""
+    zero_gradients: bool = False
+    """Clear the dense gradients, if the step goes ahead."""
+    weights: Sequence[DeviceArray] | None = None
+    """For targets that have none of their own."""
+
+    def scale_of(self, target: Target) -> float:
+        return self.divided if target.settings.divide_by_batch else self.undivided
+
+
+class Outcome(NamedTuple):
+    """Its numbers may lie on the device, so reading one can wait for the step."""
+
+    norm: Value
+    """Of all the scaled gradients. None if nothing needed it."""
+    applied: Value
+    squares: Array
+    """Each raw gradient's sum of squares, if there is a norm. Valid until the next step."""
+
+
+def schedules_of(settings: Settings) -> list[Schedule]:
+    """Those of the rule and the penalties, without the rate."""
+    return [
+        value
+        for config in (settings.updater, *settings.regularization)
+        for name, value in config
+        if isinstance(value, Schedule) and name != "learning_rate"
+    ]
+
+
+def with_scheduled(settings: Settings, row: Sequence[Value]) -> Settings:
+    """The settings as the maths sees them, with a row of `Values.scheduled` put in."""
+    values = iter(row[1:])
+    rate = {"learning_rate": row[0]} if settings.updater.has_learning_rate else {}
+    return replace(
+        settings,
+        updater=with_values(settings.updater, lambda _: next(values), **rate),
+        regularization=tuple(
+            with_values(penalty, lambda _: next(values)) for penalty in settings.regularization
+        ),
+    )

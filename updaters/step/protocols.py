@@ -1,0 +1,45 @@
+"""The two things that a back end provides."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+from updaters.arrays import Array, DType
+from updaters.step.gradients import Gradients
+from updaters.step.plan import DeviceArray, Outcome, Plan, Values
+
+# Adds up each process's sums of squares.
+Reduce: TypeAlias = Callable[[Array], Array]
+
+
+class Engine(Protocol):
+    """Runs a plan. It keeps nothing that could not be made again from that."""
+
+    indivisible: bool
+    """Whether a step changes everything in one compiled call, which no signal can split."""
+
+    def step(self, gradients: Gradients, values: Values, reduce: Reduce | None = None) -> Outcome:
+        """Measure the gradients, ask the verdict, then step each target that has one.
+
+        The iteration advances no later than anything else changes.
+        """
+
+
+class Device(Protocol):
+    """Where a step's arrays are."""
+
+    @property
+    def namespace(self) -> Any:
+        """Its functions, as the array API standard names them."""
+
+    def dtype(self, dtype: DType) -> Any:
+        """The namespace's own form of a numpy dtype."""
+
+    def zeros(self, size: int, dtype: DType) -> DeviceArray: ...
+
+    def from_host(self, array: Array) -> DeviceArray:
+        """The same memory, wherever the device can use that."""
+
+    def to_host(self, array: DeviceArray) -> Array:
+        """The same memory, wherever numpy can use that."""
+
+    def engine(self, plan: Plan) -> Engine: ...

@@ -1,0 +1,76 @@
+"""From the gradients that a user gives, by name or in `opt.grads`, to `Gradients`."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from updaters.arrays import Array, Footprint, check_writable
+from updaters.config.fields import to_number
+from updaters.errors import ConfigError, GradientError, brief, suggest
+from updaters.state.buffers import Buffers
+from updaters.step.gradients import Gradients, checked
+from updaters.step.plan import Plan
+from updaters.step.protocols import Device
+from updaters.step.sparse import added
+
+
+class Intake:
+    def __init__(self, buffers: Buffers, device: Device) -> None:
+        self._buffers, self._device = buffers, device
+        self._written = Footprint(flat for name, flat in buffers.flat.items() if name != "grads")
+
+    @cached_property
+    def own(self) -> Gradients:
+        """The run's own buffer."""
+        flat, entries = self._buffers.flat["grads"], self._buffers.catalog.values()
+        return Gradients([self._device.from_host(flat[x.params]) for x in entries], buffer=flat)
+
+    def by_name(self, grads: Any, plan: Plan) -> Gradients:
+        found = checked(plan.targets, self._by_index(grads).items(), self._written)
+        arrays = [None if x is None else self._device.from_host(x) for x in found.arrays]
+        return Gradients(arrays, found.rows)
+
+    def _by_index(self, grads: Any) -> dict[int, Any]:
+        """Those given under two names of one parameter are summed."""
+        if not isinstance(grads, Mapping):
+            raise GradientError(
+                f"expected a mapping from names to gradients, got {brief(grads)}. "
+                "Or fill opt.grads and call step()."
+            )
+        buffers, catalog = self._buffers, self._buffers.catalog
+        found: dict[int, Any] = {}
+        for name, gradient in grads.items():
+            entry = catalog.get(name)
+            if entry is None:
+                hint = suggest(name, catalog)
+                raise GradientError(
+                    f"got a gradient for {brief(name)}, which is no parameter. {hint}"
+                )
+            if gradient is None:
+                continue
+            if (earlier := found.get(entry.number)) is not None:
+                if gradient is earlier and np.may_share_memory(gradient, buffers.flat["grads"]):
+                    continue  # opt.grads holds the sum already, under both names
+                where = f"the gradient of {name!r}"
+                gradient = added(earlier, gradient, buffers.dtype, entry.shape, where)
+            found[entry.number] = gradient
+        return found
+
+
+def positive(value: Any, name: str) -> float:
+    with suppress(ConfigError):
+        if 0 < (number := to_number(value)) < math.inf:
+            return number
+    raise GradientError(f"{name}: expected a positive number, got {brief(value)}.")
+
+
+def to_be_cleared(grads: Mapping[str, Any]) -> list[Array]:
+    return [
+        check_writable(gradient, f"zero_grads, for {name!r}")
+        for name, gradient in grads.items()
+        if isinstance(gradient, np.ndarray)
+    ]

@@ -1,0 +1,189 @@
+"""The settings that a run steps by: its config's, with overrides and the plateau's cuts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeAlias
+
+from updaters.config.fields import as_list
+from updaters.config.plateau import ReduceLROnPlateau
+from updaters.config.problems import located
+from updaters.config.schedule import Schedule, evaluate, to_setting
+from updaters.config.settings import Settings, exactly
+from updaters.config.slots import shares_state
+from updaters.config.updater import rate_of
+from updaters.errors import ConfigError, brief, listed, suggest
+from updaters.state.catalog import Catalog, Entry
+from updaters.step.timetable import Timetable
+from updaters.training import plateau as plateaus
+from updaters.training.overrides import Overrides, Patterns
+
+Rate: TypeAlias = float | Schedule
+Fields: TypeAlias = Mapping[str, Any]
+"""New values for a rule's fields, and for `maximize`."""
+
+
+class Cohorts(NamedTuple):
+    """Parameters that share all their settings, so that a step costs nothing per parameter."""
+
+    of: list[int]
+    """Each parameter's cohort."""
+    examples: list[str]
+    """A parameter of each."""
+
+
+class Tuning:
+    def __init__(
+        self,
+        catalog: Catalog,
+        rates: Mapping[Patterns, Rate] | None = None,
+        fields: Mapping[Patterns, Fields] | None = None,
+        plateau: ReduceLROnPlateau | None = None,
+    ) -> None:
+        self.catalog, configured = catalog, catalog.config.plateau
+        self.rates, self.fields = Overrides(catalog, rates), Overrides(catalog, fields)
+        self.plateau = None if configured is None else plateaus.started(configured, plateau)
+
+    # These three follow from the rest, and each from those before it.
+
+    @cached_property
+    def cohorts(self) -> Cohorts:
+        numbers: dict[object, int] = {}
+        cohorts = Cohorts([], [])
+        for name, entry in self.catalog.items():
+            key = entry.settings.groups, id(self.rates.key_of(name)), id(self.fields.key_of(name))
+            if key not in numbers:
+                numbers[key] = len(numbers)
+                cohorts.examples.append(name)
+            cohorts.of.append(numbers[key])
+        return cohorts
+
+    @cached_property
+    def settings(self) -> list[Settings]:
+        """Of each cohort."""
+        return [self.settings_of(name) for name in self.cohorts.examples]
+
+    @cached_property
+    def timetable(self) -> Timetable:
+        rates = [
+            partial(self._rate, self.catalog[name].settings, self.source_of(name))
+            if isinstance(self.source_of(name), Schedule)
+            else self.rate_of(name, 0, 0)
+            for name in self.cohorts.examples
+        ]
+        return Timetable(self.settings, rates)
+
+    def _forget(self, first: str) -> None:
+        derived = ("cohorts", "settings", "timetable")
+        for name in derived[derived.index(first) :]:
+            vars(self).pop(name, None)
+
+    def set_rate(self, rate: object, match: str | Sequence[str] | None) -> None:
+        patterns = None if match is None else tuple(as_list(match))
+        with located("set_learning_rate"):
+            setting = None if rate is None else to_setting(rate)
+            if not all(isinstance(pattern, str) for pattern in patterns or ()):
+                raise ConfigError(f"expected patterns as text, got {brief(match)}.")
+            if patterns not in self.rates.entries and setting is not None:
+                self._check_reach(patterns)
+            elif patterns not in self.rates.entries and patterns is not None:
+                raise ConfigError(f"no rate was set with the match {brief(match)}.")
+        self._forget("cohorts" if self.rates.set(patterns, setting) else "timetable")
+
+    def _check_reach(self, patterns: Patterns) -> None:
+        if not (names := self.rates.reach(patterns)):
+            hint = suggest(patterns[0] if patterns else "", self.catalog)
+            raise ConfigError(f"no parameter matches {listed(patterns or ())}. {hint}")
+        if not any(_has_rate(self.catalog[name].settings) for name in names):
+            raise ConfigError(
+                f"there is no learning rate to set: {listed(sorted(names))} are frozen, or their "
+                "rule has none."
+            )
+
+    def set_fields(self, patterns: tuple[str, ...], example: str, fields: Fields) -> None:
+        """For parameters that the config treats like `example`. It replaces earlier changes."""
+        changed = with_fields(self.catalog[example], fields)
+        current = {**dict(changed.updater), "maximize": changed.maximize}
+        moved = self.fields.set(patterns, {name: current[name] for name in fields} or None)
+        self._forget("cohorts" if moved else "settings")
+
+    def observe(self, metric: float) -> None:
+        assert self.plateau is not None
+        self.plateau = self.plateau.update(metric)
+        self._forget("timetable")
+
+    def settings_of(self, name: str) -> Settings:
+        entry = self.catalog[name]
+        return with_fields(entry, self.fields.of(entry.name) or {})
+
+    def source_of(self, name: str) -> Rate:
+        """The number or schedule that a parameter's rate follows, before any scale."""
+        entry = self.catalog[name]
+        override = self.rates.of(entry.name)
+        return rate_of(entry.updater) if override is None else override
+
+    def rate_of(self, name: str, iteration: int, epoch: int) -> float:
+        return self._rate(self.catalog[name].settings, self.source_of(name), iteration, epoch)
+
+    def _rate(self, settings: Settings, source: Rate, iteration: int, epoch: int) -> float:
+        if not _has_rate(settings):
+            return 0.0 if settings.frozen else math.nan
+        rate = evaluate(source, iteration, epoch) * settings.learning_rate_scale
+        if self.plateau is not None and self.catalog.config.plateau is not None:
+            floor = min(self.catalog.config.plateau.min_lr, rate)
+            return max(rate * self.plateau.learning_rate, floor)
+        return rate
+
+    def rates_to_report(self, iteration: int, epoch: int) -> list[float]:
+        """Each parameter's rate. A schedule that has broken down must not prevent a save."""
+        rates = [math.nan] * len(self.cohorts.examples)
+        for cohort, name in enumerate(self.cohorts.examples):
+            with suppress(ConfigError):
+                rates[cohort] = self.rate_of(name, iteration, epoch)
+        return [rates[cohort] for cohort in self.cohorts.of]
+
+    def carried_to(self, catalog: Catalog, sources: Mapping[str, str]) -> "Tuning":
+        """For another model or config, in which `sources` gives parameters their names here.
+
+        An override follows its parameter to a new name. A field that the new config sets
+        differently is the config's again.
+        """
+        rates = Overrides(catalog, self.rates.entries)
+        fields: dict[object, tuple[list[str], Fields]] = {}
+        for name, source in sources.items():
+            before, after = self.catalog[source], catalog[name]
+            if (rate := self.rates.of(before.name)) is not None and rate != rates.of(name):
+                rates.set((exactly(name),), rate)
+            if kept := _still_meant(self.fields.of(before.name) or {}, before, after):
+                key = after.settings.groups, *kept.items()
+                fields.setdefault(key, ([], kept))[0].append(exactly(name))
+        by_patterns: dict[Patterns, Fields] = {tuple(names): x for names, x in fields.values()}
+        return Tuning(catalog, rates.entries, by_patterns, self.plateau)
+
+
+def with_fields(entry: Entry, fields: Fields) -> Settings:
+    if not fields:
+        return entry.settings
+    changes = dict(fields)
+    maximize = bool(changes.pop("maximize", entry.settings.maximize))
+    rule = entry.updater.replace(**changes)
+    if not shares_state(rule, entry.updater, entry.shape):
+        raise ConfigError(f"{changes} would change the slots of {rule.type} in mid-run.")
+    return replace(entry.settings, updater=rule, maximize=maximize)
+
+
+def _still_meant(fields: Fields, before: Entry, after: Entry) -> Fields:
+    if not fields or after.frozen or type(before.updater) is not type(after.updater):
+        return {}
+    old, new = ({**dict(x.updater), "maximize": x.settings.maximize} for x in (before, after))
+    kept = {name: value for name, value in fields.items() if old[name] == new[name]}
+    with suppress(ConfigError):  # they may clash with the new config's other fields
+        with_fields(after, kept)
+        return kept
+    return {}
+
+
+def _has_rate(settings: Settings) -> bool:
+    return settings.updater.has_learning_rate and not settings.frozen
