@@ -12,4 +12,4 @@ class Snapshot(NamedTuple):
     buffers: dict[str, Array]
     """Flat arrays, which may be the live ones."""
     extents: Mapping[str, list[list[int]]]
-    """For buffers held only in part: the [start, count] of each stretch, which lie end to end."""
+    """For buffers held only in part: the [start, count] of each extent, which lie end to end."""
