@@ -25,6 +25,12 @@ def elementwise_rule(request):
     return ELEMENTWISE[request.param]()
 
 
+@pytest.fixture(params=["cpu", "reference"])
+def backend(request, monkeypatch):
+    monkeypatch.setenv("UPDATERS_BACKEND", request.param)
+    return request.param
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "run.ckpt"

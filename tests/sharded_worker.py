@@ -1,6 +1,7 @@
 """The checks that every rank of a real process group runs. `test_distributed.py` starts it."""
 
 import datetime
+import os
 import sys
 from pathlib import Path
 
@@ -120,6 +121,29 @@ def check_one_ranks_fault_is_every_ranks_error():
     assert (opt.params.flat == before).all() and opt.iteration == 0
     opt = ShardedOptimizer(CONFIG.replace(on_nonfinite="skip"), VALUES)
     assert opt.step({"s": np.inf if last else 1.0}).skipped
+
+
+def check_it_steps_in_the_callers_buffers():
+    layout = up.Layout(up.Adam(), {"w": 12})
+    params, state = np.full(12, float(RANK)), np.empty(24 // SIZE)
+    opt = ShardedOptimizer.from_buffers(layout, params=params, state=state, initialize=True)
+    single = up.Optimizer(up.Adam(), {"w": np.zeros(12)})
+    opt.step({"w": np.arange(12.0) + RANK})
+    single.step({"w": np.arange(12.0) + (SIZE - 1) / 2})
+    np.testing.assert_allclose(params, single.params.flat, rtol=1e-13)
+    share = single.state.flat.reshape(2, SIZE, -1)[:, RANK].ravel()
+    np.testing.assert_allclose(state, share, rtol=1e-13)
+    with pytest.warns(up.UpdatersWarning, match=f"give it {state.size} values"):
+        whole = ShardedOptimizer.from_buffers(
+            layout, params=params, state=single.state.flat, initialize=False, iteration=1
+        )
+    assert type(whole) is ShardedOptimizer and (whole.state.flat == share).all()
+
+
+def check_the_reference_back_end():
+    os.environ["UPDATERS_BACKEND"] = "reference"
+    check_it_matches_one_process()
+    del os.environ["UPDATERS_BACKEND"]
 
 
 def check_the_torch_adapter():

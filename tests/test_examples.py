@@ -10,7 +10,7 @@ def figure(pattern, output):
     return float(re.search(pattern, output)[1])
 
 
-def test_the_demo_resumes_to_the_byte_and_learns_the_digits():
+def test_the_demo_resumes_to_the_byte_and_learns_the_digits(backend):
     output = python("examples/digits.py").stdout
     assert figure(r"accuracy: ([\d.]+)%", output) >= 96
     assert "identical to the unbroken run: True" in output

@@ -64,13 +64,14 @@ FORMULAS = {
     "logs": lambda w, g, s: np.exp(g) + np.log(abs(w)) + np.log1p(abs(g)) + np.expm1(w),
     "angles": lambda w, g, s: np.arctan2(w, g) + np.tanh(g) + np.sin(w) * np.cos(g),
     "masks": lambda w, g, s: g * (w * g > 0) + np.where((w < 0) & ~(g >= 0) | (w == g), -w, 2),
+    "rest": lambda w, g, s: np.exp2(g) + np.rint(w) + np.fabs(w) + np.arcsinh(g) + np.arctan(w),
     "bounds": lambda w, g, s: np.clip(g, -0.5, w * w) + np.floor(w) + np.copysign(3, g),
 }
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f8", 1e-13), ("f4", 1e-5)])
 @pytest.mark.parametrize("name", FORMULAS)
-def test_compiled_ufuncs_agree_with_numpy(name, dtype, tolerance):
+def test_compiled_ufuncs_agree_with_numpy(name, dtype, tolerance, backend):
     w, g = random_arrays({"w": 23, "g": 23}, dtype=dtype).values()
     expected = FORMULAS[name](w, g, None)
     rule_of(FORMULAS[name]).instantiate(np.empty_like(g), True).apply(g, 0, params=w)
@@ -94,7 +95,7 @@ def test_compiled_ufuncs_agree_with_numpy(name, dtype, tolerance):
         (lambda w, g, s: s["m"], "write state.m"),
     ],
 )
-def test_maths_that_cannot_be_compiled_says_why(maths, message):
+def test_maths_that_cannot_be_compiled_says_why(maths, message, backend):
     with pytest.raises(up.ConfigError, match=f"Formula.update: .*{message}"):
         up.Optimizer(rule_of(maths), {"w": np.ones(2)}).step()
 
@@ -115,6 +116,15 @@ def test_kernels_come_from_the_cache_until_the_rule_is_edited(tmp_path):
     cold, warm, edited = (python("-c", EDITED_RULE.format(sign), env=env).stdout for sign in "++*")
     assert "data saved" in cold and "data saved" not in warm
     assert [output.split()[-1] for output in (cold, warm, edited)] == ["-6.0", "-6.0", "-9.0"]
+
+
+def test_a_helper_that_is_redefined_in_one_process_takes_effect(backend):
+    rule, results = rule_of(lambda w, g, s: helper(g)), []
+    for helper in (lambda g: g + g, lambda g: g * g):  # noqa: B007
+        opt = up.Optimizer(rule, {"w": 0.0})
+        opt.step({"w": 3.0})
+        results.append(opt.params["w"])
+    assert results == [-6, -9]
 
 
 def test_an_install_with_nowhere_to_cache_still_steps(tmp_path):

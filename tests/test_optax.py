@@ -35,8 +35,8 @@ def hand_over_and_back(transformation, config):
     )
 
 
-def assert_close(ours, unbroken):
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=1e-7), ours, unbroken)
+def assert_close(ours, unbroken, atol=1e-14):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=atol), ours, unbroken)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,8 @@ def test_a_scheduled_and_clipped_run_keeps_its_place():
         optax.clip_by_global_norm(1.0), optax.adamw(optax.linear_schedule(0.1, 0, 8))
     )
     rule = uo.updater("adamw", learning_rate=up.Linear(initial_value=0.1, steps=8))
-    assert_close(*hand_over_and_back(chain, {"updater": rule, "clip": up.GlobalNorm(max_norm=1)}))
+    config = {"updater": rule, "clip": up.GlobalNorm(max_norm=1)}
+    assert_close(*hand_over_and_back(chain, config), atol=1e-8)  # optax's schedule is float32
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 from helpers import case_name, cases
 
 import updaters as up
+from updaters.training.run import run_of
 
 FIELDS = {
     "lr": "learning_rate", "eps": "epsilon", "eps_root": "epsilon_root", "b1": "beta1",
@@ -31,17 +32,21 @@ RULES = {
         "RAdam": (up.RAdam, {}, {}),
         "Adagrad": (up.TorchAdagrad, {}, {"sum": "squares"}),
         "Adadelta": (up.TorchAdadelta, {}, {"square_avg": "msg", "acc_delta": "msdx"}),
-        "RMSprop": (up.TorchRMSprop, {}, {"square_avg": "v", "grad_avg": "m"}),
+        "RMSprop": (
+            up.TorchRMSprop,
+            {},
+            {"square_avg": "v", "grad_avg": "m", "momentum_buffer": "velocity"},
+        ),
         "Adafactor": (up.Adafactor, {}, {"row_var": "row", "col_var": "column", "variance": "v"}),
         "Muon": (up.Muon, {}, {"momentum_buffer": "m"}),
     },
     "optax": {
         "lion": (up.Lion, {}, {}),
         "lamb": (up.Lamb, {}, {}),
-        "lars": (up.Lars, {}, {}),
+        "lars": (up.Lars, {}, {"trace": "-velocity"}),
         "adan": (up.Adan, {}, {"g": "previous"}),
         "ademamix": (up.AdEMAMix, {}, {"m1": "m", "m2": "slow"}),
-        "schedule_free_adamw": (up.ScheduleFreeAdamW, {}, {}),
+        "schedule_free_adamw": (up.ScheduleFreeAdamW, {}, {"max_lr": "max_rate", "b1": "beta1"}),
         "sgd": (up.Momentum, {}, {"trace": "velocity"}),
         "adam": (up.Adam, CORRECTED, {}),
         "adamax": (up.TorchAdamax, {}, {}),
@@ -65,10 +70,18 @@ RULES = {
     },
     "keras": {
         "SGD": (up.Nesterovs, {}, {"momentum": "v"}),
-        "Adam": (up.Adam, {}, {"momentum": "m", "velocity": "v"}),
-        "Nadam": (up.TorchNAdam, {"momentum_decay": 1}, {"momentum": "m", "velocity": "v"}),
+        "Adam": (up.Adam, {}, {"momentum": "m", "velocity": "v", "velocity_hat": "v_hat"}),
+        "Nadam": (
+            up.TorchNAdam,
+            {"momentum_decay": 1},
+            {"momentum": "m", "velocity": "v", "u_product": "mu_product"},
+        ),
         "Adagrad": (up.OptaxAdagrad, {}, {"accumulator": "squares"}),
-        "Adadelta": (up.TorchAdadelta, {}, {"accumulated_grad": "msg"}),
+        "Adadelta": (
+            up.TorchAdadelta,
+            {},
+            {"accumulated_grad": "msg", "accumulated_delta_var": "msdx"},
+        ),
         "RMSprop": (up.OptaxRMSprop, {}, {"velocity": "v"}),
     },
     "sonnet": {"SGD": (up.Sgd, {}, {})},
@@ -81,6 +94,9 @@ LEFT_OUT = {
     "optax/amsgrad": "it takes the maximum of corrected moments, unlike DL4J and torch",
     "keras/adamax": "a third Adamax, which adds epsilon after the maximum",
     "tf_v1/adam_sparse": "it decays unlisted rows; ours leaves them alone, as SparseAdam does",
+}
+STATES_LEFT_OUT = {
+    "tf_v1/rmsprop_dense/momentum": "without momentum it only holds the last update; we keep none",
 }
 PEER_CASES = [
     pytest.param(peer, c, id=f"{peer}/{c['name']}") for peer in RULES for c in cases(peer)
@@ -113,13 +129,29 @@ def gradient_of(step, shape):
     return up.SparseRows(step["indices"], np.reshape(step["values"], (-1, *shape[1:])))
 
 
+def states_of(opt):
+    """Our slots, scalars and counters, and what peers keep that follows from them."""
+    rule, t = opt.layout["w"].updater, opt.step_count("w")
+    return {
+        **opt.state["w"],
+        **{f"-{name}": -values for name, values in opt.state["w"].items()},
+        **run_of(opt).clocks.history("w").scalars,
+        **dict.fromkeys(["step", "count", "count_m2", "t", "iteration"], t),
+        **{beta: value for beta, value in rule if beta == "beta1"},
+        # TensorFlow's powers and optax's step_count are those of the next step.
+        **{f"{beta}_power": x ** (t + 1) for beta, x in rule if beta in ("beta1", "beta2")},
+        "step_count": t + 1,
+        "global_step": opt.iteration,
+    }
+
+
 def assert_close(actual, expected, case):
     np.testing.assert_allclose(np.ravel(actual), expected, **case.get("tolerance", {"rtol": 1e-14}))
 
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(("peer", "case"), PEER_CASES)
-def test_a_rule_follows_its_peer(peer, case, order):
+def test_a_rule_follows_its_peer(peer, case, order, backend):
     for prefix, reason in LEFT_OUT.items():
         if f"{peer}/{case['name']}".startswith(prefix):
             pytest.skip(reason)
@@ -130,14 +162,14 @@ def test_a_rule_follows_its_peer(peer, case, order):
         opt.step({"w": gradient_of(step, case["shape"])})
         assert_close(opt.params["w"], expected, case)
     for name, expected in case["state"].items():
-        if slots.get(name, name) in opt.state["w"]:
-            assert_close(opt.state["w"][slots.get(name, name)], expected, case)
+        if f"{peer}/{case['name']}/{name}" not in STATES_LEFT_OUT:
+            assert_close(states_of(opt)[slots.get(name, name)], expected, case)
     if "eval_params" in case:
         assert_close(opt.evaluation_params()["w"], case["eval_params"], case)
 
 
 @pytest.mark.parametrize("case", cases("sonnet"), ids=case_name)
-def test_the_list_form_follows_sonnet(case):
+def test_the_list_form_follows_sonnet(case, backend):
     weights = np.reshape(case["params0"], case["shape"])
     for step, expected in zip(case["steps"], case["params"], strict=True):
         up.apply_sgd([gradient_of(step, case["shape"])], [weights], case["hyper"]["learning_rate"])
@@ -145,7 +177,7 @@ def test_the_list_form_follows_sonnet(case):
 
 
 @pytest.mark.parametrize("case", cases("dl4j"), ids=case_name)
-def test_an_updater_follows_dl4j(case):
+def test_an_updater_follows_dl4j(case, backend):
     rule = up.UpdaterConfig.parse(json.dumps(case["config"]))
     assert rule.to_dl4j() == case["config"]
     assert rule.has_learning_rate == case["has_learning_rate"]

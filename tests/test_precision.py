@@ -7,6 +7,7 @@ from ml_dtypes import bfloat16
 
 import updaters as up
 
+pytestmark = pytest.mark.usefixtures("backend")
 NARROW = [np.float16, bfloat16]
 
 

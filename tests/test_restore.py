@@ -153,3 +153,37 @@ def test_factored_state_follows_its_rows():
 def test_a_rebuild_that_would_guess_is_refused(shape, options, message):
     with pytest.raises(up.LayoutError, match=message):
         trained().rebuild({**VALUES, "a.w": np.ones(shape)}, **options)
+
+
+class Grams(up.TensorRule):
+    def slots(self):
+        return dict.fromkeys(("left", "right", "halves"), 9.0)
+
+    def slot_shapes(self, shape):
+        return {"left": (shape[0],) * 2, "right": (shape[1],) * 2}
+
+    def update(self, w, g, state, clock):
+        state.left, state.right = g @ g.T, g.T @ g
+        return 0
+
+
+@pytest.mark.parametrize("index_map", [[2, 0, 1], [2, -1, 0, 1]])
+def test_a_slot_follows_the_rows_on_just_the_axes_that_are_rows(index_map):
+    g = np.arange(9.0).reshape(3, 3)
+    old = up.Optimizer(Grams(), {"w": g})
+    old.step({"w": g})
+    new, _ = old.rebuild({"w": g[index_map]}, rows={"w": index_map})
+    moved = np.where(np.less(index_map, 0)[:, None], np.nan, g[index_map])
+    np.testing.assert_array_equal(new.state["w"]["left"], np.nan_to_num(moved @ moved.T, nan=9))
+    np.testing.assert_array_equal(new.state["w"]["right"], g.T @ g)
+
+
+def test_a_slot_that_rows_cannot_explain_is_refused():
+    class Flattened(Grams):
+        def slot_shapes(self, shape):
+            return {"halves": (shape[0] * shape[1] // 2,)}
+
+    with pytest.raises(up.LayoutError, match="'halves' of 'w'.*new name"):
+        up.Optimizer(Flattened(), {"w": np.ones((2, 4))}).rebuild(
+            {"w": np.ones((3, 4))}, rows={"w": [0, 1, -1]}
+        )

@@ -11,6 +11,7 @@ from helpers import fingerprint, python, random_arrays, train
 
 import updaters as up
 
+pytestmark = pytest.mark.usefixtures("backend")
 SHAPES = {"a.w": (5, 7), "a.b": (5,), "c.w": (3, 2)}
 
 
@@ -273,6 +274,7 @@ def test_catching_up_gives_what_dense_steps_would_have():
     assert (sparse.params.flat == 0).tolist() == [False, True, False, True]
 
 
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 def test_a_dense_step_allocates_nothing_that_grows_with_the_model():
     opt = up.Optimizer(
         {"updater": up.AdamW(), "clip": up.GlobalNorm(max_norm=1)},
@@ -287,6 +289,7 @@ def test_a_dense_step_allocates_nothing_that_grows_with_the_model():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 def test_a_sparse_step_never_touches_the_dense_gradients():
     resource = "int(open('/proc/self/statm').read().split()[1]) * 4096"
     script = f"""
@@ -358,13 +361,53 @@ def test_renormalizing_a_subnormal_gradient_stays_finite():
     assert -1 <= opt.params["w"][0] < 0 == opt.params["w"][1]
 
 
+def refused(opt, path):
+    with pytest.raises(up.GradientError):
+        opt.step({"w": np.ones(2)})
+    return opt
+
+
+def mapped(opt, path):
+    opt.save(path)
+    return up.load(path, mmap=True)
+
+
+def in_own_buffers(opt, path):
+    buffers = {"params": opt.params.flat.copy(), "state": np.empty(6)}
+    return up.Optimizer.from_buffers(opt.layout, **buffers, initialize=True)
+
+
+FIRST_CALLS = {
+    "none": lambda opt, path: opt,
+    "refused": refused,
+    "skipped": lambda opt, path: opt.step({"w": np.full(3, np.nan)}) and opt,
+    "accumulating": lambda opt, path: opt.step({"w": np.ones(3)}) and opt,
+    "without a gradient": lambda opt, path: opt.step({}) and opt.step({}) and opt,
+    "evaluating": lambda opt, path: opt.evaluation_params() and opt,
+    "mapped": mapped,
+    "own buffers": in_own_buffers,
+}
+
+
+def test_new_layers_and_rows_start_at_the_weights_that_they_have_when_first_stepped():
+    old = train(up.Optimizer(up.ScheduleFreeAdamW(), {"t": np.ones((1, 2))}), 3)
+    results = []
+    for given in (0.0, 5.0):
+        table = np.vstack([old.params["t"], [given] * 2])
+        opt, _ = old.rebuild({"t": table, "new": np.full(2, given)}, rows={"t": [0, -1]})
+        opt.params["new"] = opt.params["t"][1] = 5
+        results.append(fingerprint(train(opt, 2)))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("first_call", FIRST_CALLS.values(), ids=FIRST_CALLS)
 @pytest.mark.parametrize(
     "config", [{"updater": up.ScheduleFreeAdamW()}, {"updater": up.Adam(), "ema": {}}]
 )
-def test_weights_loaded_before_the_first_step_are_the_initial_ones(config):
+def test_weights_loaded_before_the_first_update_are_the_initial_ones(config, first_call, path):
+    config = config | {"on_nonfinite": "skip", "accumulate": 2}
     late, early = (
-        up.Optimizer(config, {"w": np.zeros(3)}),
-        up.Optimizer(config, {"w": np.full(3, 5.0)}),
+        first_call(up.Optimizer(config, {"w": np.full(3, start)}), path) for start in (0.0, 5.0)
     )
     late.params["w"] = 5
     assert (

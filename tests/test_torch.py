@@ -1,6 +1,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 from helpers import fingerprint
 
@@ -57,7 +58,7 @@ def assert_same(model, expected, tolerance=1e-12):
 
 
 @pytest.mark.parametrize("clear", ["optimizer", "optimizer in place", "model", "model in place"])
-def test_it_is_a_drop_in_for_adamw(clear):
+def test_it_is_a_drop_in_for_adamw(clear, backend):
     ours, theirs = Net(), Net()
     optimizer = ut.Optimizer(ours, up.AdamW(learning_rate=0.01))
     for model, each in ((ours, optimizer), (theirs, optim.AdamW(theirs.parameters(), 0.01))):
@@ -195,8 +196,13 @@ def test_autograd_learns_that_a_step_changed_the_weights():
         loss.backward()
 
 
-def test_a_large_step_on_torchs_threads_gives_the_same_bits():
-    results = []
+def test_a_large_step_on_torchs_threads_gives_the_same_bits(monkeypatch):
+    from updaters.backends.cpu import openmp
+
+    if "OpenMP" not in torch.__config__.parallel_info() or torch.get_num_threads() < 2:
+        pytest.skip("torch has no OpenMP threads here")
+    results, on_openmp, step = [], [], openmp.step
+    monkeypatch.setattr(openmp, "step", lambda *x: on_openmp.append(threads) or step(*x))
     for threads in (1, 64):
         up.set_num_threads(threads)
         torch.manual_seed(0)
@@ -206,7 +212,7 @@ def test_a_large_step_on_torchs_threads_gives_the_same_bits():
             model.weight.grad = torch.randn(700, 700)
             optimizer.step()
         results.append((fingerprint(optimizer.inner), optimizer.report))
-    assert results[0] == results[1]
+    assert results[0] == results[1] and on_openmp == [64] * 3
 
 
 def test_a_bfloat16_model_trains_and_a_grown_one_keeps_its_state():
@@ -260,7 +266,8 @@ def test_a_run_is_handed_over_and_back(kind, options, monkeypatch):
     fit(model, theirs := kind(in_groups(model, kind), lr=0.01, **options), range(4))
     fit(model, ours := ut.from_torch(model, theirs), range(4, 8))
     fit(model, ut.to_torch(ours), range(8, 12))
-    assert_same(model, unbroken, 1e-7)
+    # torch's NAdam keeps a product in float32, where we keep it in float64.
+    assert_same(model, unbroken, 1e-8 if kind is optim.NAdam else 1e-14)
 
 
 def test_muon_and_adamw_are_handed_over_together():
@@ -333,3 +340,41 @@ def test_what_would_be_lost_without_a_word_is_not(path):
     optimizer.param_groups[0]["weight_decay"] = 0.1
     with pytest.raises(up.ConfigError, match="'weight_decay' was set"):
         optimizer.step()
+
+
+def test_a_groups_new_weight_decay_reaches_matrices_and_vectors_and_is_saved(path):
+    ours, theirs = Net(), Net()
+    optimizer = ut.Optimizer(ours, up.Adafactor())
+    for model, each in ((ours, optimizer), (theirs, optim.Adafactor(theirs.parameters()))):
+        fit(model, each, range(2))
+        each.param_groups[0]["weight_decay"] = 0.5
+        fit(model, each, range(2, 4))
+    assert_same(ours, theirs)
+    optimizer.save(path)
+    loaded = up.load(path)
+    for each in (loaded, optimizer.inner):
+        each.step({name: np.ones(x.shape) for name, x in loaded.layout.items()})
+    assert fingerprint(loaded) == fingerprint(optimizer.inner)
+
+
+def test_new_betas_reach_schedule_frees_evaluation_weights_until_a_config_changes_them(path):
+    model = nn.Linear(1, 1).double()
+    optimizer = ut.Optimizer(model, up.ScheduleFreeAdamW(learning_rate=0.1))
+    for _ in range(3):
+        model.bias.grad = torch.ones(1).double()
+        optimizer.step()
+    optimizer.param_groups[0]["betas"] = (0.5, 0.999)
+    y, z = model.bias.item(), optimizer.inner.state["bias"]["z"].item()
+    assert optimizer.inner.evaluation_params()["bias"] == pytest.approx(z + (y - z) / 0.5)
+    optimizer.save(path)
+    assert path.read_bytes()[8] == 2
+    loaded = up.load(path)
+    for config, beta1 in ((None, 0.5), ({"epsilon": 1}, 0.5), ({"beta1": 0.25}, 0.25)):
+        config = config and loaded.config.updater.replace(**config)
+        for opt in (loaded.rebuild(loaded.params, config=config)[0], loaded):
+            opt.restore(path, config="current")
+            opt = opt.rebuild(opt.params, config=config)[0]
+            assert opt.evaluation_params()["bias"] == pytest.approx(z + (y - z) / beta1)
+    optimizer.param_groups[0]["betas"] = (0.9, 0.999)
+    optimizer.save(path)
+    assert path.read_bytes()[8] == 1

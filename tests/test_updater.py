@@ -7,6 +7,8 @@ import pytest
 
 import updaters as up
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 def read_only(array):
     array.flags.writeable = False
@@ -125,3 +127,10 @@ def test_the_list_form_checks_everything_before_moving_anything(updates, count, 
     with pytest.raises(ValueError, match=message):
         up.apply_sgd(updates, parameters, 0.1)
     assert all((parameter == 1).all() for parameter in parameters)
+
+
+def test_a_gradient_that_overlaps_the_weights_is_read_before_they_move():
+    memory = np.arange(101, dtype="f4") ** 2
+    expected = np.diff(memory)
+    up.Sgd(learning_rate=1).instantiate(None, True).step(memory[1:], memory[:-1], 0)
+    np.testing.assert_array_equal(memory[1:], expected)
