@@ -1,9 +1,11 @@
 """How arrays lie in memory: dtypes, axis order, and checks that an array can be used in place."""
 
 import math
+import mmap
 import operator
+import os
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -149,6 +151,35 @@ def flat_view(array: object, where: str, geometry: Geometry | None = None) -> Ar
             "never see change. Pass a contiguous array, or state its order."
         )
     return geometry.flatten(array)
+
+
+def _owners(array: Any) -> Iterator[Any]:
+    """The array, the one that it is a view of, and so on."""
+    while array is not None:
+        yield array
+        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+
+
+def is_mapped(array: Array) -> bool:
+    """Whether it lies in a memory map or in shared memory."""
+    return any(isinstance(owner, mmap.mmap) for owner in _owners(array))
+
+
+def share_storage(first: Array, second: Array) -> bool:
+    """Whether two flat arrays overlap in memory, or in a file that both map."""
+
+    def in_file(array: Array) -> tuple[object, int]:
+        maps = [x for x in _owners(array) if isinstance(x, np.memmap) and x.filename]
+        if not maps:
+            return None, address(array)
+        return os.path.realpath(str(maps[-1].filename)), maps[-1].offset + address(array) - address(
+            maps[-1]
+        )
+
+    (file, start), (other_file, other) = in_file(first), in_file(second)
+    return file == other_file and max(start, other) < min(
+        start + first.nbytes, other + second.nbytes
+    )
 
 
 class Footprint:

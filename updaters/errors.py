@@ -73,8 +73,12 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     return f"Expected one of: {listed(by_lower_case.values())}." if by_lower_case else ""
 
 
+def joined(parts: Iterable[str]) -> str:
+    return ", ".join(_capped(list(parts)))
+
+
 def listed(names: Iterable[str]) -> str:
-    return ", ".join(_capped([repr(name) for name in names]))
+    return joined(map(repr, names))
 
 
 def bullets(lines: Sequence[str]) -> str:

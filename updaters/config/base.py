@@ -5,18 +5,21 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Never, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Never, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
+from pydantic import ConfigDict, ValidationError, model_serializer
 
 from updaters.config import dl4j_json, registry, text
+from updaters.config.describing import Described
 from updaters.config.problems import Problem, explain, invalid, located
 from updaters.errors import ConfigError, brief, listed, suggest
 
 C = TypeVar("C", bound="Config")
+Given: TypeAlias = C | Mapping[str, Any]
+"""A config, or its data."""
 
 
-class Config(BaseModel):
+class Config(Described):
     """An immutable group of settings."""
 
     # Validators are built on first use, which keeps `import updaters` quick.

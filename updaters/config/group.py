@@ -1,11 +1,11 @@
 """A group: which parameters it selects, and what it changes for them."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
-from updaters.config.base import Config, FrozenMap, coerce
+from updaters.config.base import Config, FrozenMap, Given, coerce
 from updaters.config.clipping import Clip
 from updaters.config.fields import Count, NonNegative, OneOrMany, nested, refers_to
 from updaters.config.problems import Problem
@@ -71,6 +71,23 @@ class Group(Config):
     """Whether a step's batch_size divides these gradients. By default it does."""
     maximize: bool | None = None
     """Climb the gradient instead of descending it."""
+
+    if TYPE_CHECKING:  # it takes more forms than it keeps
+
+        def __init__(
+            self,
+            *,
+            match: str | Sequence[str] | None = None,
+            ndim: int | Sequence[int] | None = None,
+            optional: bool = False,
+            updater: Given[UpdaterConfig] | None = None,
+            learning_rate_scale: float | None = None,
+            frozen: bool | None = None,
+            regularization: Given[Regularization] | Sequence[Given[Regularization]] = ...,
+            clip: Given[Clip] | Literal[False] = ...,
+            divide_by_batch: bool | None = None,
+            maximize: bool | None = None,
+        ) -> None: ...
 
     @classmethod
     def _prepare(cls, fields: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:

@@ -94,6 +94,17 @@ class ReduceLROnPlateau(_PlateauFields):
         fields.update({name: value for name, value in inferred.items() if fields[name] is None})
         fields["learning_rate"] = max(self.learning_rate, self.min_lr)
 
+    def improves_best(self, metric: float) -> bool:
+        """Whether `metric` is better than the best so far, by more than `min_delta`."""
+        assert self.best is not None
+        with located(f"the metric {self.monitor!r}"):
+            value = to_number(metric)
+        return (
+            value < self.best - self.min_delta
+            if self.minimize
+            else value > self.best + self.min_delta
+        )
+
     def update(self, metric: float) -> Self:
         """The state after one more observation. NaN counts as no improvement."""
         assert self.metrics_window is not None and self.best is not None
@@ -105,7 +116,7 @@ class ReduceLROnPlateau(_PlateauFields):
         cooling = self.cooldown_counter
         if cooling > 0:
             cooling, wait = cooling - 1, 0
-        if mean < best - self.min_delta if self.minimize else mean > best + self.min_delta:
+        if self.improves_best(mean):
             best, wait = mean, 0
         elif cooling <= 0:
             wait += 1

@@ -2,14 +2,16 @@
 
 import math
 from bisect import bisect_right
+from collections import abc
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from updaters.config.base import Given
 from updaters.config.fields import AnyCase, Count, NonNegative, Positive, PositiveCount, Share
 from updaters.config.registry import register
-from updaters.config.schedule import CounterSchedule, NestedSchedule
+from updaters.config.schedule import CounterSchedule, NestedSchedule, Schedule
 
 Peak = Annotated[NonNegative, Field(description="The highest value.")]
 StartValue = Annotated[NonNegative, Field(description="The value at the start.")]
@@ -184,6 +186,16 @@ class Sequence(CounterSchedule):
     """The schedules, in order."""
     boundaries: tuple[PositiveCount, ...]
     """The step at which each schedule after the first takes over."""
+
+    if TYPE_CHECKING:  # it takes more forms than it keeps
+
+        def __init__(
+            self,
+            *,
+            schedules: abc.Sequence[Given[Schedule]],
+            boundaries: abc.Sequence[int],
+            schedule_type: Literal["iteration", "epoch"] = "iteration",
+        ) -> None: ...
 
     @model_validator(mode="after")
     def _boundaries_fit(self) -> Self:

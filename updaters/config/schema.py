@@ -1,14 +1,11 @@
 """JSON Schemas of the configs, for an editor's completion. Registered types are included."""
 
-import ast
 import inspect
-import textwrap
-from functools import cache
-from itertools import pairwise
 from typing import Any
 
 from updaters.config.base import Config, Tagged, family_of, plain
 from updaters.config.clipping import Clip
+from updaters.config.describing import description
 from updaters.config.group import Group
 from updaters.config.plateau import Plateau
 from updaters.config.regularization import Regularization
@@ -92,27 +89,11 @@ def _object(cls: type[Config]) -> Schema:
         field.pop("title", None)
         if not cls.model_fields[name].is_required():
             field["default"] = plain(cls.model_fields[name].get_default(call_default_factory=True))
-        for owner in reversed(cls.__mro__):
-            if issubclass(owner, Config) and name in _field_docstrings(owner):
-                field["description"] = _field_docstrings(owner)[name]
+        if about := description(cls, name):
+            field["description"] = about
     if issubclass(cls, Tagged):
         tag = {"const": cls.__name__, "description": summary}
         schema["properties"] = {"type": tag, **schema["properties"]}
         schema["required"] = ["type", *schema.get("required", [])]
     schema["properties"]["$schema"] = {"type": "string", "description": "This schema's location."}
     return schema
-
-
-@cache
-def _field_docstrings(cls: type) -> dict[str, str]:
-    # pydantic can read these too, but it does so at import, which would triple that time.
-    try:
-        definition = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
-    except (OSError, TypeError):  # a class typed at a prompt has no source
-        return {}
-    docstrings = {}
-    for statements in pairwise(getattr(definition, "body", [])):
-        match statements:
-            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(ast.Constant(str(text))):
-                docstrings[name] = " ".join(text.split())
-    return docstrings

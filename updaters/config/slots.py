@@ -1,9 +1,10 @@
 """What is known of a rule's slots, beyond their names."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from updaters.arrays import Geometry, Shape
+from updaters.arrays import Array, Geometry, Shape
 from updaters.config.updater import FROM_WEIGHTS, Start, TensorRule, UpdaterConfig, state_family
 from updaters.errors import ConfigError
 
@@ -83,3 +84,11 @@ def shares_state(first: UpdaterConfig, second: UpdaterConfig, shape: Shape) -> b
         return (state_family(type(rule)), slots, scalars) if slots or scalars else None
 
     return meaning(first) == meaning(second)
+
+
+def initialize_slots(
+    rule: UpdaterConfig, slots: Mapping[str, Array], weights: Array | None
+) -> None:
+    initial = rule.slots()
+    for name, slot in slots.items():
+        slot[...] = weights if initial[name] is FROM_WEIGHTS else initial[name]

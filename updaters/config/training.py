@@ -1,11 +1,11 @@
 """The config of a whole training run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from updaters.config import registry
-from updaters.config.base import Config, coerce, fields_of
+from updaters.config.base import Config, Given, coerce, fields_of
 from updaters.config.clipping import Clip
 from updaters.config.fields import (
     AnyCase,
@@ -18,6 +18,7 @@ from updaters.config.fields import (
 from updaters.config.group import Group, Regularizations, is_partial
 from updaters.config.plateau import Plateau
 from updaters.config.problems import Problem, problems_of
+from updaters.config.regularization import Regularization
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import ConfigError
 
@@ -54,6 +55,22 @@ class TrainingConfig(Config):
     """What a NaN or infinite gradient does: raise an error, skip the step, or go unchecked."""
     state_dtype: Annotated[Literal["float32", "float64", "bfloat16"], AnyCase] | None = None
     """The dtype of the rules' state. Defaults to the parameters', or float32 for 16-bit ones."""
+
+    if TYPE_CHECKING:  # it takes more forms than it keeps
+
+        def __init__(
+            self,
+            *,
+            updater: Given[UpdaterConfig],
+            groups: Given[Group] | Sequence[Given[Group]] = (),
+            regularization: Given[Regularization] | Sequence[Given[Regularization]] = (),
+            clip: Given[Clip] | None = None,
+            plateau: Given[Plateau] | None = None,
+            accumulate: int = 1,
+            ema: Given[Ema] | None = None,
+            on_nonfinite: Literal["raise", "skip", "ignore"] = "raise",
+            state_dtype: Literal["float32", "float64", "bfloat16"] | None = None,
+        ) -> None: ...
 
     @classmethod
     def _coerce(cls, value: object) -> Self:

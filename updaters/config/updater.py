@@ -65,7 +65,7 @@ class UpdaterConfig(Tagged):
     # Rules that name the same family can take over each other's slots of the same names.
     _state_family: ClassVar[str | None] = None
 
-    def slots(self) -> Slots:
+    def slots(self) -> Mapping[str, Any]:
         """The arrays of state, in order, each with its initial value or `FROM_WEIGHTS`."""
         return {}
 

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from updaters.arrays import Array
 from updaters.checkpoint.source import Source
 from updaters.distributed.ranks import Ranks
 from updaters.state.catalog import ConfigLike
+from updaters.state.nesting import Nested
 from updaters.state.values import initial_values
 from updaters.training import rebuilding, restoring, saving
 from updaters.training.creating import from_values
-from updaters.training.optimizer import Optimizer
+from updaters.training.optimizer import Optimizer, over
 from updaters.training.rebuilding import RebuildReport
 from updaters.training.run import Run
 
@@ -23,7 +25,7 @@ class ShardedOptimizer(Optimizer):
     `params` and `grads` are whole on every rank, and `state` is this rank's share.
     """
 
-    def __init__(self, config: ConfigLike, params: Mapping[str, Any], *, group: Any = None) -> None:
+    def __init__(self, config: ConfigLike, params: Nested, *, group: Any = None) -> None:
         team = Ranks(group)
         self.__run__ = from_values(team.together(lambda: initial_values(config, params)), team)
 
@@ -33,21 +35,23 @@ class ShardedOptimizer(Optimizer):
 
     def rebuild(
         self,
-        params: Mapping[str, Any],
+        params: Nested,
         *,
         rename: Mapping[str, str] | None = None,
         rows: Mapping[str, Any] | None = None,
         config: ConfigLike | None = None,
+        buffers: Mapping[str, Array] | None = None,
     ) -> tuple["ShardedOptimizer", RebuildReport]:
         """As `Optimizer.rebuild`. For its duration, every rank holds the whole state."""
         old = self.__run__
         assert isinstance(old.team, Ranks)
-        new = ShardedOptimizer(
-            self.config if config is None else config, params, group=old.team.group
-        )
+        ranks, wanted = Ranks(old.team.group), self.config if config is None else config
+        values = ranks.together(lambda: initial_values(wanted, params))
+        ranks.together(lambda: rebuilding.check_buffers(old, values, buffers))
+        new = over(from_values(values, ranks, buffers), ShardedOptimizer)
         whole = _gathered(old, old.team)
         rebuilt, report = old.team.together(
-            lambda: rebuilding.rebuilt(whole, new.params, rename, rows, new.config)
+            lambda: rebuilding.rebuilt(whole, new.params, rename, rows, new.config, None)
         )
         restoring.restore(new.__run__, Source.of(saving.snapshot(rebuilt)))
         return new, report

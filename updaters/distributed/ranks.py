@@ -88,10 +88,10 @@ class Ranks(Team):
     def reduced_dtype(self, dtype: DType) -> DType:
         return widened(dtype)
 
-    def reduce(self, run: Run, prepare: Callable[[], Batch]) -> Batch:
+    def reduce(self, run: Run, prepare: Callable[..., Batch], *arguments: Any) -> Batch:
         if self._reducer is None or self._reducer.buffers is not run.buffers:
             self._reducer = Reducer(run, self)
-        return self._reducer.reduce(prepare)
+        return self._reducer.reduce(partial(prepare, *arguments))
 
     def publish(self, catalog: Catalog, flat: Array) -> None:
         self.all_gather(flat, self.ranges(catalog))

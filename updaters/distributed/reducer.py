@@ -36,11 +36,12 @@ class Reducer:
         run, failure = self._run, None
         notice = np.zeros(_PRESENT + len(run.catalog))
         try:
-            gradients, examples, notice[_UNSCALE], _ = prepare()
-            notice[_EXAMPLES] = examples or 1
+            batch = prepare()
+            gradients, notice[_UNSCALE] = batch.gradients, batch.unscale
+            notice[_EXAMPLES] = batch.examples or 1
             now = run.iteration.item(), run.epoch
             rates, fields = run.tuning.timetable.at(*now).tolist(), run.tuning.fields.entries
-            shared = now, rates, [*fields.values()], examples is None
+            shared = now, rates, [*fields.values()], batch.examples is None
             notice[_SETTINGS] = zlib.crc32(repr(shared).encode())
             notice[_PRESENT:] = [array is not None for array in gradients.arrays]
             flat = self._staged(gradients) if gradients.buffer is None else gradients.buffer
@@ -56,15 +57,13 @@ class Reducer:
             )
 
         self._reduce_scatter(flat)
-        for index in run.window.rows:  # restored from one process; a piece has no whole rows
-            run.window.dense[index] = True
         total, present = self._all, notices[:, _PRESENT:].max(axis=0)
         if not present.all():
             total = Gradients(
                 [x if some else None for x, some in zip(total.arrays, present, strict=True)]
             )
         examples = float(notices[:, _EXAMPLES].sum())
-        return Batch(total, examples, float(notice[_UNSCALE]), self._ranks.size)
+        return Batch(total, examples, batch.unscale, batch.to_clear, self._ranks.size)
 
     def _staged(self, gradients: Gradients) -> Array:
         """This rank's gradients as one array, with zeros for those that it lacks."""

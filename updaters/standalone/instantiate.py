@@ -7,18 +7,10 @@ import numpy as np
 
 from updaters import arrays
 from updaters.arrays import FLOAT16, Array, Geometry, Order, is_float
-from updaters.config.slots import slots_of
+from updaters.config.slots import initialize_slots, slots_of
 from updaters.config.updater import FROM_WEIGHTS, TensorRule, UpdaterConfig
 from updaters.errors import LayoutError, listed
 from updaters.standalone.updater import GradientUpdater
-
-
-def initialize_slots(
-    rule: UpdaterConfig, slots: Mapping[str, Array], weights: Array | None
-) -> None:
-    initial = rule.slots()
-    for name, slot in slots.items():
-        slot[...] = weights if initial[name] is FROM_WEIGHTS else initial[name]
 
 
 def instantiate(

@@ -161,6 +161,13 @@ class LegacyAdaGrad:
         restored.iterations = saved.iterations
         return restored
 
+    def __repr__(self) -> str:
+        history = "no history yet" if self.history is None else f"{self.history.dtype} history"
+        return (
+            f"<LegacyAdaGrad: rate {self.learning_rate}, shape {self.shape}, {history}, "
+            f"{self.iterations} iterations>"
+        )
+
     def _history_or(self, initial: float, shape: Sequence[int] | None) -> Array:
         if self.history is not None:
             return self.history

@@ -20,6 +20,8 @@ from updaters.step.sparse import SparseRows
 class GradientUpdater:
     """Made by `UpdaterConfig.instantiate` or `Optimizer.updater`. Its step number is iteration + 1."""
 
+    _run_counts: Array | None = None
+
     def __init__(
         self,
         config: UpdaterConfig,
@@ -74,6 +76,7 @@ class GradientUpdater:
         engine.step(
             checked(engine.plan.targets, [(0, geometry.view(flat))]), iteration, epoch, weights
         )
+        self._count(engine.plan.counters.counts, iteration)
         if not geometry.describes(gradient):
             gradient[...] = geometry.view(flat)
 
@@ -91,6 +94,18 @@ class GradientUpdater:
         engine.step(
             checked(engine.plan.targets, [(0, gradient)], written), iteration, epoch, [flat]
         )
+        self._count(engine.plan.counters.counts, iteration)
+
+    def _count(self, counts: Array, iteration: int) -> None:
+        """Tell the run that owns the state, if one does, which parameters have just stepped."""
+        if self._run_counts is not None:
+            np.maximum(
+                self._run_counts, counts, out=self._run_counts, where=counts > int(iteration)
+            )
+
+    def __repr__(self) -> str:
+        slots = ", ".join(f"{name} {x.shape}" for name, x in self.state.items())
+        return f"<GradientUpdater: {self._config!r} on {slots or 'no state'}>"
 
     def _geometry_for(self, array: Array, what: str, error: type[Exception]) -> Geometry:
         """How `array` lines up with the state. Without a stated shape, any of its size will do."""
@@ -129,3 +144,9 @@ class GradientUpdater:
             engine = Bare(Plan([target], counters, writes_update=writes_update))
             self._engines[writes_update] = engine
         return engine
+
+
+def counting_in(self: GradientUpdater, counts: Array) -> GradientUpdater:
+    """Have it keep a run's step counts up, so that the run's checkpoint is right."""
+    self._run_counts = counts
+    return self

@@ -16,9 +16,8 @@ from updaters.arrays import (
     is_float,
     widened,
 )
-from updaters.config.updater import FROM_WEIGHTS
+from updaters.config.slots import initialize_slots
 from updaters.errors import LayoutError, listed
-from updaters.standalone.instantiate import initialize_slots
 from updaters.state.catalog import Catalog, Entry
 
 # The further buffers, which hold one value for each weight that is not frozen.
@@ -131,15 +130,6 @@ class Buffers:
             for kind, array in part.per_weight.items():
                 if kind != "accumulator":  # it starts at zero, and untouched it costs nothing
                     array[...] = part.weights
-
-    def is_used(self, name: str) -> bool:
-        """Whether a slot that starts at a number has left it."""
-        initial = {slot: x.initial for slot, x in self.catalog[name].slots.items()}
-        return any(
-            initial[slot] is not FROM_WEIGHTS
-            and (flat != np.array(initial[slot], flat.dtype)).any()
-            for slot, flat in self.parts[name].slots.items()
-        )
 
     def restart_average(self) -> None:
         for part in self.parts.values():

@@ -54,6 +54,15 @@ class Entry(NamedTuple):
         return layer_of(self.name)
 
     @property
+    def short_name(self) -> str:
+        """Within its layer."""
+        return self.name if self.name == self.layer else self.name.rpartition(".")[2]
+
+    @property
+    def rule_name(self) -> str:
+        return "frozen" if self.frozen else self.updater.type
+
+    @property
     def updater(self) -> UpdaterConfig:
         return self.settings.updater
 

@@ -51,7 +51,7 @@ class Clocks:
         return History(self.counts[rows].tolist(), scalars, self.row_clocks[name])
 
     def take_over(self, earlier: "Clocks") -> None:
-        """Move into the earlier scalars' memory where it fits, as updaters may hold views of it."""
+        """Move into the earlier memory where it fits, as updaters may hold views of it."""
         if (self.ranges, self.scalars.shape) == (earlier.ranges, earlier.scalars.shape):
-            earlier.scalars[...] = self.scalars
-            self.scalars = earlier.scalars
+            earlier.counts[...], earlier.scalars[...] = self.counts, self.scalars
+            self.counts, self.scalars = earlier.counts, earlier.scalars

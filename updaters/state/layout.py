@@ -1,13 +1,18 @@
 """What users see of a `Catalog`: sizes and slices."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from updaters.arrays import Geometry, Order, Shape
+from updaters.arrays import Array, Geometry, Shape
 from updaters.config.settings import Settings
 from updaters.config.updater import UpdaterConfig
+from updaters.errors import joined
 from updaters.state.catalog import Catalog, ConfigLike, layer_of
+from updaters.state.nesting import Nested, dotted
+
+if TYPE_CHECKING:
+    from updaters.standalone.layer import LayerUpdater
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class LayerSlices(NamedTuple):
 class Layout(Mapping[str, Placement]):
     """Sizes and slices alone: a `Placement` by name, in the order of the flat arrays.
 
+    Nested mappings, and lists of them, give dotted names.
     `order` is "C", "F" or a tuple of axes, for all parameters or by name. `tied` maps each further
     name of a parameter to its first.
 
@@ -70,16 +76,41 @@ class Layout(Mapping[str, Placement]):
     def __init__(
         self,
         config: ConfigLike,
-        shapes: Mapping[str, int | Sequence[int]],
+        shapes: Nested,
         *,
-        order: str | Mapping[str, Order] = "C",
+        order: str | Mapping[str, Any] = "C",
         tied: Mapping[str, str] | None = None,
     ) -> None:
-        self._catalog = (
-            shapes if isinstance(shapes, Catalog) else Catalog(config, shapes, order, tied)
-        )
+        if not isinstance(shapes, Catalog):
+            orders = dotted(order) if isinstance(order, Mapping) else order
+            shapes = Catalog(config, dotted(shapes), orders, tied)
+        self._catalog = shapes
         self.config, self.tied = self._catalog.config, self._catalog.tied
         self.size, self.state_size = self._catalog.size, self._catalog.state_size
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """The layers' names, in the order of the flat arrays."""
+        return tuple(self._catalog.layers)
+
+    def instantiate(
+        self,
+        layer: str,
+        view: Array | None,
+        initialize: bool,
+        *,
+        params: Array | None = None,
+        scalars: Mapping[str, Any] | None = None,
+    ) -> "LayerUpdater":
+        """One updater for a layer, whose state is `view`: the layer's slice of the flat state.
+
+        `initialize` fills the state with its initial values; otherwise it is kept, and `scalars`
+        takes the earlier updater's. State that starts at the weights takes them from `params`,
+        or else from the first step.
+        """
+        from updaters.standalone.layer import LayerUpdater
+
+        return LayerUpdater.instantiate(self._catalog, layer, view, initialize, params, scalars)
 
     def layer(self, name: str) -> LayerSlices:
         """The slices of a layer, which is a parameter's name up to its last dot."""
@@ -107,6 +138,10 @@ class Layout(Mapping[str, Placement]):
     def __len__(self) -> int:
         return len(self._catalog)
 
+    def __repr__(self) -> str:
+        parts = joined(f"{name!r}: {x.shape} {x.rule_name}" for name, x in self._catalog.items())
+        return f"<Layout of {self.size:,} values and {self.state_size:,} state values: {parts}>"
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if places := vars(self).pop("_placements", None):  # as the first release pickled it
@@ -116,4 +151,4 @@ class Layout(Mapping[str, Placement]):
 
 
 def layout_of(catalog: Catalog) -> Layout:
-    return Layout(catalog.config, cast(Any, catalog))
+    return Layout(catalog.config, catalog)

@@ -1,7 +1,6 @@
 """Reads a layout off the user's arrays: their shapes, orders, dtype and ties."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +12,9 @@ from updaters.arrays import (
     address,
     is_float,
 )
-from updaters.errors import LayoutError, brief, listed
+from updaters.errors import LayoutError, brief, listed, warn
 from updaters.state.catalog import Catalog, ConfigLike, check_names
+from updaters.state.nesting import Nested, dotted
 
 
 class InitialValues(NamedTuple):
@@ -23,8 +23,8 @@ class InitialValues(NamedTuple):
     arrays: dict[str, Array]
 
 
-def initial_values(config: ConfigLike, params: Mapping[str, Any]) -> InitialValues:
-    check_names(params)
+def initial_values(config: ConfigLike, nested: Nested) -> InitialValues:
+    check_names(params := dotted(nested))
     arrays: dict[str, Array] = {}
     tied: dict[str, str] = {}
     first_names: dict[object, str] = {}
@@ -51,8 +51,16 @@ def initial_values(config: ConfigLike, params: Mapping[str, Any]) -> InitialValu
 
 
 def _as_array(name: str, given: object) -> Array:
-    if isinstance(given, Mapping):
-        raise LayoutError(f"parameter {name!r} is a mapping. Flatten it, with dotted names.")
+    if isinstance(given, list | tuple) and any(getattr(x, "ndim", 0) for x in given):
+        advice = "For a parameter each, give dict(enumerate(arrays))"
+        if len({np.shape(x) for x in given}) > 1:
+            raise LayoutError(
+                f"parameter {name!r} is a list of arrays of several shapes. {advice}."
+            )
+        warn(
+            f"{name!r} is a list of arrays, which are stacked into one parameter. "
+            f"{advice}; for one, np.stack."
+        )
     try:
         array = np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from updaters.arrays import Array
-from updaters.errors import LayoutError, brief
+from updaters.errors import LayoutError, brief, joined
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Catalog, Entry
 
@@ -46,6 +46,10 @@ class _ByName(Mapping[str, V]):
             entry = self._catalog[name]
             self._views[name] = self._view(entry) if entry.name == name else self[entry.name]
         return self._views[name]
+
+    def __repr__(self) -> str:
+        parts = joined(f"{name!r}: {_shapes(self[name])}" for name in self)
+        return f"<{type(self).__name__} of {self._flat.size:,} {self._flat.dtype} values: {parts}>"
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -96,6 +100,12 @@ def layer_views(buffers: Buffers, name: str) -> LayerViews:
         buffers.parts[entries[0].name].state.start, buffers.parts[entries[-1].name].state.stop
     )
     return LayerViews(flat["params"][params], flat["grads"][params], flat["state"][state])
+
+
+def _shapes(view: Any) -> str:
+    if isinstance(view, Mapping):
+        return ", ".join(f"{slot} {x.shape}" for slot, x in view.items()) or "no slots"
+    return str(view.shape)
 
 
 def _assign(view: Array, values: Any, where: str) -> None:

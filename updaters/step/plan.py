@@ -1,7 +1,7 @@
 """The records that pass between a run and a back end."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -101,7 +101,8 @@ class Plan(NamedTuple):
         return float(np.finfo(np.float64).max) if wide else LARGEST_FLOAT32
 
 
-class Values(NamedTuple):
+@dataclass(slots=True)  # quicker to make than a NamedTuple
+class Values:
     """What one step is given beside its gradients."""
 
     settings: Sequence[Settings]
@@ -121,7 +122,8 @@ class Values(NamedTuple):
         return self.divided if target.settings.divide_by_batch else self.undivided
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     """Its numbers may lie on the device, so reading one can wait for the step."""
 
     norm: Value

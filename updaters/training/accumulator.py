@@ -23,8 +23,10 @@ class Accumulator:
     def values(self, unscale: float, zero_gradients: bool) -> Values:
         return Values(ADDING, np.full((len(ADDING), 1), -1.0), unscale, unscale, zero_gradients)
 
-    def total(self, window: Window) -> Gradients:
+    def total(self, window: Window, whole_rows: bool) -> Gradients:
         """The sums so far. One that only sparse gradients went into is sparse too."""
+        if not whole_rows:  # restored from one process onto ranks, whose pieces cut through rows
+            window.dense[list(window.rows)] = True
         if (window.dense | self._frozen).all():
             return self._all
         arrays = [

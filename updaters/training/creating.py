@@ -1,20 +1,41 @@
 """A new run, from initial values or over the caller's buffers."""
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
 from updaters.arrays import Array, check_writable
 from updaters.config.fields import to_whole_number
-from updaters.errors import LayoutError, brief, warn
+from updaters.errors import LayoutError, brief, listed, warn
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Catalog
+from updaters.state.clocks import History
 from updaters.state.layout import Layout
+from updaters.state.resuming import counts_by_name, scalars_by_name
+from updaters.state.usage import check_possible
 from updaters.state.values import InitialValues
 from updaters.training.run import Run
 from updaters.training.team import Team
 
 
-def from_values(values: InitialValues, team: Team) -> Run:
+class Resumed(NamedTuple):
+    """What the caller says of the run that the buffers hold."""
+
+    iteration: Any
+    scalars: Any
+    step_counts: Any
+
+
+def from_values(values: InitialValues, team: Team, given: Mapping[str, Array] | None = None) -> Run:
     catalog, dtype, arrays = values
     team.check_agreement(catalog, dtype)
-    run = Run(Buffers(catalog, dtype, owned=team.owned(catalog)), team)
+    run = Run(Buffers(catalog, dtype, given, team.owned(catalog)), team)
+    # A value that lies in the new buffers, but not in its own place, could be overwritten first.
+    arrays = {
+        name: x.copy() if given and _is_in_the_way(x, run, name) else x
+        for name, x in arrays.items()
+    }
     for name, array in arrays.items():
         run.params[name] = array
     team.start_alike(run.params.flat)
@@ -22,14 +43,15 @@ def from_values(values: InitialValues, team: Team) -> Run:
     return run
 
 
+def _is_in_the_way(array: Array, run: Run, name: str) -> bool:
+    in_place = array.__array_interface__ == run.params[name].__array_interface__
+    return not in_place and np.may_share_memory(array, run.params.flat)
+
+
 def from_buffers(
-    layout: Layout,
-    given: dict[str, Array | None],
-    initialize: bool,
-    iteration: int,
-    team: Team,
+    layout: Layout, given: dict[str, Array | None], initialize: bool, resumed: Resumed, team: Team
 ) -> Run:
-    run = team.together(lambda: _checked_run(layout, given, initialize, iteration, team))
+    run = team.together(lambda: _checked_run(layout, given, initialize, resumed, team))
     team.check_agreement(run.catalog, run.buffers.dtype)
     team.start_alike(run.params.flat)
     run.buffers.initialize(slots=initialize)
@@ -37,7 +59,7 @@ def from_buffers(
 
 
 def _checked_run(
-    layout: Layout, given: dict[str, Array | None], initialize: bool, iteration: int, team: Team
+    layout: Layout, given: dict[str, Array | None], initialize: bool, resumed: Resumed, team: Team
 ) -> Run:
     if not isinstance(layout, Layout):
         raise LayoutError(f"expected an updaters.Layout, got {brief(layout)}.")
@@ -51,14 +73,38 @@ def _checked_run(
         buffers = Buffers(catalog, dtype, arrays, team.owned(catalog))
     run = Run(buffers, team)
     run.layout = layout
-    run.iteration[0] = to_whole_number(iteration, "iteration", least=0)
+    run.iteration[0] = to_whole_number(resumed.iteration, "iteration", least=0)
     if not initialize:
-        if iteration and run.clocks.scalars.size:
-            raise LayoutError(
-                "a rule here keeps scalars outside the flat state. Resume it with restore."
-            )
-        run.clocks.counts[:] = [0 if x.frozen else run.iteration[0] for x in catalog.values()]
+        _resume(run, resumed)
+    elif resumed.scalars is not None or resumed.step_counts is not None:
+        raise LayoutError(
+            "scalars= and step_counts= describe state that is kept, which initialize=True would "
+            "erase. Pass initialize=False."
+        )
     return run
+
+
+def _resume(run: Run, resumed: Resumed) -> None:
+    catalog = run.catalog
+    for name, entry in catalog.items():
+        check_possible(entry, run.buffers.parts[name].slots)
+    counts = counts_by_name(catalog, resumed.step_counts, run.iteration.item())
+    scalars = scalars_by_name(
+        catalog.values(), resumed.scalars, within_layer=False, required=any(counts.values())
+    )
+    run.set_histories(
+        {
+            name: History([counts[name]], {key: [x] for key, x in scalars[name].items()})
+            for name, entry in catalog.items()
+            if not entry.frozen
+        }
+    )
+    if names := run.used_without_count():
+        warn(
+            f"the state of {listed(names)} is used, but comes with a step count of 0, so bias "
+            "correction would start again. Say how many steps it has seen: pass iteration=, or "
+            "step_counts=."
+        )
 
 
 def _share_of(whole: Buffers, team: Team) -> Buffers:

@@ -12,6 +12,7 @@ from updaters.arrays import Array, Footprint, check_writable
 from updaters.config.fields import to_number
 from updaters.errors import ConfigError, GradientError, brief, suggest
 from updaters.state.buffers import Buffers
+from updaters.state.nesting import dotted, is_branch
 from updaters.step.gradients import Gradients, checked
 from updaters.step.plan import Plan
 from updaters.step.protocols import Device
@@ -29,23 +30,20 @@ class Intake:
         flat, entries = self._buffers.flat["grads"], self._buffers.catalog.values()
         return Gradients([self._device.from_host(flat[x.params]) for x in entries], buffer=flat)
 
-    def by_name(self, grads: Any, plan: Plan) -> Gradients:
+    def by_name(self, grads: Mapping[str, Any], plan: Plan) -> Gradients:
         found = checked(plan.targets, self._by_index(grads).items(), self._written)
         arrays = [None if x is None else self._device.from_host(x) for x in found.arrays]
         return Gradients(arrays, found.rows)
 
-    def _by_index(self, grads: Any) -> dict[int, Any]:
+    def _by_index(self, grads: Mapping[str, Any]) -> dict[int, Any]:
         """Those given under two names of one parameter are summed."""
-        if not isinstance(grads, Mapping):
-            raise GradientError(
-                f"expected a mapping from names to gradients, got {brief(grads)}. "
-                "Or fill opt.grads and call step()."
-            )
         buffers, catalog = self._buffers, self._buffers.catalog
         found: dict[int, Any] = {}
         for name, gradient in grads.items():
             entry = catalog.get(name)
             if entry is None:
+                if gradient is None and any(x.startswith(f"{name}.") for x in catalog):
+                    continue  # a whole branch without gradients
                 hint = suggest(name, catalog)
                 raise GradientError(
                     f"got a gradient for {brief(name)}, which is no parameter. {hint}"
@@ -59,6 +57,15 @@ class Intake:
                 gradient = added(earlier, gradient, buffers.dtype, entry.shape, where)
             found[entry.number] = gradient
         return found
+
+
+def named(grads: Any) -> Mapping[str, Any]:
+    if not is_branch(grads):
+        raise GradientError(
+            f"expected a mapping from names to gradients, got {brief(grads)}. "
+            "Or fill opt.grads and call step()."
+        )
+    return dotted(grads, GradientError)
 
 
 def positive(value: Any, name: str) -> float:

@@ -11,10 +11,10 @@ from updaters.checkpoint.source import Source
 from updaters.config.fields import to_whole_number
 from updaters.config.schedule import Schedule
 from updaters.config.training import TrainingConfig
-from updaters.errors import ConfigError, LayoutError
-from updaters.standalone.updater import GradientUpdater
+from updaters.errors import ConfigError
 from updaters.state.catalog import ConfigLike
 from updaters.state.layout import Layout
+from updaters.state.nesting import Nested
 from updaters.state.values import initial_values
 from updaters.state.views import LayerViews, StateViews, Views, layer_views
 from updaters.training import creating, evaluation, plateau, rebuilding, restoring, saving
@@ -23,6 +23,7 @@ from updaters.training.report import StepReport
 from updaters.training.restoring import Winner
 from updaters.training.run import Run
 from updaters.training.team import ALONE, Team
+from updaters.training.updaters import updater_of
 
 Kind = TypeVar("Kind", bound="Optimizer")
 
@@ -30,7 +31,8 @@ Kind = TypeVar("Kind", bound="Optimizer")
 class Optimizer:
     """Holds a model's parameters, gradients and state in three flat arrays, and steps them.
 
-    The initial values are copied in: from then on the model reads `params`.
+    The initial values are copied in: from then on the model reads `params`. Nested mappings, and
+    lists of them, give dotted names.
 
     >>> import numpy as np
     >>> opt = Optimizer({"type": "Sgd", "learning_rate": 0.5}, {"w": np.ones(2)})
@@ -42,7 +44,7 @@ class Optimizer:
 
     __run__: Run
 
-    def __init__(self, config: ConfigLike, params: Mapping[str, Any]) -> None:
+    def __init__(self, config: ConfigLike, params: Nested) -> None:
         self.__run__ = creating.from_values(initial_values(config, params), ALONE)
 
     @classmethod
@@ -59,15 +61,20 @@ class Optimizer:
         state: Array | None = None,
         initialize: bool,
         iteration: int = 0,
+        scalars: Mapping[str, Any] | None = None,
+        step_counts: int | Mapping[str, Any] | None = None,
     ) -> Self:
         """An optimizer over flat arrays that the caller owns, such as memory maps or shared memory.
 
         `params` holds the weights already. `initialize` fills the state with its initial values.
-        Otherwise it is kept, and `iteration` says how many steps it has seen.
+        Otherwise it is kept, and `iteration` says how many steps it has seen. `step_counts` says
+        that by parameter or by layer, where it differs. `scalars` takes each layer's
+        `updater.scalars`, for rules that keep any.
         """
         given = {"params": params, "grads": grads, "state": state}
+        resumed = creating.Resumed(iteration, scalars, step_counts)
         return over(
-            creating.from_buffers(layout, given, initialize, iteration, cls._default_team()), cls
+            creating.from_buffers(layout, given, initialize, resumed, cls._default_team()), cls
         )
 
     @property
@@ -98,19 +105,12 @@ class Optimizer:
         """One layer's contiguous slices of the three flat arrays."""
         return layer_views(self.__run__.buffers, name)
 
-    def updater(self, name: str) -> GradientUpdater:
-        """The parameter's bare rule over its slice of the state, at the configured rate."""
-        entry = self.__run__.catalog[name]
-        part, clock = (
-            self.__run__.buffers.parts[entry.name],
-            self.__run__.clocks.ranges[entry.name].start,
-        )
-        if entry.frozen or len(part.piece) < entry.geometry.size:
-            raise LayoutError(
-                f"{name!r} has no updater: it is frozen, or its state is on another rank."
-            )
-        scalars = self.__run__.clocks.scalars[clock : clock + 1]
-        return GradientUpdater(entry.updater, part.slots, scalars, entry.geometry)
+    def updater(self, name: str) -> Any:
+        """A layer's `GradientUpdater` over its slice of the state, as `Layout.instantiate` gives.
+
+        A parameter's name gives its bare rule instead. Either steps at the configured rate.
+        """
+        return updater_of(self.__run__, name)
 
     @property
     def iteration(self) -> int:
@@ -152,7 +152,7 @@ class Optimizer:
 
     def step(
         self,
-        grads: Mapping[str, Any] | None = None,
+        grads: Nested | None = None,
         *,
         batch_size: float | None = None,
         grad_scale: float | None = None,
@@ -163,7 +163,13 @@ class Optimizer:
         `batch_size` divides gradients that are sums, and `grad_scale` undoes a scaled loss.
         `zero_grads` clears the dense gradients that were read. A refused step changes nothing.
         """
-        return self.__run__.step(lambda: grads, batch_size, grad_scale, zero_grads)
+        return self.__run__.step(
+            None if grads is None else lambda: grads, batch_size, grad_scale, zero_grads
+        )
+
+    def flush(self) -> StepReport:
+        """Update now from the gradients accumulated so far, as at the end of an epoch, if any."""
+        return self.__run__.flush()
 
     def learning_rate(self, name: str) -> float:
         """The rate that the next step will use: NaN for a rule without one, and 0 if frozen."""
@@ -213,18 +219,20 @@ class Optimizer:
 
     def rebuild(
         self,
-        params: Mapping[str, Any],
+        params: Nested,
         *,
         rename: Mapping[str, str] | None = None,
         rows: Mapping[str, Any] | None = None,
         config: ConfigLike | None = None,
+        buffers: Mapping[str, Array] | None = None,
     ) -> tuple["Optimizer", RebuildReport]:
         """A new optimizer with these values and this one's state, matched by name.
 
         `rename` maps old parameter or layer names to new ones. `rows[name][i]` is the old row that
-        new row `i` comes from, or -1 for a fresh one.
+        new row `i` comes from, or -1 for a fresh one. `buffers` gives flat arrays of your own for
+        its "params", "grads" and "state", sized by the new model's `Layout`.
         """
-        run, report = rebuilding.rebuilt(self.__run__, params, rename, rows, config)
+        run, report = rebuilding.rebuilt(self.__run__, params, rename, rows, config, buffers)
         return over(run, Optimizer), report
 
     def __setattr__(self, name: str, value: Any) -> None:

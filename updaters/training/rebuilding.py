@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from updaters.arrays import Array, as_indices
+from updaters.arrays import Array, as_indices, flat_view, is_mapped, share_storage
 from updaters.config.slots import row_axes, shares_state
 from updaters.config.updater import TensorRule
-from updaters.errors import LayoutError, bullets, listed, suggest
+from updaters.errors import LayoutError, brief, bullets, listed, suggest, warn
 from updaters.state.catalog import Catalog, ConfigLike, Entry
 from updaters.state.clocks import History
-from updaters.state.values import initial_values
+from updaters.state.nesting import Nested, dotted
+from updaters.state.values import InitialValues, initial_values
 from updaters.training.creating import from_values
 from updaters.training.run import Run
 from updaters.training.team import ALONE
@@ -35,58 +36,87 @@ class RebuildReport:
 
 def rebuilt(
     old: Run,
-    params: Mapping[str, Any],
+    params: Nested,
     rename: Mapping[str, str] | None,
     rows: Mapping[str, Any] | None,
     config: ConfigLike | None,
+    buffers: Mapping[str, Array] | None,
 ) -> tuple[Run, RebuildReport]:
+    """Checks everything before it writes to the caller's buffers."""
     old.check_training("rebuild")
-    new = from_values(
-        initial_values(old.catalog.config if config is None else config, params), ALONE
-    )
-    return new, _carry_over(old, new, rename or {}, rows or {})
+    values = initial_values(old.catalog.config if config is None else config, params)
+    sources, maps = _matched(old, values.catalog, rename or {}, rows or {})
+    check_buffers(old, values, buffers)
+    new = from_values(values, ALONE, buffers)
+    return new, _carry_over(old, new, sources, maps)
 
 
-def _carry_over(
-    old: Run, new: Run, rename: Mapping[str, str], rows: Mapping[str, Any]
-) -> RebuildReport:
-    """Fill `new`, which is freshly initialised."""
+def check_buffers(old: Run, values: InitialValues, buffers: Mapping[str, Array] | None) -> None:
+    kinds, given = ("params", "grads", "state"), buffers or {}
+    if not isinstance(given, Mapping) or given.keys() - kinds:
+        raise LayoutError(
+            f"buffers: expected arrays by the names {listed(kinds)}, got {brief(buffers)}."
+        )
+    for name, flat in given.items():
+        new = flat_view(flat, f"the {name} buffer")
+        if any(share_storage(new, old.buffers.flat[kind]) for kind in ("params", "state")):
+            raise LayoutError(
+                f"the {name} buffer shares memory or a file with the old run's, which is still "
+                "needed while the new one is filled. Give it other memory."
+            )
+    left = [x for x in kinds if x not in given and is_mapped(old.buffers.flat[x])]
+    if "params" not in given:
+        left += [name for name, x in values.arrays.items() if is_mapped(x) and "params" not in left]
+    if left:
+        warn(
+            f"{listed(left)} lay in a memory map or in shared memory, and the new optimizer has them "
+            'in RAM. To stay there, pass buffers={"params": ..., "state": ...}.'
+        )
+
+
+def _matched(
+    old: Run, new: Catalog, rename: Mapping[str, str], rows: Mapping[str, Any]
+) -> tuple[dict[str, str], dict[str, Array]]:
+    """Each new parameter's old name, and the index maps."""
     if not (isinstance(rename, Mapping) and isinstance(rows, Mapping)):
         raise LayoutError("rename and rows are mappings by name, such as {'old.w': 'new.w'}.")
-    old.sync()
-    old.starter.follow()
+    rows = dotted(rows)
     if old.window.calls:
         raise LayoutError(
             f"cannot rebuild with {old.window.calls} of {old.catalog.config.accumulate} gradients "
-            "accumulated. Step until report.updated is true first."
+            "accumulated. Call flush() first."
         )
-    sources, faults = _sources(old.catalog, new.catalog, rename)
+    sources, faults = _sources(old.catalog, new, rename)
     maps = {}
     for name, index_map in rows.items():
         if name not in sources:
             faults.append(f"rows: {name!r} is not in both models. {_hint(name, sources, faults)}")
-        elif fault := _map_fault(
-            as_indices(index_map), old.catalog[sources[name]], new.catalog[name]
-        ):
+        elif fault := _map_fault(as_indices(index_map), old.catalog[sources[name]], new[name]):
             faults.append(f"rows[{name!r}]: {fault}")
         else:
             maps[name] = np.asarray(index_map, np.int64)
     faults += [
-        f"{name!r} had the shape {old.catalog[source].shape} and now has {new.catalog[name].shape}. "
+        f"{name!r} had the shape {old.catalog[source].shape} and now has {new[name].shape}. "
         "Say in rows= where each row comes from, or give it a new name to start afresh."
         for name, source in sources.items()
-        if name not in rows and old.catalog[source].shape != new.catalog[name].shape
+        if name not in rows and old.catalog[source].shape != new[name].shape
     ]
     if faults:
         raise LayoutError(f"cannot rebuild:{bullets(faults)}")
+    return sources, maps
 
+
+def _carry_over(
+    old: Run, new: Run, sources: Mapping[str, str], maps: Mapping[str, Array]
+) -> RebuildReport:
+    """Fill `new`, which is freshly initialised."""
+    old.sync()
+    old.starter.follow()
     histories = {}
     for name, source in sources.items():
         before, entry, index_map = old.catalog[source], new.catalog[name], maps.get(name)
         _copy_per_weight(old, before, new, entry, index_map)
-        if before.frozen == entry.frozen and (
-            entry.frozen or shares_state(entry.updater, before.updater, entry.shape)
-        ):
+        if _keeps_state(before, entry):
             _copy_slots(old, before, new, entry, index_map)
             histories[name] = _history(old.clocks.history(source), entry, index_map)
     new.set_histories(histories)
@@ -138,6 +168,12 @@ def _hint(name: str, names: Iterable[str], faults: list[str]) -> str:
     return suggest(name, names) if len(faults) < 5 else ""  # each costs a pass over all the names
 
 
+def _keeps_state(before: Entry, entry: Entry) -> bool:
+    return before.frozen == entry.frozen and (
+        entry.frozen or shares_state(entry.updater, before.updater, entry.shape)
+    )
+
+
 def _map_fault(index_map: Array, before: Entry, entry: Entry) -> str | None:
     if not before.shape or not entry.shape or before.shape[1:] != entry.shape[1:]:
         return f"only the first axis can change, but the shape {before.shape} became {entry.shape}."
@@ -149,6 +185,14 @@ def _map_fault(index_map: Array, before: Entry, entry: Entry) -> str | None:
     outside = index_map[(index_map < -1) | (index_map >= before.shape[0])]
     if outside.size:
         return f"expected -1 or an old row from 0 to {before.shape[0] - 1}, got {outside[0]}."
+    for slot in before.slots.keys() & entry.slots.keys() if _keeps_state(before, entry) else ():
+        then, now = (x.slots[slot].geometry.shape for x in (before, entry))
+        axes = row_axes(before.updater, before.shape, slot)
+        if list(now) != [entry.shape[0] if axis in axes else n for axis, n in enumerate(then)]:
+            return (
+                f"the slot {slot!r} of {entry.name!r} had the shape {then} and now has {now}, which "
+                "rows cannot explain. Give the parameter a new name to start afresh."
+            )
     return None
 
 
@@ -160,8 +204,11 @@ def _copy(
         target[...] = source
         return
     carried, first = np.flatnonzero(index_map >= 0), range(len(axes))
-    values = np.moveaxis(source, axes, first)[np.ix_(*[index_map[carried]] * len(axes))]
-    np.moveaxis(target, axes, first)[np.ix_(*[carried] * len(axes))] = values
+    source, target = (np.moveaxis(x, axes, first) for x in (source, target))
+    others = [carried] * (len(axes) - 1)
+    # In blocks, since a mapped table may be larger than memory.
+    for rows in np.array_split(carried, 1 + target.size // 2**20):
+        target[np.ix_(rows, *others)] = source[np.ix_(*(index_map[x] for x in (rows, *others)))]
 
 
 def _copy_per_weight(
@@ -180,13 +227,6 @@ def _copy_slots(old: Run, before: Entry, new: Run, entry: Entry, index_map: Arra
         source = before.slots[slot].geometry.view(old.buffers.parts[before.name].slots[slot])
         target = entry.slots[slot].geometry.view(flat)
         axes = [] if index_map is None else row_axes(before.updater, before.shape, slot)
-        lengths = [entry.shape[0] if axis in axes else n for axis, n in enumerate(source.shape)]
-        if list(target.shape) != lengths:
-            raise LayoutError(
-                f"cannot rebuild: the slot {slot!r} of {entry.name!r} had the shape {source.shape} "
-                f"and now has {target.shape}, which rows cannot explain. Give the parameter a new "
-                "name to start afresh."
-            )
         _copy(source, target, index_map, axes)
 
 

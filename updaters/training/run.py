@@ -13,6 +13,7 @@ from updaters.errors import LayoutError, UpdatersError
 from updaters.state.buffers import Buffers
 from updaters.state.clocks import Clocks, History
 from updaters.state.layout import layout_of
+from updaters.state.usage import is_used
 from updaters.state.views import StateViews, Views
 from updaters.step.protocols import Device
 from updaters.training.report import StepReport
@@ -73,23 +74,39 @@ class Run:
 
     def step(
         self,
-        read: Callable[[], Any],
+        read: Callable[[], Any] | None,
         batch_size: Any = None,
         grad_scale: Any = None,
         zero_grads: bool = False,
     ) -> StepReport:
-        """`read` gives `Gradients` on the device, a mapping by name, or None for `self.grads`.
+        """`read` gives `Gradients` on the device, or a mapping by name. None means `self.grads`.
 
         If it raises in one process, the step raises in all.
         """
-        self.check_training("step")
-        if self._stepper is None:
+        return self._stepping().step(read, batch_size, grad_scale, zero_grads)
+
+    def flush(self) -> StepReport:
+        self.sync()
+        return self._stepping().flush()
+
+    def _stepping(self) -> Stepper:
+        if self._stepper is None or self.evaluating:
+            self.check_training("step")
             self._stepper = Stepper(self)
-        return self._stepper.step(read, batch_size, grad_scale, zero_grads)
+        return self._stepper
 
     def rate_of(self, name: str) -> float:
         """The rate of the parameter's next step."""
         return self.tuning.rate_of(name, self.iteration.item(), self.epoch)
+
+    def used_without_count(self) -> list[str]:
+        """The parameters whose state something has stepped, though their count says otherwise."""
+        return [
+            name
+            for name, entry in self.catalog.items()
+            if not self.clocks.counts[self.clocks.ranges[name]].any()
+            and is_used(entry, self.buffers.parts[name].slots)
+        ]
 
     def sync(self) -> None:
         for companion in self.companions.values():

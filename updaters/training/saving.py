@@ -18,9 +18,19 @@ from updaters.training.team import Team
 
 
 def save(run: Run, path: PathLike, extra: Any = None) -> None:
+    warn_of_missing_counts(run)
     write(path, snapshot(run, extra), run.team)
     if extra is not None:
         run.extra = extra
+
+
+def warn_of_missing_counts(run: Run) -> None:
+    if names := run.used_without_count():
+        warn(
+            f"the state of {listed(names)} is used, but is saved with a step count of 0, so bias "
+            "correction would start again. If other processes stepped these buffers, say how often: "
+            "Optimizer.from_buffers(..., initialize=False, step_counts=...)."
+        )
 
 
 def snapshot(run: Run, extra: Any = None) -> Snapshot:

@@ -7,6 +7,7 @@ from updaters.config.updater import FROM_WEIGHTS
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Entry
 from updaters.state.clocks import Clocks
+from updaters.state.usage import is_used
 from updaters.step.gradients import Gradients
 
 
@@ -42,7 +43,7 @@ class Starter:
             rows = np.equal(history.counts, 0)[history.row_clocks]
             whole = np.broadcast_to(rows.reshape(-1, *[1] * (len(entry.shape) - 1)), entry.shape)
             fresh = entry.geometry.flatten(whole)[part.piece.start : part.piece.stop]
-        elif self._buffers.is_used(entry.name) or (
+        elif is_used(entry, part.slots) or (
             "state" in self._buffers.given and len(following) == len(entry.slots)
         ):
             return  # another process or an updater has stepped it, or may have

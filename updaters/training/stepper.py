@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from updaters.arrays import Array
 from updaters.errors import GradientError
 from updaters.process import uninterrupted
 from updaters.step.clipping import refusal
 from updaters.step.gradients import Gradients
 from updaters.step.plan import Outcome, Plan, Values
 from updaters.training.accumulator import Accumulator
-from updaters.training.intake import Intake, positive, to_be_cleared
+from updaters.training.intake import Intake, named, positive, to_be_cleared
 from updaters.training.report import StepReport
 from updaters.training.targets import update_plan
 from updaters.training.team import Batch
@@ -30,39 +29,47 @@ class Stepper:
         self._accumulator: Accumulator | None = None
 
     def step(
-        self, read: Callable[[], Any], batch_size: Any, grad_scale: Any, zero_grads: bool
+        self, read: Callable[[], Any] | None, batch_size: Any, grad_scale: Any, zero_grads: bool
     ) -> StepReport:
         run = self._run
-        to_clear: list[Array] = []
-
-        def prepare() -> Batch:
-            examples = None if batch_size is None else positive(batch_size, "batch_size")
-            unscale = 1.0 if grad_scale is None else 1 / positive(grad_scale, "grad_scale")
-            given = read()
-            self._ready()
-            if given is None:
-                gradients = self._intake.own
-                if zero_grads:
-                    to_clear.append(run.grads.flat)
-            elif type(given) is Gradients:
-                gradients = given
-            else:
-                gradients = self._intake.by_name(given, self._plan)
-                if zero_grads:
-                    to_clear.extend(to_be_cleared(given))
-            return Batch(gradients, examples, unscale)
-
-        batch = run.team.reduce(run, prepare)
+        batch = run.team.reduce(run, self._prepare, read, batch_size, grad_scale, zero_grads)
         # The engine can clear the run's own gradients in the same pass that reads them.
         at_once = zero_grads and batch.gradients.buffer is run.grads.flat
         if self._indivisible:
-            report = self._advance(batch, at_once)
+            examples = batch.examples or 1
+            report = self._update(batch.gradients, batch.unscale / examples, batch.unscale, at_once)
         else:
             with uninterrupted():
                 report = self._advance(batch, at_once)
         if zero_grads and (report.skipped or not at_once):
-            for array in to_clear:
+            for array in batch.to_clear:
                 array[...] = 0
+        return report
+
+    def _prepare(
+        self, read: Callable[[], Any] | None, batch_size: Any, grad_scale: Any, zero_grads: bool
+    ) -> Batch:
+        examples = None if batch_size is None else positive(batch_size, "batch_size")
+        unscale = 1.0 if grad_scale is None else 1 / positive(grad_scale, "grad_scale")
+        given = None if read is None else read()
+        self._ready()
+        if given is None:
+            own = self._intake.own
+            return Batch(own, examples, unscale, (own.buffer,))
+        if type(given) is Gradients:
+            return Batch(given, examples, unscale, ())
+        gradients = self._intake.by_name(given := named(given), self._plan)
+        return Batch(gradients, examples, unscale, to_be_cleared(given) if zero_grads else ())
+
+    def flush(self) -> StepReport:
+        run = self._run
+        if not run.window.calls:
+            return StepReport(None, False, run.iteration.item(), False)
+        run.team.together(self._ready)
+        assert self._accumulator is not None
+        with uninterrupted():
+            report = self._update_from_sums(self._accumulator)
+            run.weights_changed()
         return report
 
     def _ready(self) -> None:
@@ -83,8 +90,8 @@ class Stepper:
 
     def _advance(self, batch: Batch, zero: bool) -> StepReport:
         run, accumulator = self._run, self._accumulator
-        gradients, examples, unscale, processes = batch
-        examples = examples or processes
+        gradients, unscale, processes = batch.gradients, batch.unscale, batch.processes
+        examples = batch.examples or processes
         if accumulator is None:
             return self._update(gradients, unscale / examples, unscale / processes, zero)
         outcome = accumulator.engine.step(
@@ -101,7 +108,7 @@ class Stepper:
     def _update_from_sums(self, accumulator: Accumulator) -> StepReport:
         run, window, report = self._run, self._run.window, None
         try:
-            total = accumulator.total(window)
+            total = accumulator.total(window, whole_rows=run.team.size == 1)
             report = self._update(total, 1 / window.examples, 1 / window.gradients, zero=True)
             return report
         except GradientError:
@@ -124,7 +131,8 @@ class Stepper:
         outcome = self._engine.step(gradients, values, run.team.sum)
         if not outcome.applied:
             return self._refuse(self._plan, outcome)
-        run.team.publish(run.catalog, run.params.flat)
+        if run.team.sum is not None:
+            run.team.publish(run.catalog, run.params.flat)
         return StepReport(outcome.norm, False, run.iteration.item(), True)
 
     def _refuse(self, plan: Plan, outcome: Outcome) -> StepReport:

@@ -145,6 +145,16 @@ class Checkpoints:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        directory = self._directory
+        options = {
+            name: getattr(directory, name) for name in ("keep_last", "keep_every", "keep_best")
+        }
+        options |= zip(("every_iterations", "every_epochs"), self._intervals, strict=True)
+        options["every_seconds"] = None if self._seconds == math.inf else self._seconds
+        given = "".join(f", {name}={x!r}" for name, x in options.items() if x is not None)
+        return f"Checkpoints({str(directory.path)!r}{given})"
+
     def _mark(self, run: Run) -> None:
         self._in_use = True
         self._counters, self._time = (run.iteration.item(), run.epoch), time.monotonic()
@@ -159,6 +169,7 @@ class Checkpoints:
         self.wait()
         team, directory = run.team, self._directory
         numbers = team.first(lambda: directory.checked_metrics(metrics or {}))
+        saving.warn_of_missing_counts(run)
         snapshot = saving.snapshot(run, extra)
         if not self._in_use:
             team.first(lambda: directory.spare_another_run(run.iteration.item()))

@@ -1,7 +1,8 @@
 """The processes that share a run. Here that is one; `distributed` overrides this for several."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from updaters.arrays import Array, DType
 from updaters.state.catalog import Catalog
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Batch(NamedTuple):
+@dataclass(slots=True)
+class Batch:
     """The gradients of one call of `step`."""
 
     gradients: Gradients
@@ -22,6 +24,8 @@ class Batch(NamedTuple):
     """How many they are the sum over, if that was said."""
     unscale: float
     """What undoes the loss's scale."""
+    to_clear: Sequence[Any]
+    """The caller's arrays that `zero_grads` asks for."""
     processes: int = 1
     """How many they are the sum over."""
 
@@ -46,9 +50,9 @@ class Team:
         """That of the gradients which `reduce` gives, for parameters of this dtype."""
         return dtype
 
-    def reduce(self, run: "Run", prepare: Callable[[], Batch]) -> Batch:
+    def reduce(self, run: "Run", prepare: Callable[..., Batch], *arguments: Any) -> Batch:
         """The sum of each process's batch, over this one's pieces. If one fails, all raise."""
-        return prepare()
+        return prepare(*arguments)
 
     def publish(self, catalog: Catalog, flat: Array) -> None:
         """Give every process each owner's range of an array laid out like the parameters."""

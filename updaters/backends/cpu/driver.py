@@ -12,7 +12,7 @@ import numpy as np
 from numba import types
 from numba.extending import register_jitable
 
-from updaters.arrays import Array
+from updaters.arrays import Array, address
 from updaters.backends.cpu.codegen import LOOKAHEAD
 from updaters.backends.cpu.compiler import compiled
 from updaters.backends.cpu.intrinsics import (
@@ -23,6 +23,7 @@ from updaters.backends.cpu.intrinsics import (
     clear,
     fetch_add,
     peek,
+    pointer_to,
 )
 from updaters.step.clipping import passes
 from updaters.step.plan import GRADIENT
@@ -44,17 +45,16 @@ TARGET = np.dtype(
     ]
 )
 
-_INTEGERS, _FLOATS = types.int64[::1], types.float64[::1]
-_INTEGER_TABLE, _FLOAT_TABLE = types.int64[:, ::1], types.float64[:, ::1]
 # Those of `step`.
 ARGUMENTS = types.Tuple(
     [
-        types.int64, _INTEGERS, types.float64, types.float64, _FLOAT_TABLE,
-        _INTEGER_TABLE, _INTEGERS, _FLOATS, numba.from_dtype(TARGET)[::1], _INTEGER_TABLE,
-        _FLOATS, _FLOATS, _FLOAT_TABLE, _FLOAT_TABLE, _INTEGERS, _FLOAT_TABLE, _INTEGERS,
-        types.float64, types.int64,
+        types.int64,
+        types.int64[::1],
+        *[types.float64] * 3,
+        types.float64[:, ::1],
+        types.int64[:, ::1],
     ]
-)  # fmt: skip
+)
 
 # What a call does.
 MEASURE, APPLY, CHECK, ZERO_GRADIENTS, HELPER = 1, 2, 4, 8, 16
@@ -66,6 +66,21 @@ _ROWS_AHEAD = 3
 _SPINS = 2000  # before a waiting thread offers its core to the one that it waits for
 
 register_jitable(passes)
+
+
+def index_of(*arrays: Array) -> Array:
+    """Their addresses and shapes. Handing each over as an argument would double a small step."""
+    return np.array([(address(x), *x.shape, 0)[:3] for x in arrays], np.int64)
+
+
+@compiled
+def _list(row: Array, dtype: Any) -> Any:
+    return numba.carray(pointer_to(row[0]), (row[1],), dtype)
+
+
+@compiled
+def _table(row: Array, dtype: Any) -> Any:
+    return numba.carray(pointer_to(row[0]), (row[1], row[2]), dtype)
 
 
 @compiled
@@ -156,16 +171,22 @@ def _apply(
 
 @compiled
 def step(
-    flags: int, sync: Array, divided: float, undivided: float, scheduled: Array,
-    spans: Array, tasks: Array, partials: Array, targets: Array, streams: Array,
-    squares: Array, norms: Array, inputs: Array, coefficients: Array,
-    counts: Array, scalars: Array, iteration: Array, largest: float, yield_address: int,
+    flags: int, sync: Array, divided: float, undivided: float, largest: float, scheduled: Array,
+    index: Array,
 ) -> tuple[float, bool]:  # fmt: skip
     """Returns the gradients' norm, and whether the step was applied.
 
     All counters advance in here, and no helper begins before the caller. So Python, where signal
     handlers run, never sees half a step.
     """
+    spans, tasks = _table(index[0], np.int64), _list(index[1], np.int64)
+    partials = _list(index[2], np.float64)
+    targets, streams = _list(index[3], TARGET), _table(index[4], np.int64)
+    squares, norms = _list(index[5], np.float64), _list(index[6], np.float64)
+    inputs, coefficients = _table(index[7], np.float64), _table(index[8], np.float64)
+    counts, scalars = _list(index[9], np.int64), _table(index[10], np.float64)
+    iteration, yield_address = _list(index[11], np.int64), index[12, 0]
+
     if not flags & HELPER:
         fetch_add(sync, _BEGUN, 1)
     elif not _await(sync, _BEGUN, 1, yield_address, 2 * _SPINS):

@@ -39,6 +39,7 @@ class CpuEngine:
             for index, target in enumerate(plan.targets)
             if isinstance(target.settings.updater, TensorRule) and not target.settings.frozen
         ]
+        self._largest = plan.largest()
         self.indivisible = not self._whole_tensors
         self._remembered: Gradients | None = None
 
@@ -46,6 +47,7 @@ class CpuEngine:
         tables, work = self._tables, self._dense_work
         if values.settings is not tables.settings:
             tables.compile(values.settings)
+            self._dense_index = tables.index(work)
         if gradients is not self._remembered:
             work, _kept_alive = self._point_at(gradients)
         if values.weights is not None:
@@ -83,9 +85,11 @@ class CpuEngine:
         return work, made
 
     def _drive(self, flags: int, values: Values, work: spans.Work) -> tuple[float, bool]:
+        index = self._dense_index if work is self._dense_work else self._tables.index(work)
+        # A helper that wakes late still reads its call's counters, so each call has its own.
         arguments = (
-            np.zeros(SYNC_SIZE, np.int64), values.divided, values.undivided, values.scheduled,
-            *work[:3], *self._tables.arguments,
+            np.zeros(SYNC_SIZE, np.int64), values.divided, values.undivided, self._largest,
+            values.scheduled, index,
         )  # fmt: skip
         if not work.most_helpers:
             return driver.call_step(flags, *arguments)

@@ -72,6 +72,14 @@ def peek(typing_context: Any, counters: Any, index: Any) -> Any:
 
 
 @intrinsic
+def pointer_to(typing_context: Any, address: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), lower
+
+
+@intrinsic
 def clear(typing_context: Any, address: Any, length: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         cgutils.memset(builder, builder.inttoptr(values[0], cgutils.voidptr_t), values[1], 0)

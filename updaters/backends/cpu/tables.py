@@ -7,6 +7,7 @@ import numpy as np
 from updaters.arrays import Array
 from updaters.backends.cpu import compiler, driver
 from updaters.backends.cpu.intrinsics import YIELD_ADDRESS
+from updaters.backends.cpu.spans import Work
 from updaters.config.settings import Settings
 from updaters.config.updater import TensorRule
 from updaters.step.clipping import scopes_of
@@ -52,11 +53,16 @@ class Tables:
         self.targets["prelude"], self.targets["body"] = code[self.targets["recipe"]].T
         width = max((kernel.coefficients for kernel in kernels.values()), default=0)
         coefficients = np.zeros((len(self._plan.counters.counts), width))
-        self.arguments = (
+        self._arrays = (
             self.targets, self.streams, self.squares, self.norms, inputs, coefficients,
-            *self._plan.counters, self._plan.largest(), YIELD_ADDRESS,
+            *self._plan.counters,
         )  # fmt: skip
+        self._index = np.vstack([driver.index_of(*self._arrays), [YIELD_ADDRESS, 0, 0]])
         self.settings = settings
+
+    def index(self, work: Work) -> Array:
+        """The driver's `index`. It holds addresses, so `work` must outlive its use."""
+        return np.concatenate([driver.index_of(*work[:3]), self._index])
 
 
 def _row(target: Target, recipe: int, scope: int) -> tuple[int, ...]:

@@ -1,0 +1,268 @@
+"""One updater for all the parameters of a layer, on that layer's slices of the flat arrays."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from updaters import arrays
+from updaters.arrays import FLOAT16, FLOAT32, FLOAT64, Array, DType, Footprint
+from updaters.config.clipping import GlobalNorm
+from updaters.config.settings import Settings
+from updaters.config.slots import initialize_slots
+from updaters.config.training import TrainingConfig
+from updaters.config.updater import FROM_WEIGHTS
+from updaters.errors import GradientError, LayoutError, brief, suggest, warn
+from updaters.standalone.bare import Bare
+from updaters.standalone.updater import GradientUpdater
+from updaters.state.catalog import Catalog, Entry
+from updaters.state.resuming import scalars_by_name
+from updaters.state.usage import check_possible
+from updaters.step.gradients import Gradients, checked
+from updaters.step.plan import Counters, Plan, Target
+from updaters.step.sparse import SparseRows, as_gradient
+
+
+class LayerUpdater(GradientUpdater):
+    """Made by `Layout.instantiate` or `Optimizer.updater`. Its step number is iteration + 1.
+
+    Each parameter has the rule, rate, penalties and clipping that the config's groups give it.
+    """
+
+    def __init__(self, catalog: Catalog, layer: str, view: Array, scalars: Array) -> None:
+        self._training, self._layer, self._entries = catalog.config, layer, catalog.layer(layer)
+        self._view, self._scalars = view, scalars
+        self._size = self._entries[-1].params.stop - self._entries[0].params.start
+        self._unstarted = False
+        self._bare: dict[tuple[DType, bool], Bare] = {}
+        if left := _left_to_an_optimizer(catalog.config, self._entries):
+            warn(
+                f"a layer's updater sees one layer and one call, so it leaves out the config's "
+                f"{', '.join(left)}. Step through an Optimizer, or take those out of the config."
+            )
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_bare": {}}  # they work on this one's arrays
+
+    @property
+    def config(self) -> TrainingConfig:  # type: ignore[override]
+        return self._training
+
+    @property
+    def state(self) -> Mapping[str, Mapping[str, Array]]:  # type: ignore[override]
+        """Each parameter's slots, under its name within the layer."""
+        return {
+            entry.short_name: MappingProxyType(
+                {
+                    name: entry.slots[name].geometry.view(x)
+                    for name, x in self._slots_of(entry).items()
+                }
+            )
+            for entry in self._entries
+        }
+
+    @property
+    def scalars(self) -> dict[str, dict[str, float]]:  # type: ignore[override]
+        """Those of each parameter that has any. Resuming needs them."""
+        return {
+            entry.short_name: dict(zip(entry.updater.scalars(), row, strict=False))
+            for entry, row in zip(self._entries, self._scalars.tolist(), strict=True)
+            if entry.updater.scalars() and not entry.frozen
+        }
+
+    def apply(
+        self, gradient: Array, iteration: int, epoch: int = 0, *, params: Array | None = None
+    ) -> None:
+        """Turn the layer's flat gradient into its update, in place. A frozen part becomes 0."""
+        flat = self._flat(gradient, "the gradient", GradientError)
+        arrays.check_disjoint({"the gradient": flat, "the state": self._view})
+        bare = self._engine_for(flat.dtype, writes_update=True)
+        weights = None
+        if params is not None:
+            weights = self._cut(np.array(as_gradient(params, flat.dtype, flat.shape, "params")))
+        elif bare.reads_weights or self._unstarted:
+            raise LayoutError(f"the layer {self._layer!r} reads the weights. Pass them as params=.")
+        self._run(bare, Gradients(self._cut(flat)), iteration, epoch, weights)
+        for entry, part in zip(self._entries, self._cut(flat), strict=True):
+            if entry.frozen:
+                part[:] = 0
+
+    def step(
+        self,
+        params: Array,
+        gradient: Array | SparseRows | Mapping[str, Any],
+        iteration: int,
+        epoch: int = 0,
+    ) -> None:
+        """Subtract the update from the layer's flat `params`, and leave the gradient alone.
+
+        The gradient is flat too, or else a mapping by name, which may hold `SparseRows`.
+        """
+        flat = self._flat(params, "params", LayoutError)
+        arrays.check_disjoint({"params": flat, "the state": self._view})
+        bare, written = self._engine_for(flat.dtype, False), Footprint([flat, self._view])
+        if isinstance(gradient, SparseRows):
+            if len(self._entries) > 1:
+                raise GradientError(
+                    f"the layer {self._layer!r} has several parameters, so SparseRows go in a "
+                    f"mapping by name, such as {{{self._entries[0].short_name!r}: rows}}."
+                )
+            gradient = {self._entries[0].short_name: gradient}
+        if isinstance(gradient, Mapping):
+            given = [(self._index_of(name), x) for name, x in gradient.items()]
+            gradients = checked(bare.plan.targets, given, written)
+        else:
+            where = f"the gradient of the layer {self._layer!r}"
+            dense = np.require(
+                as_gradient(gradient, flat.dtype, flat.shape, where), requirements=("C", "A")
+            )
+            gradients = Gradients(self._cut(dense.copy() if written.overlaps(dense) else dense))
+        self._run(bare, gradients, iteration, epoch, self._cut(flat))
+
+    def _run(
+        self, bare: Bare, gradients: Gradients, iteration: int, epoch: int, weights: Any
+    ) -> None:
+        if self._unstarted:
+            self._start_at(weights)
+        bare.step(gradients, iteration, epoch, weights)
+        self._unstarted = False
+        self._count(bare.plan.counters.counts, iteration)
+
+    def _start_at(self, weights: list[Array]) -> None:
+        for entry, part in zip(self._entries, weights, strict=True):
+            for name, flat in self._slots_of(entry).items():
+                if entry.slots[name].initial is FROM_WEIGHTS:
+                    flat[:] = part
+
+    def _initialize(self, params: Array | None) -> None:
+        """Slots that start at the weights wait for the first step's, unless they are given."""
+        weights = None
+        if params is not None:
+            weights = self._cut(
+                as_gradient(params, np.asarray(params).dtype, (self._size,), "params")
+            )
+        for entry in self._entries:
+            initialize_slots(entry.updater, self._slots_of(entry), np.zeros(()))
+        if weights is not None:
+            return self._start_at(weights)
+        self._unstarted = any(
+            x.initial is FROM_WEIGHTS for e in self._entries for x in e.slots.values()
+        )
+
+    def _index_of(self, name: object) -> int:
+        names = [entry.short_name for entry in self._entries]
+        if name not in names:
+            raise GradientError(
+                f"the layer {self._layer!r} has no parameter {brief(name)}. {suggest(name, names)}"
+            )
+        return names.index(name)
+
+    def _flat(self, array: Array, what: str, error: type[Exception]) -> Array:
+        flat, state = arrays.flat_view(array, what), self._view
+        free = self._training.state_dtype or not state.size or state.itemsize == 2
+        if flat.dtype not in ((FLOAT32, FLOAT64) if free else (state.dtype,)):
+            wanted = "float32 or float64" if free else state.dtype
+            raise error(f"{what}: expected the dtype {wanted}, got {flat.dtype}.")
+        if array.shape != (self._size,):
+            raise error(
+                f"{what}: expected the {self._size} values of the layer {self._layer!r} as a flat "
+                f"array, got the shape {array.shape}. Slice it by layout.layer({self._layer!r}).params."
+            )
+        return flat
+
+    def _cut(self, flat: Array) -> list[Array]:
+        start = self._entries[0].params.start
+        return [flat[x.params.start - start : x.params.stop - start] for x in self._entries]
+
+    def _slots_of(self, entry: Entry) -> dict[str, Array]:
+        start = self._entries[0].state.start
+        return {
+            name: self._view[at - start :][: entry.slots[name].geometry.size]
+            for name, at in entry.slot_starts.items()
+        }
+
+    def _engine_for(self, dtype: DType, writes_update: bool) -> Bare:
+        if (dtype, writes_update) not in self._bare:
+            cohorts: dict[tuple[int, ...], int] = {}
+            targets = [
+                Target(
+                    entry.name, entry.geometry, _without_global_norm(entry.settings), dtype, dtype,
+                    range(entry.geometry.size), cohorts.setdefault(entry.settings.groups, len(cohorts)),
+                    entry.layer, range(index, index + 1), slots=self._slots_of(entry),
+                    state_dtype=self._view.dtype,
+                )
+                for index, entry in enumerate(self._entries)
+            ]  # fmt: skip
+            counters = Counters(
+                np.zeros(len(targets), np.int64), self._scalars, np.zeros(1, np.int64)
+            )
+            checks = self._training.on_nonfinite != "ignore"
+            self._bare[dtype, writes_update] = Bare(
+                Plan(targets, counters, None, checks, writes_update)
+            )
+        return self._bare[dtype, writes_update]
+
+    def __repr__(self) -> str:
+        parts = ", ".join(f"{x.short_name}: {x.shape} {x.rule_name}" for x in self._entries)
+        size = f"{self._view.size:,} state values"
+        return f"<GradientUpdater of the layer {self._layer!r}: {parts}; {size}>"
+
+    @classmethod
+    def instantiate(
+        cls,
+        catalog: Catalog,
+        layer: str,
+        view: Array | None,
+        initialize: bool,
+        params: Array | None,
+        scalars: Any,
+    ) -> "LayerUpdater":
+        """Checks everything before it writes anything."""
+        entries, stated = catalog.layer(layer), catalog.config.state_dtype
+        size, where = entries[-1].state.stop - entries[0].state.start, f"the state of {layer!r}"
+        flat = (
+            np.empty(0, stated and arrays.float_dtype(stated))
+            if view is None
+            else arrays.flat_view(view, where)
+        )
+        if flat.size != size:
+            raise LayoutError(
+                f"{where}: expected {size} values, got {'None' if view is None else flat.size}. "
+                f"Slice the flat state by layout.layer({layer!r}).state."
+            )
+        if (
+            not arrays.is_float(flat.dtype)
+            or flat.dtype == FLOAT16
+            or stated not in (None, flat.dtype.name)
+        ):
+            wanted = stated or "float32, float64 or bfloat16"
+            raise LayoutError(f"{where}: expected the dtype {wanted}, got {flat.dtype}.")
+        values = scalars_by_name(entries, scalars, within_layer=True, required=not initialize)
+        table = np.zeros((len(entries), max(map(len, values.values()))))
+        for row, own in zip(table, values.values(), strict=True):
+            row[: len(own)] = list(own.values())
+        self = cls(catalog, layer, flat, table)
+        if initialize:
+            self._initialize(params)
+        for entry in () if initialize else entries:
+            check_possible(entry, self._slots_of(entry))
+        return self
+
+
+def _without_global_norm(settings: Settings) -> Settings:
+    return replace(settings, clip=None) if isinstance(settings.clip, GlobalNorm) else settings
+
+
+def _left_to_an_optimizer(config: TrainingConfig, entries: list[Entry]) -> list[str]:
+    parts = {
+        "GlobalNorm": any(
+            isinstance(x.settings.clip, GlobalNorm) and not x.frozen for x in entries
+        ),
+        "accumulate": config.accumulate > 1,
+        "ema": config.ema,
+        "plateau": config.plateau,
+        'on_nonfinite "skip" (it raises instead)': config.on_nonfinite == "skip",
+    }
+    return [name for name, present in parts.items() if present]

@@ -1,0 +1,38 @@
+"""What a parameter's state says about its past: whether it is used, and whether it is possible."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from updaters.arrays import Array
+from updaters.config.updater import FROM_WEIGHTS
+from updaters.errors import LayoutError, warn
+from updaters.state.catalog import Entry
+
+_BLOCK = 2**20
+
+
+def is_used(entry: Entry, slots: Mapping[str, Array]) -> bool:
+    """Whether a slot that starts at a number has left it."""
+    return any(
+        (flat[at : at + _BLOCK] != np.array(entry.slots[name].initial, flat.dtype)).any()
+        for name, flat in slots.items()
+        if entry.slots[name].initial is not FROM_WEIGHTS
+        for at in range(0, flat.size, _BLOCK)
+    )
+
+
+def check_possible(entry: Entry, slots: Mapping[str, Array]) -> None:
+    """For state that the caller says is a run's."""
+    for name, flat in slots.items():
+        if entry.slots[name].never_negative and (lowest := np.fmin.reduce(flat, initial=0)) < 0:
+            message = (
+                f"the slot {name!r} of {entry.name!r} holds {float(lowest):.3g}, but "
+                f"{entry.updater.type} never makes it negative. Most likely a rule was instantiated "
+                "on a whole layer's slice, which lays out [m(W,b) | v(W,b)] where the layout means "
+                "[m(W) | v(W) | m(b) | v(b)]: use layout.instantiate(layer, view). Or the buffer is "
+                "from another config, or was never initialised."
+            )
+            if type(entry.updater).update.__module__.startswith("updaters."):
+                raise LayoutError(message)
+            return warn(message)  # a user's own maths may have another use for an inherited slot

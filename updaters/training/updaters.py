@@ -1,0 +1,35 @@
+"""A parameter's or a layer's `GradientUpdater`, over a run's own state."""
+
+from updaters.errors import LayoutError
+from updaters.standalone.layer import LayerUpdater
+from updaters.standalone.updater import GradientUpdater, counting_in
+from updaters.state.catalog import UnknownNameError
+from updaters.state.views import layer_views
+from updaters.training.run import Run
+
+
+def updater_of(run: Run, name: str) -> GradientUpdater:
+    catalog, clocks, parts = run.catalog, run.clocks, run.buffers.parts
+    if name not in catalog and name not in catalog.layers:
+        raise UnknownNameError(name, "parameter or layer", [*catalog, *catalog.layers])
+    entries = [catalog[name]] if name in catalog else catalog.layers[name]
+    if any(len(parts[entry.name].piece) < entry.geometry.size for entry in entries):
+        raise LayoutError(f"{name!r} has no updater: some of its state is on another rank.")
+    first = clocks.ranges[entries[0].name].start
+    rows, entry = slice(first, first + len(entries)), entries[0]
+    run.starter.follow()
+    if name in catalog:
+        if entry.frozen:
+            raise LayoutError(f"{name!r} has no updater: it is frozen.")
+        slots = parts[entry.name].slots
+        updater = GradientUpdater(entry.updater, slots, clocks.scalars[rows], entry.geometry)
+    elif any(clocks.row_clocks[entry.name] is not None for entry in entries):
+        raise LayoutError(
+            f"the layer {name!r} has added rows with step counts of their own, and an updater has "
+            "only the iteration. Use opt.step."
+        )
+    else:
+        updater = LayerUpdater(
+            catalog, name, layer_views(run.buffers, name).state, clocks.scalars[rows]
+        )
+    return counting_in(updater, clocks.counts[rows])
