@@ -64,3 +64,15 @@ def test_the_table_of_rules_has_each_rules_slots_and_rate():
 def test_every_public_name_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for name in up.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+
+
+def test_the_examples_pass_mypy(tmp_path):
+    for extra in ("torch", "optax", "safetensors", "mypy"):
+        pytest.importorskip(extra)
+    # As a user's unannotated script is checked. The project's own settings keep its cache valid.
+    lenient = "# mypy: allow-untyped-defs, allow-untyped-calls, no-check-untyped-defs\n"
+    for number, page in enumerate(PAGES):
+        (tmp_path / f"page{number}_{page.stem.replace('-', '_')}.py").write_text(
+            lenient + "\n".join(blocks(page, "python"))
+        )
+    python("-m", "mypy", "updaters", *tmp_path.iterdir())

@@ -36,3 +36,9 @@ def test_a_trainer_run_resumes_and_follows_torch():
     output = python("examples/finetune.py", "--tiny").stdout
     assert figure(r"resumed from step (\d+)", output) == 20
     assert figure(r"largest difference: (\S+)", output) < 1e-4
+
+
+def test_the_framework_of_layers_resumes_in_mid_epoch_to_the_byte():
+    output = python("examples/layers.py").stdout
+    assert figure(r"accuracy: ([\d.]+)%", output) >= 96 and figure(r"batch (\d+) of", output) > 0
+    assert "identical to the unbroken run: True" in output
