@@ -340,3 +340,58 @@ def test_a_list_that_is_too_short_is_refused_and_a_bad_item_is_reported_once():
         Blend(shares=[1.0])
     with pytest.raises(up.ConfigError, match=r"^Group: match\[0\]: "):
         up.Group(match=1)
+
+
+def branching(depth):
+    return {
+        "type": "Sequence",
+        "boundaries": [],
+        "schedules": [branching(depth - 1) if depth else 1] * 9,
+    }
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"groups": [1] * 200_000},
+        {"groups": [{"match": "*", "updater": {"type": "Adamm"}}] * 100_000},
+        {"groups": [{"match": "*", "updater": {"betta": 1}}] * 100_000},
+        {"groups": [{"ndim": ["x"] * 200_000}]},
+        {"updater": {"type": "Sgd", "learning_rate": branching(4)}},
+        {
+            "updater": {
+                "type": "Sgd",
+                "learning_rate": {"type": "Map", "values": dict.fromkeys(range(200_000))},
+            }
+        },
+        dict.fromkeys(map(str, range(200_000))),
+    ],
+    ids=["items", "types", "changes", "numbers", "nested", "map", "keys"],
+)
+def test_checking_stops_once_there_are_more_faults_than_are_shown(fields, monkeypatch):
+    made, make = [], up.ConfigError.__init__
+    monkeypatch.setattr(up.ConfigError, "__init__", lambda *x: made.append(1) or make(*x))
+    with pytest.raises(up.ConfigError, match="over 50 problems") as caught:
+        up.TrainingConfig.parse({"updater": {"type": "Sgd"}} | fields)
+    assert len(made) < 3000 and len(str(caught.value)) < 60_000
+
+
+def test_a_fault_far_down_a_list_has_its_own_index():
+    with pytest.raises(up.ConfigError, match=r"ndim\[120\]: expected a whole"):
+        up.Group(ndim=[1] * 120 + ["x"])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("c.toml", ".".join(['"a.b"', "c"] * 4000) + " = 1", "nests deeper"),
+        ("c.toml", f"type = '{'a.' * 99}' # {'b.' * 99}", "not a registered"),
+        ("c.yaml", "type: Sgd\nlearning_rate: !!timestamp x", "does not fit its tag"),
+        ("c.yaml", "type: Sgd\nlearning_rate: !!bool x", "does not fit its tag"),
+    ],
+    ids=["deep key", "dots in text", "timestamp", "bool"],
+)
+def test_a_file_that_trips_its_parser_gets_our_error(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(up.ConfigError, match=message):
+        up.TrainingConfig.load(tmp_path / name)

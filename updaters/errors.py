@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 
-_MOST_LISTED = 50
+MOST_LISTED = 50
 
 
 class UpdatersError(Exception):
@@ -86,5 +86,5 @@ def bullets(lines: Sequence[str]) -> str:
 
 
 def _capped(items: Sequence[str]) -> list[str]:
-    hidden = len(items) - _MOST_LISTED
-    return [*items[:_MOST_LISTED], *([f"and {hidden} more"] if hidden > 0 else [])]
+    hidden = len(items) - MOST_LISTED
+    return [*items[:MOST_LISTED], *([f"and {hidden} more"] if hidden > 0 else [])]

@@ -12,7 +12,7 @@ from pydantic import ConfigDict, ValidationError, model_serializer
 from updaters.config import dl4j_json, registry, text
 from updaters.config.describing import Described
 from updaters.config.problems import Problem, explain, invalid, located
-from updaters.errors import ConfigError, brief, listed, suggest
+from updaters.errors import MOST_LISTED, ConfigError, brief, listed, suggest
 
 C = TypeVar("C", bound="Config")
 Given: TypeAlias = C | Mapping[str, Any]
@@ -33,6 +33,13 @@ class Config(Described):
                 f"{cls.__name__} takes its fields by name: {listed(cls.model_fields)}."
             )
         problems: list[Problem] = []
+        if (
+            len(fields) > len(cls.model_fields) + MOST_LISTED
+        ):  # unknown ones that would not be shown
+            unknown = [name for name in fields if name not in cls.model_fields][: MOST_LISTED + 1]
+            fields = {
+                name: fields[name] for name in (*cls.model_fields, *unknown) if name in fields
+            }
         fields = cls._prepare(fields, problems)
         try:
             super().__init__(**fields)

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from updaters.config.base import FrozenMap
-from updaters.config.fields import Count, Finite, NonNegative, Positive, PositiveCount
+from updaters.config.fields import Count, Finite, ItemByItem, NonNegative, Positive, PositiveCount
 from updaters.config.problems import explain, invalid
 from updaters.config.registry import register
 from updaters.config.schedule import CounterSchedule, NestedSchedule, Schedule
@@ -110,7 +110,9 @@ class Poly(CounterSchedule):
 
 def _steps_to_values(given: Any) -> FrozenMap:
     try:
-        values = TypeAdapter(dict[Count, NonNegative]).validate_python(given)
+        values = TypeAdapter[Any](Annotated[dict[Count, NonNegative], ItemByItem]).validate_python(
+            given
+        )
     except ValidationError as error:
         raise invalid(explain(error, "Map", ())) from None
     if len(values) < len(given):

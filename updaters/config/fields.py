@@ -2,13 +2,22 @@
 
 import math
 import numbers
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationError,
+    WithJsonSchema,
+    WrapValidator,
+)
 
 from updaters.config.base import Config, coerce
-from updaters.errors import ConfigError, brief
+from updaters.config.problems import Problem, explain, invalid
+from updaters.errors import MOST_LISTED, ConfigError, brief
 
 
 def to_number(value: Any) -> float:
@@ -51,6 +60,32 @@ def as_list(value: object) -> list[Any] | tuple[Any, ...]:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _item_by_item(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """pydantic would word every fault of a long list, though only the first few are shown."""
+    if not isinstance(value, list | tuple | dict) or len(value) < 2:
+        return validate(value)
+    by_key = isinstance(value, dict)
+    items, parts, problems = [*(value.items() if isinstance(value, dict) else value)], [], []
+    # Plain values go in batches, for speed. Containers go singly, as each may hold many faults.
+    size = 1 if not by_key and any(isinstance(x, Mapping) for x in items) else MOST_LISTED
+    for start in range(0, len(items), size):
+        batch = items[start : start + size]
+        try:
+            parts.append(validate(dict(batch) if by_key else batch))
+        except ValidationError as error:
+            for path, message in explain(error, "the list", ()):
+                shifted = (path[0] + start, *path[1:]) if path and not by_key else path  # type: ignore[operator]
+                problems.append(Problem(shifted, message))
+        if len(problems) > MOST_LISTED:
+            break
+    if problems:
+        raise invalid(problems)
+    if by_key:
+        return {key: item for part in parts for key, item in part.items()}
+    return tuple(item for part in parts for item in part)
+
+
+ItemByItem = WrapValidator(_item_by_item)
 AnyCase = BeforeValidator(_lower_case)
 OneOrMany = BeforeValidator(as_list)
 _Numeric = BeforeValidator(to_number)

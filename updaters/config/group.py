@@ -7,13 +7,14 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from updaters.config.base import Config, FrozenMap, Given, coerce
 from updaters.config.clipping import Clip
-from updaters.config.fields import Count, NonNegative, OneOrMany, nested, refers_to
+from updaters.config.fields import Count, ItemByItem, NonNegative, OneOrMany, nested, refers_to
 from updaters.config.problems import Problem
 from updaters.config.regularization import Regularization
 from updaters.config.updater import UpdaterConfig
 
 Regularizations = Annotated[
     tuple[Annotated[Regularization, nested(Regularization), refers_to("Regularization")], ...],
+    ItemByItem,
     OneOrMany,
 ]
 
@@ -37,9 +38,9 @@ class Group(Config):
 
     _example = '{"match": "*.bias", "frozen": true}'
 
-    match: Annotated[tuple[str, ...], Field(min_length=1), OneOrMany] | None = None
+    match: Annotated[tuple[str, ...], Field(min_length=1), ItemByItem, OneOrMany] | None = None
     """Case-sensitive patterns such as "*.bias"; a name must match one of them."""
-    ndim: Annotated[tuple[Count, ...], Field(min_length=1), OneOrMany] | None = None
+    ndim: Annotated[tuple[Count, ...], Field(min_length=1), ItemByItem, OneOrMany] | None = None
     """Select only parameters with this number of axes, or one of these numbers."""
     optional: bool = False
     """Allow the group to match nothing."""

@@ -10,6 +10,7 @@ from updaters.config.fields import (
     AnyFloat,
     Count,
     Integer,
+    ItemByItem,
     Limit,
     NonNegative,
     Share,
@@ -39,7 +40,7 @@ class _PlateauFields(Config):
     """Observations to wait after a cut, and at the start. Defaults to window_size."""
     best: AnyFloat | None = None
     """The best mean so far. Starts at infinity when minimizing, and at 0 when maximizing."""
-    metrics_window: tuple[AnyFloat, ...] | None = None
+    metrics_window: Annotated[tuple[AnyFloat, ...], ItemByItem] | None = None
     """The latest metrics. Starts full of infinities when minimizing, and of 0 when maximizing."""
     wait: Integer = 0
     """Observations since the last improvement."""
@@ -123,10 +124,11 @@ class ReduceLROnPlateau(_PlateauFields):
             if wait >= self.patience and rate > self.min_lr:
                 rate = max(rate * self.decay_factor, self.min_lr)
                 cooling, wait = self.cooldown or 0, 0
-        return self.replace(
-            learning_rate=rate,
-            best=best,
-            wait=wait,
-            cooldown_counter=cooling,
-            metrics_window=window,
-        )
+        # Not `replace`, which would validate the whole window again.
+        progress = {
+            "best": best,
+            "wait": wait,
+            "cooldown_counter": cooling,
+            "metrics_window": window,
+        }
+        return self.model_copy(update={"learning_rate": rate, **progress})

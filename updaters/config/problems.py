@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from pydantic import ValidationError
 
-from updaters.errors import ConfigError, brief, bullets, suggest
+from updaters.errors import MOST_LISTED, ConfigError, brief, bullets, suggest
 
 Path: TypeAlias = tuple[str | int, ...]
 
@@ -44,9 +44,11 @@ def invalid(problems: Sequence[Problem], subject: str = "config") -> ConfigError
     if len(problems) == 1:
         error = ConfigError(f"{subject}: {problems[0]}")
     else:
-        lines = bullets([str(problem) for problem in problems])
-        error = ConfigError(f"{subject} has {len(problems)} problems:{lines}")
-    vars(error)["problems"] = list(problems)
+        # Checking stops soon after the most that are listed, so a larger count would be arbitrary.
+        count = f"over {MOST_LISTED}" if len(problems) > MOST_LISTED else len(problems)
+        lines = bullets([str(problem) for problem in problems[:MOST_LISTED]])
+        error = ConfigError(f"{subject} has {count} problems:{lines}")
+    vars(error)["problems"] = list(problems[: MOST_LISTED + 1])
     return error
 
 
@@ -78,9 +80,9 @@ def unknown_field(key: str, owner: str, fields: Collection[str]) -> Problem:
 def explain(error: ValidationError, owner: str, fields: Collection[str]) -> list[Problem]:
     """pydantic's findings in our words, with those of nested configs unfolded."""
     problems = []
-    faults = error.errors()
+    faults = error.errors(include_url=False)
     with_refused_items = {fault["loc"][:-1] for fault in faults}
-    for fault in faults:
+    for fault in faults[: 2 * MOST_LISTED]:
         path, cause = fault["loc"], fault.get("ctx", {}).get("error")
         if isinstance(cause, Exception):
             problems += [problem.under(*path) for problem in problems_of(cause)]

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from updaters.config.base import Given
-from updaters.config.fields import AnyCase, Count, NonNegative, Positive, PositiveCount, Share
+from updaters.config.fields import (
+    AnyCase,
+    Count,
+    ItemByItem,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Share,
+)
 from updaters.config.registry import register
 from updaters.config.schedule import CounterSchedule, NestedSchedule, Schedule
 
@@ -182,9 +190,9 @@ class OneCycle(CounterSchedule):
 class Sequence(CounterSchedule):
     """Schedules one after another. Each sees this counter start again from 0 at its boundary."""
 
-    schedules: Annotated[tuple[NestedSchedule, ...], Field(min_length=1)]
+    schedules: Annotated[tuple[NestedSchedule, ...], Field(min_length=1), ItemByItem]
     """The schedules, in order."""
-    boundaries: tuple[PositiveCount, ...]
+    boundaries: Annotated[tuple[PositiveCount, ...], ItemByItem]
     """The step at which each schedule after the first takes over."""
 
     if TYPE_CHECKING:  # it takes more forms than it keeps

@@ -13,7 +13,7 @@ from updaters.config.problems import Problem, invalid, problems_of
 from updaters.config.regularization import Regularization
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import UpdaterConfig
-from updaters.errors import ConfigError, listed, suggest
+from updaters.errors import MOST_LISTED, ConfigError, listed, suggest
 
 _WILDCARD = re.compile(r"[*?\[]")
 _PLAIN_FIELDS = ("regularization", "learning_rate_scale", "frozen", "divide_by_batch", "maximize")
@@ -56,7 +56,7 @@ def resolve(
     config: TrainingConfig, ndims: Mapping[str, int], tied: Mapping[str, str]
 ) -> dict[str, Settings]:
     """Each parameter's settings. Parameters that match the same groups share one object."""
-    problems = []
+    problems: list[Problem] = []
     matched: defaultdict[str, tuple[int, ...]] = defaultdict(tuple)
     for index, group in enumerate(config.groups):
         names = [
@@ -66,7 +66,7 @@ def resolve(
         ]
         for name in names:
             matched[name] += (index,)
-        if not names and not group.optional:
+        if not names and not group.optional and len(problems) <= MOST_LISTED:
             problems.append(Problem(("groups", index), _unmatched(group, ndims, tied)))
     by_groups = {}
     for groups, name in {matched[name]: name for name in ndims}.items():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,12 @@ MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
 
 _TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH} levels."
+_TOML_TEXT = re.compile(  # strings and comments, to their ends or that of the file
+    r'''"""(?:[^\\"]|\\.|"(?!""))*+(?:"{3,5})?|"(?:[^\\"\n]|\\.)*+"?|#[^\n]*'''
+    r"""|'''(?:[^']|'(?!''))*+(?:'{3,5})?|'[^'\n]*'?""",
+    re.DOTALL,
+)
+_DEEP_TOML_KEY = re.compile(rf"(?:\.[^.=,\n]*+){{{MAX_DEPTH + 1}}}")
 
 
 def is_file_name(text: str) -> bool:
@@ -96,7 +103,10 @@ def _json(text: str | bytes) -> Any:
 def _toml(content: bytes) -> Any:
     import tomllib
 
-    return tomllib.loads(content.decode("utf-8-sig"))
+    text = content.decode("utf-8-sig")
+    if _DEEP_TOML_KEY.search(_TOML_TEXT.sub("", text)):  # tomllib's cost grows with its square
+        raise ConfigError(_TOO_DEEP)
+    return tomllib.loads(text)
 
 
 def _yaml(content: bytes) -> Any:
@@ -123,3 +133,5 @@ def _yaml(content: bytes) -> Any:
     except yaml.YAMLError as error:
         hint = "\nPut a pattern that starts with * in quotes." if "alias" in str(error) else ""
         raise ValueError(f"{error}{hint}") from None
+    except (LookupError, AttributeError, TypeError, OverflowError) as error:
+        raise ValueError(f"a value does not fit its tag, such as !!int ({error!r}).") from None

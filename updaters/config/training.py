@@ -10,6 +10,7 @@ from updaters.config.clipping import Clip
 from updaters.config.fields import (
     AnyCase,
     Decay,
+    ItemByItem,
     PositiveCount,
     as_list,
     nested,
@@ -20,7 +21,7 @@ from updaters.config.plateau import Plateau
 from updaters.config.problems import Problem, problems_of
 from updaters.config.regularization import Regularization
 from updaters.config.updater import UpdaterConfig
-from updaters.errors import ConfigError
+from updaters.errors import MOST_LISTED, ConfigError
 
 
 class Ema(Config):
@@ -39,7 +40,9 @@ class TrainingConfig(Config):
 
     updater: Annotated[UpdaterConfig, nested(UpdaterConfig), refers_to("UpdaterConfig")]
     """The rule for every parameter that no group says otherwise about."""
-    groups: tuple[Annotated[Group, nested(Group), refers_to("Group")], ...] = ()
+    groups: Annotated[
+        tuple[Annotated[Group, nested(Group), refers_to("Group")], ...], ItemByItem
+    ] = ()
     """Settings for some parameters. Every matching group applies, in order."""
     regularization: Regularizations = ()
     """Penalties on the weights, applied in order."""
@@ -85,13 +88,16 @@ class TrainingConfig(Config):
         if "groups" not in fields:
             return fields
         candidates = _as_candidate(fields.get("updater"))
-        groups = []
+        groups, faulty = [], 0
         for index, group in enumerate(as_list(fields["groups"])):
+            if len(problems) + faulty > MOST_LISTED:  # the rest would not be shown
+                break
             if isinstance(group, Group):
                 group = fields_of(group)
             updater = group.get("updater") if isinstance(group, Mapping) else None
             if not is_partial(updater):
-                candidates |= _as_candidate(updater)
+                candidates |= (found := {} if updater is None else _as_candidate(updater))
+                faulty += updater is not None and next(iter(found.values()), None) is None
             elif candidates:
                 changes, faults = _check_changes(group["updater"], candidates)
                 problems += [fault.under("groups", index, "updater") for fault in faults]
@@ -100,7 +106,7 @@ class TrainingConfig(Config):
         return {**fields, "groups": groups}
 
 
-_Candidates = dict[type[UpdaterConfig], dict[str, Any]]
+_Candidates = dict[type[UpdaterConfig], dict[str, Any] | None]
 
 
 def _as_candidate(updater: object) -> _Candidates:
@@ -110,7 +116,7 @@ def _as_candidate(updater: object) -> _Candidates:
         return {type(parsed): fields_of(parsed)}
     with suppress(ConfigError):
         if isinstance(updater, Mapping):
-            return {registry.look_up("updater", updater.get("type")): {}}
+            return {registry.look_up("updater", updater.get("type")): None}
     return {}
 
 
@@ -123,7 +129,7 @@ def _check_changes(
     # A clash with the current fields may be mended by another group, so the defaults get a try too.
     for rule, fields in [*candidates.items(), *((rule, {}) for rule in candidates)]:
         try:
-            changed = rule(**(fields | changes))
+            changed = rule(**((fields or {}) | changes))
             return {name: getattr(changed, name) for name in changes}, []
         except ConfigError as error:
             attempts.append([f for f in problems_of(error) if f.path and f.path[0] in changes])

@@ -3,9 +3,10 @@
 import json
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+from pydantic import Field
 
 from updaters.arrays import (
     FLOAT32,
@@ -32,7 +33,7 @@ class _Saved(Config):
     iterations: Count = 0
     dtype: Literal["float32", "float64"] = "float64"
     history_shape: tuple[Count, ...] | None = None
-    history: tuple[AnyFloat, ...] | None = None
+    history: Annotated[tuple[AnyFloat, ...], Field(fail_fast=True)] | None = None
 
 
 class LegacyAdaGrad:
