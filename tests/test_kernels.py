@@ -118,6 +118,22 @@ def test_kernels_come_from_the_cache_until_the_rule_is_edited(tmp_path):
     assert [output.split()[-1] for output in (cold, warm, edited)] == ["-6.0", "-6.0", "-9.0"]
 
 
+@pytest.mark.parametrize("suffix", ["nbc", "nbi"])
+def test_a_cache_file_that_is_cut_short_or_cannot_be_written_is_compiled_again(tmp_path, suffix):
+    shutil.copytree(
+        ROOT / "updaters", tmp_path / "updaters"
+    )  # with its cache, which is warm by now
+    script, env = EDITED_RULE.format("+"), {"NUMBA_DEBUG_CACHE": "1"}
+    python("-c", script, cwd=tmp_path)
+    for file in tmp_path.glob(f"updaters/backends/cpu/__pycache__/compiler*.{suffix}"):
+        os.truncate(file, file.stat().st_size // 2)
+    full = "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); "
+    full += "resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9))"
+    outputs = [python("-c", x + script, env=env, cwd=tmp_path).stdout for x in (full, "", "")]
+    assert all(x.endswith("-6.0\n") for x in outputs)
+    assert ["data saved" in x for x in outputs] == [False, True, False]
+
+
 def test_a_helper_that_is_redefined_in_one_process_takes_effect(backend):
     rule, results = rule_of(lambda w, g, s: helper(g)), []
     for helper in (lambda g: g + g, lambda g: g * g):  # noqa: B007

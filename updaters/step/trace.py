@@ -7,6 +7,8 @@ programs only where a rule branches on it.
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from updaters.config.updater import Clock
 from updaters.step import maths
 from updaters.step.operand import Operand
@@ -46,10 +48,13 @@ class Trace(NamedTuple):
     inputs: tuple[float, ...]
 
 
-def trace(recipe: Recipe) -> Trace:
-    """The prelude's arguments are t, the iteration, the gradient's scale and its scope's norm."""
+def trace(recipe: Recipe, masked: bool = False) -> Trace:
+    """The prelude's arguments are t, the iteration, the scale, the norm, and which clock it is.
+
+    With `masked`, a further stream has each element's clock, and only this clock's elements change.
+    """
     settings = recipe.settings
-    t, iteration, scale, norm = (Expression("argument", index) for index in range(4))
+    t, iteration, scale, norm, clock = (Expression("argument", index) for index in range(5))
     scheduled = [Expression("scheduled", i) for i in range(1 + len(schedules_of(settings)))]
     stores, scalars = maths.step(
         recipe,
@@ -57,6 +62,10 @@ def trace(recipe: Recipe) -> Trace:
         [Expression("scalar", index) for index in range(len(settings.updater.scalars()))],
         maths.Moment(Clock(t, iteration), scheduled, scale, norm),
     )
+
+    if masked:
+        is_own = Expression("load", len(recipe.dtypes)) == clock
+        stores = {s: np.where(is_own, x, Expression("load", s)) for s, x in stores.items()}
 
     prelude: list[Instruction] = []
     body: list[Instruction] = []

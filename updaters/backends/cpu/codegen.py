@@ -205,7 +205,7 @@ def _scramble(builder: IR, key: IR, stream: int) -> IR:
 
 
 def prelude(builder: IR, arguments: Sequence[IR], code: Code) -> None:
-    """(inputs, scheduled, scalars, coefficients: addresses; t, iteration, scale, norm: float64)"""
+    """(inputs, scheduled, scalars, coefficients: addresses; t, iteration, scale, norm, clock: float64)"""
     tables = dict(zip(("input", "scheduled", "scalar", "coefficient"), arguments, strict=False))
     lanes = _Lanes(builder, FLOAT64, 1)
 

@@ -1,29 +1,24 @@
-"""Has numba compile the generated code, and cache it on disk."""
+"""Has numba compile the generated code."""
 
-import hashlib
 import platform
 import threading
 from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
+from functools import cache
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
-import numba
 from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from updaters.arrays import FLOAT16, DType
+from updaters.arrays import FLOAT16, FLOAT32, DType
 from updaters.backends.cpu import codegen
+from updaters.backends.cpu.caching import c_function
 from updaters.errors import ConfigError, LayoutError
-from updaters.step import clipping, rounding
 from updaters.step.plan import Recipe
 from updaters.step.trace import trace
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-PRELUDE = types.void(*[types.int64] * 4, *[types.float64] * 4)
+PRELUDE = types.void(*[types.int64] * 4, *[types.float64] * 5)
 BODY = types.void(*[types.int64] * 7)
 SUM_OF_SQUARES = types.float64(*[types.int64] * 3)
 
@@ -40,15 +35,17 @@ class Kernel(NamedTuple):
     coefficients: int
 
 
-def kernel(recipe: Recipe) -> Kernel:
+def kernel(recipe: Recipe, masked: bool) -> Kernel:
     """Traced anew each time, since a function that the rule calls may have been redefined."""
     try:
-        prelude, body, inputs = trace(recipe)
+        prelude, body, inputs = trace(recipe, masked)
     except ConfigError as error:
         raise ConfigError(f"{recipe.settings.updater.type}.update: {error}") from error
     return Kernel(
         _compile(_prelude, PRELUDE, codegen.prelude, prelude),
-        _compile(_body, BODY, codegen.body, body, recipe.dtypes, recipe.work_dtype),
+        _compile(
+            _body, BODY, codegen.body, body, recipe.dtypes + (FLOAT32,) * masked, recipe.work_dtype
+        ),
         inputs,
         len(prelude.results),
     )
@@ -61,34 +58,6 @@ def sum_of_squares(dtype: DType) -> int:
         if "+f16c" not in features:  # LLVM would call a routine that is not there
             raise LayoutError("float16 needs a CPU with F16C instructions. Use bfloat16.")
     return _compile(_sum_of_squares, SUM_OF_SQUARES, codegen.sum_of_squares, dtype)
-
-
-def compiled(function: F) -> F:
-    """`numba.njit`, without the GIL and cached."""
-    return cast(F, _cached(numba.njit, function, "", nogil=True))
-
-
-def c_function(function: Any, signature: Any, key: str = "") -> Any:
-    """`numba.cfunc`, cached."""
-    return _cached(partial(numba.cfunc, signature), function, key)
-
-
-def _cached(decorator: Callable[..., Any], function: Any, key: str, **options: Any) -> Any:
-    # numba names cache files after the function and notices changes to its own file only. A name
-    # per variant keeps stale code out, and processes that compile at once out of each other's files.
-    digest = hashlib.sha256(_sources() + key.encode()).hexdigest()[:20]
-    function.__qualname__ = f"{function.__name__}_{digest}"
-    try:
-        return decorator(cache=True, error_model="numpy", **options)(function)
-    except RuntimeError:  # neither the install nor the user's cache folder can be written
-        return decorator(error_model="numpy", **options)(function)
-
-
-@cache
-def _sources() -> bytes:
-    """All that goes into machine code other than by a trace."""
-    shared = [Path(module.__file__ or "") for module in (clipping, rounding)]
-    return b"".join(map(Path.read_bytes, [*sorted(Path(__file__).parent.glob("*.py")), *shared]))
 
 
 def _compile(template: Any, signature: Any, generate: Callable[..., Any], *details: Any) -> int:
@@ -116,9 +85,10 @@ _generated: Any = None  # each copy of a template below has its own
 
 
 def _prelude(
-    inputs: int, scheduled: int, scalars: int, out: int, t: float, i: float, scale: float, norm: float
+    inputs: int, scheduled: int, scalars: int, out: int, t: float, i: float, scale: float,
+    norm: float, clock: float,
 ) -> None:  # fmt: skip
-    _generated((inputs, scheduled, scalars, out, t, i, scale, norm))
+    _generated((inputs, scheduled, scalars, out, t, i, scale, norm, clock))
 
 
 def _body(

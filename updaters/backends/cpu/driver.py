@@ -13,8 +13,8 @@ from numba import types
 from numba.extending import register_jitable
 
 from updaters.arrays import Array, address
+from updaters.backends.cpu.caching import compiled
 from updaters.backends.cpu.codegen import LOOKAHEAD
-from updaters.backends.cpu.compiler import compiled
 from updaters.backends.cpu.intrinsics import (
     call_body,
     call_prelude,
@@ -25,6 +25,7 @@ from updaters.backends.cpu.intrinsics import (
     peek,
     pointer_to,
 )
+from updaters.backends.cpu.spans import EVERY_CLOCK
 from updaters.step.clipping import passes
 from updaters.step.plan import GRADIENT
 
@@ -142,7 +143,7 @@ def _advance_clocks(
                     _row(coefficients, clock),
                 )
                 now = (counts[clock], iteration[0], scale, math.sqrt(norms[target["scope"]]))
-                call_prelude(target["prelude"], rows + now)
+                call_prelude(target["prelude"], rows + now + (clock - target["first_clock"],))
     iteration[0] += 1
 
 
@@ -156,12 +157,18 @@ def _apply(
         if not gradient:
             continue
         if target["body"]:
-            rows = (_row(streams, index), _row(coefficients, clock))
             # Short spans are a sparse step's rows, which no CPU can foresee.
             later = spans[min(span + _ROWS_AHEAD, len(spans) - 1)]
             ahead = later[2] if length < 2 * LOOKAHEAD and later[0] == index else start + LOOKAHEAD
-            where = (start, gradient_start, length, target["seed"] + counts[clock], ahead)
-            call_body(target["body"], rows + where)
+            first, end = (
+                (clock, clock + 1)
+                if clock != EVERY_CLOCK
+                else (target["first_clock"], target["end_clock"])
+            )
+            for clock in range(first, end):
+                rows = (_row(streams, index), _row(coefficients, clock))
+                where = (start, gradient_start, length, target["seed"] + counts[clock], ahead)
+                call_body(target["body"], rows + where)
         elif target["sum_of_squares"]:
             continue  # a rule of whole tensors has yet to read this gradient
         if zero:

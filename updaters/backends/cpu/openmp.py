@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from updaters.backends.cpu import driver
-from updaters.backends.cpu.compiler import c_function, compiled
+from updaters.backends.cpu.caching import c_function, compiled
 from updaters.backends.cpu.intrinsics import caller
 from updaters.backends.cpu.threads import OpenMpThreads
 

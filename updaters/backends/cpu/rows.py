@@ -3,7 +3,7 @@
 import numpy as np
 
 from updaters.arrays import Array, widened
-from updaters.backends.cpu.compiler import compiled
+from updaters.backends.cpu.caching import compiled
 
 
 def summed(rows: Array, values: Array) -> tuple[Array, Array]:

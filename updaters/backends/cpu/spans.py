@@ -13,7 +13,9 @@ from updaters.arrays import Array, Geometry
 from updaters.step.plan import Target
 
 SPAN = 16_384  # part of the result: changing it changes the last bits of every norm
+EVERY_CLOCK = -1  # a span that is stepped once for each clock, by a masked loop
 _LENGTH = 4
+_SPAN_COST = 32  # in elements
 _SMALLEST_TASK, _LARGEST_TASK, _TASKS = 32_768, 1_048_576, 64
 _ELEMENTS_PER_HELPER = 131_072  # below this, waking a thread costs more than it saves
 
@@ -37,10 +39,27 @@ def bundle(tables: Sequence[Array]) -> Work:
     return Work(spans, tasks, np.empty(len(spans)), total // _ELEMENTS_PER_HELPER)
 
 
+def is_masked(target: Target) -> bool:
+    """Whether its rows change clocks so often in memory that a pass for each clock costs less."""
+    if target.row_clocks is None:
+        return False
+    runs = np.count_nonzero(np.diff(target.row_clocks, prepend=-1)) * _blocks(target.geometry)[0]
+    return bool(runs * _SPAN_COST > len(target.clocks) * target.geometry.size)
+
+
+def mask_of(target: Target) -> Array:
+    """The clock of each element of its piece."""
+    assert target.row_clocks is not None
+    blocks, width = _blocks(target.geometry)
+    clocks = np.tile(np.repeat(target.row_clocks.astype(np.float32), width), blocks)
+    return clocks[target.piece.start : target.piece.stop]
+
+
 def dense(index: int, target: Target) -> Array:
     """The spans of a whole gradient."""
     piece, clock = target.piece, target.clocks.start
-    if target.row_clocks is None:
+    if target.row_clocks is None or is_masked(target):
+        clock = clock if target.row_clocks is None else EVERY_CLOCK
         cuts = range(piece.start, piece.stop, SPAN)
         table = [(index, clock, at, at - piece.start, min(SPAN, piece.stop - at)) for at in cuts]
         return np.array(table, np.int64).reshape(-1, 5)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from updaters import arrays
 from updaters.arrays import Array
 from updaters.backends.cpu import compiler, driver
 from updaters.backends.cpu.intrinsics import YIELD_ADDRESS
-from updaters.backends.cpu.spans import Work
+from updaters.backends.cpu.spans import Work, is_masked, mask_of
 from updaters.config.settings import Settings
 from updaters.config.updater import TensorRule
 from updaters.step.clipping import scopes_of
@@ -24,13 +25,18 @@ class Tables:
         recipes: dict[object, int] = {}
         rows = []
         for target, scope in zip(plan.targets, scopes_of(plan.targets), strict=True):
-            key = target.cohort, target.dtypes(), tuple(target.slots)
+            key = target.cohort, target.dtypes(), tuple(target.slots), is_masked(target)
             if key not in recipes:
                 recipes[key] = len(recipes)
                 self._examples.append(target)
             rows.append(_row(target, recipes[key], scope))
         self.targets = np.array(rows, driver.TARGET)
         self.streams = _addresses(plan.targets, address)
+        self._masks = {i: mask_of(x) for i, x in enumerate(plan.targets) if is_masked(x)}
+        for index, mask in self._masks.items():
+            target = plan.targets[index]
+            start = arrays.address(mask) - target.piece.start * mask.itemsize
+            self.streams[index, len(target.arrays())] = start
         self.squares = np.zeros(len(rows))
         self.norms = np.zeros(self.targets["scope"].max() + 1)
         self.settings: Sequence[Settings] = ()
@@ -43,7 +49,10 @@ class Tables:
             if own.frozen or isinstance(own.updater, TensorRule):
                 continue
             if recipe not in self._kernels or self._kernels[recipe][0] is not own:
-                self._kernels[recipe] = own, compiler.kernel(self._plan.recipe(target, own))
+                self._kernels[recipe] = (
+                    own,
+                    compiler.kernel(self._plan.recipe(target, own), is_masked(target)),
+                )
         kernels = {recipe: kernel for recipe, (_, kernel) in self._kernels.items()}
         code = np.zeros((len(self._examples), 2), np.int64)
         inputs = np.zeros((len(code), max((len(k.inputs) for k in kernels.values()), default=0)))
@@ -84,11 +93,11 @@ def _row(target: Target, recipe: int, scope: int) -> tuple[int, ...]:
 
 def _addresses(targets: Sequence[Target], address: Address) -> Array:
     """Where each stream's element 0 is, or would be if this process held the whole parameter."""
-    width = FIRST_SLOT + max(len(target.slots) for target in targets)
+    width = FIRST_SLOT + max(len(target.slots) for target in targets) + 1  # and one for a mask
     table = np.zeros((len(targets), width), np.int64)
     for row, target in zip(table, targets, strict=True):
-        arrays = target.arrays()
-        row[: len(arrays)] = [
-            0 if x is None else address(x) - target.piece.start * x.itemsize for x in arrays
+        streams = target.arrays()
+        row[: len(streams)] = [
+            0 if x is None else address(x) - target.piece.start * x.itemsize for x in streams
         ]
     return table
