@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: demo test test-slow test-dl4j bench schemas surface
+.PHONY: demo test test-slow test-dl4j test-s3 bench-s3 bench schemas surface
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,13 @@ test-slow: .venv/dev
 
 test-dl4j: .venv/dev
 	$(BIN)/pytest -q -m java
+
+# These two need SeaweedFS's `weed` on the PATH.
+test-s3: .venv/s3
+	$(BIN)/pytest -q -m s3
+
+bench-s3: .venv/s3
+	PYTHONPATH=tests $(BIN)/python benchmarks/uploads.py
 
 # `make bench ONLY="adamw sparse"` runs some sections.
 bench: .venv/dev
@@ -39,5 +46,9 @@ $(BIN)/uv:
 	touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --editable ".[torch,optax,safetensors,plot]" --group dev
+	$(INSTALL) --editable ".[torch,optax,safetensors,storage,plot]" --group dev
+	touch $@
+
+.venv/s3: .venv/dev
+	$(INSTALL) --group s3
 	touch $@

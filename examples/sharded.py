@@ -1,4 +1,4 @@
-"""Trains with sharded state, and picks up where it left off after a crash.
+"""Trains with sharded state, and picks up where it left off after a crash or a SIGTERM to any rank.
 
 torchrun --nproc-per-node 2 --max-restarts 3 examples/sharded.py runs/sharded
 """
@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 --max-restarts 3 examples/sharded.py runs/sharded
 import datetime
 import hashlib
 import os
+import signal
 import sys
 
 import torch
@@ -31,7 +32,9 @@ dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeou
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
 optimizer = ut.Optimizer(model, CONFIG, sharded=True)
-checkpoints = up.Checkpoints(sys.argv[1], keep_last=2, every_iterations=50)
+checkpoints = up.Checkpoints(
+    sys.argv[1], keep_last=2, every_iterations=50, stop_on=[signal.SIGTERM]
+)
 if checkpoints.restore_latest(optimizer) and rank == 0:
     print(f"resumed at iteration {optimizer.inner.iteration}")
 
@@ -46,8 +49,12 @@ for step in range(optimizer.inner.iteration, STEPS):
     loss_on(step * ranks + rank).backward()  # the data follows from the step, so it resumes too
     optimizer.step()
     checkpoints.maybe_save(optimizer)
+    if checkpoints.should_stop:  # on every rank, at the same step
+        break
 
-if rank == 0:
+if rank == 0 and checkpoints.should_stop:
+    print(f"stopped at iteration {optimizer.inner.iteration}")
+elif rank == 0:
     digest = hashlib.sha256(optimizer.inner.params.flat).hexdigest()[:16]
     print(f"loss {loss_on(-1).item():.4f}, weights {digest}")
 dist.barrier()

@@ -2,7 +2,9 @@
 
 import datetime
 import os
+import signal
 import sys
+import unittest.mock
 from pathlib import Path
 
 import numpy as np
@@ -138,6 +140,28 @@ def check_it_steps_in_the_callers_buffers():
             layout, params=params, state=single.state.flat, initialize=False, iteration=1
         )
     assert type(whole) is ShardedOptimizer and (whole.state.flat == share).all()
+
+
+def check_handlers_save_together_though_one_rank_is_already_in_its_step():
+    opt = ShardedOptimizer(up.Adam(), VALUES)
+    opt.step()
+    earlier = signal.signal(signal.SIGUSR2, lambda *_: opt.save(FOLDER / "handler.ckpt"))
+
+    class Signalling(dict):
+        def items(self):
+            signal.raise_signal(signal.SIGUSR2)
+            return super().items()
+
+    if RANK == 0:
+        signal.raise_signal(signal.SIGUSR2)
+    opt.step(Signalling(s=1.0) if RANK else {"s": 1.0})
+    signal.signal(signal.SIGUSR2, earlier)
+    assert (up.load(FOLDER / "handler.ckpt").iteration, opt.iteration) == (1, 2)
+    with (
+        unittest.mock.patch("updaters.distributed.ranks._PATIENCE", 3),
+        pytest.raises(up.UpdatersError, match="stop_on"),
+    ):
+        opt.step() if RANK else opt.save(FOLDER / "never.ckpt")
 
 
 def check_the_reference_back_end():

@@ -17,13 +17,13 @@ import msgpack
 import numpy as np
 import pytest
 import xxhash
-from helpers import fingerprint, random_arrays, train
+from helpers import RECORDED, fingerprint, random_arrays, train
 from hypothesis import given
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
 import updaters as up
-from updaters.checkpoint import atomic
+from updaters.checkpoint import local
 
 SHAPES = {"a.w": (3, 2), "a.b": (3,)}
 
@@ -74,16 +74,20 @@ def test_a_failure_in_any_system_call_of_a_save_leaves_a_whole_file(path, monkey
 
     methods = {
         name: failing(f"file.{name}", getattr(io.FileIO, name))
-        for name in ("write", "seek", "truncate", "close")
+        for name in ("write", "seek", "close")
     }
     file_type = type("File", (io.FileIO,), methods)
     opener = failing("open", lambda name, mode: io.BufferedWriter(file_type(name, mode)))
+    writing = opener
+
+    def opener(name, mode, **options):
+        return open(name, mode, **options) if mode == "rb" else writing(name, mode)
 
     def save():
         calls.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(atomic, "open", opener, raising=False)
-            for name in {"open", "close", "fsync", "replace", "chmod"} & set(dir(os)):
+            patch.setattr(local, "open", opener, raising=False)
+            for name in {"open", "close", "fsync", "replace"} & set(dir(os)):
                 patch.setattr(os, name, failing(f"os.{name}", getattr(os, name)))
             new.save(path)
 
@@ -107,6 +111,7 @@ def test_a_failure_in_any_system_call_of_a_save_leaves_a_whole_file(path, monkey
 WRITER = """
 import sys, numpy as np, updaters as up
 opt = up.Optimizer(up.Adam(), {"w": np.zeros(500_000)})
+opt.step()
 store = up.Checkpoints(sys.argv[1], keep_last=1)
 store.restore_latest(opt)
 while True:
@@ -326,6 +331,7 @@ def load_and_step_or_refuse(path):
     return True
 
 
+@pytest.mark.filterwarnings("ignore:.*(diverged|step count of 0)")
 def test_no_single_lie_in_a_manifest_gets_past_the_reader(rich_file):
     path, manifest, data = rich_file
     lies = [
@@ -355,6 +361,7 @@ def test_no_single_lie_in_a_manifest_gets_past_the_reader(rich_file):
     assert 0 < sum(outcomes) < len(outcomes) / 4
 
 
+@pytest.mark.filterwarnings("ignore:.*(diverged|step count of 0)")
 @given(st.data())
 def test_a_manifest_with_random_bytes_loads_or_is_refused(rich_file, draws):
     path, manifest, data = rich_file
@@ -385,3 +392,66 @@ def test_a_file_that_cannot_be_used_says_why(rich_file, content, message):
     path.write_bytes(content(manifest, data))
     with pytest.raises(up.CheckpointError, match=message):
         up.load(path)
+
+
+def past_the_limit(opt):
+    opt.iteration = 2**53
+    opt.step()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [past_the_limit, lambda opt: setattr(opt, "extra", np.empty((0, 2**30, 2**30), bool))],
+    ids=["counter", "shape"],
+)
+def test_a_file_that_would_not_load_never_replaces_one_that_does(spoil, path):
+    (opt := small()).save(path)
+    spoil(opt)
+    with pytest.raises(up.CheckpointError, match="could not be loaded"):
+        opt.save(path)
+    assert up.load(path).iteration == 2
+
+
+def test_another_formats_model_is_not_replaced(tmp_path):
+    header = b'{"__metadata__":{}}'
+    for name, content in (
+        ("dl4j", (RECORDED / "dl4j-runs" / "frozen.zip").read_bytes()),
+        ("safetensors", len(header).to_bytes(8, "little") + header),
+    ):
+        (tmp_path / "model.bin").write_bytes(content)
+        with pytest.raises(up.CheckpointError, match=f"interop.{name}.save"):
+            small().save(tmp_path / "model.bin")
+        assert (tmp_path / "model.bin").read_bytes() == content
+    with pytest.warns(up.UpdatersWarning, match="dl4j.save"):
+        small().save(tmp_path / "new.zip")
+
+
+def test_a_file_system_without_modes_does_not_fail_a_save(path, monkeypatch):
+    def chmod(*_, **__):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    small(1).save(path)
+    monkeypatch.setattr(os, "chmod", chmod)
+    small(2).save(path)
+    assert up.load(path).iteration == 2
+
+
+@pytest.mark.parametrize(
+    "lie",
+    [
+        {"parameters": dict.fromkeys(map(str, range(200_000)), 1)},
+        {"learning_rates": [1] * 200_000},
+        {"config": {"groups": [b""] * 200_000}},
+        dict.fromkeys(map(str, range(200_000))),
+    ],
+    ids=["parameters", "list", "config", "keys"],
+)
+def test_a_manifest_with_many_faults_is_refused_in_little_memory(rich_file, lie):
+    path, manifest, data = rich_file
+    path.write_bytes(forged({**manifest, "run": manifest["run"] | lie}, data))
+
+    def load():
+        with pytest.raises(up.CheckpointError, match="invalid"):
+            up.load(path)
+
+    assert extra_memory(load) < 40 * 2**20

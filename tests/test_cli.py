@@ -171,3 +171,20 @@ def test_a_models_buffers_are_inspected_and_compared(run):
     optimizer.save("b.ckpt")
     assert run("inspect", "b.ckpt", "--json")["nonfinite_buffers"] == ["running_mean"]
     assert "buffers.running_mean" in run("diff", "a.ckpt", "b.ckpt")
+
+
+def test_verify_says_whether_the_weights_are_finite(run, opt, path):
+    assert "finite weights" in run("verify", path)
+    opt.params["fc.bias"] = np.nan
+    with pytest.warns(up.UpdatersWarning, match="diverged"):
+        opt.save(path)
+    assert "non-finite weights in 'fc.bias'" in run("verify", path)
+
+
+def test_the_deepest_extra_is_valid_and_a_newline_stays_text(run, opt, path):
+    extra = 1
+    for _ in range(63):
+        extra = [extra]
+    opt.save("b.ckpt", extra={"x\nno differences\ny": extra})
+    assert "is whole" in run("verify", "b.ckpt")
+    assert r"x\nno differences\ny" in run("diff", path, "b.ckpt")

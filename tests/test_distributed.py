@@ -1,8 +1,10 @@
+import functools
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -56,13 +58,13 @@ def test_a_bad_shard_is_named(folder, tmp_path, fault):
 # Rank 1 is killed once its shard of the second save is written, but not yet durable.
 KILL_IN_SECOND_SAVE = """
 import os, signal
-from updaters.checkpoint import atomic
+from updaters.checkpoint import local
 def sync(descriptor, saves=[]):
     saves.append(1)
     first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
     if first_attempt and os.environ["RANK"] == "1" and len(saves) == 2:
         os.kill(os.getpid(), signal.SIGKILL)
-atomic._sync = sync
+local._sync = sync
 """
 
 
@@ -93,12 +95,37 @@ for opt.iteration in (1, 2):
     assert up.load(path).iteration == 1
 
 
+@functools.cache
+def unbroken():
+    with tempfile.TemporaryDirectory() as folder:
+        return torchrun(2, ROOT / "examples" / "sharded.py", folder).stdout.splitlines()
+
+
 def test_the_example_survives_a_killed_rank_under_torchrun(tmp_path):
     example = ROOT / "examples" / "sharded.py"
     killed = tmp_path / "killed.py"
     killed.write_text(
         KILL_IN_SECOND_SAVE + f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')"
     )
-    unbroken = torchrun(2, example, tmp_path / "a").stdout.splitlines()
     restarted = torchrun(2, killed, tmp_path / "b", restarts=1).stdout.splitlines()
-    assert "resumed at iteration 50" in restarted and restarted[-1] == unbroken[-1]
+    assert "resumed at iteration 50" in restarted and restarted[-1] == unbroken()[-1]
+
+
+SIGNAL_IN_STEP = """
+import os, runpy, signal
+from updaters.distributed.reducer import Reducer
+def reduce(self, prepare, calls=[], original=Reducer.reduce):
+    calls.append(1)
+    if (os.environ["RANK"], len(calls)) == ("1", 73):
+        signal.raise_signal(signal.SIGTERM)
+    return original(self, prepare)
+Reducer.reduce = reduce
+"""
+
+
+def test_the_example_stops_cleanly_when_one_rank_is_told_to(tmp_path):
+    example, signalled = ROOT / "examples" / "sharded.py", tmp_path / "signalled.py"
+    signalled.write_text(SIGNAL_IN_STEP + f"runpy.run_path({str(example)!r}, run_name='__main__')")
+    assert torchrun(2, signalled, tmp_path / "a").stdout == "stopped at iteration 73\n"
+    resumed = torchrun(2, example, tmp_path / "a").stdout.splitlines()
+    assert resumed == ["resumed at iteration 73", *unbroken()]

@@ -187,3 +187,9 @@ def test_a_slot_that_rows_cannot_explain_is_refused():
         up.Optimizer(Flattened(), {"w": np.ones((2, 4))}).rebuild(
             {"w": np.ones((3, 4))}, rows={"w": [0, 1, -1]}
         )
+
+
+def test_an_override_that_hides_a_rebuilt_configs_rate_is_pointed_out():
+    (old := trained()).set_learning_rate(0.5, match="b.*")
+    with pytest.warns(up.UpdatersWarning, match="set_learning_rate"):
+        old.rebuild(VALUES, config=up.Adam(learning_rate=0.1))

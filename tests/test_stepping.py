@@ -433,3 +433,11 @@ def test_one_loop_serves_configs_with_and_without_a_plateau():
     opt = up.Optimizer(up.Sgd(learning_rate=0.5), {"w": 0.0})
     opt.observe({"loss": 1.0})
     assert opt.learning_rate("w") == 0.5
+
+
+@pytest.mark.parametrize(("gradient", "grad_scale"), [(0, 2.0**-130), (1e30, 1e-10)])
+def test_a_scale_that_would_overflow_float32_is_refused(gradient, grad_scale):
+    opt = up.Optimizer(up.Sgd(), {"w": np.zeros(2, "f4")})
+    with pytest.raises(up.GradientError, match="grad_scale"):
+        opt.step({"w": [gradient, 0]}, grad_scale=grad_scale)
+    assert not opt.params.flat.any()

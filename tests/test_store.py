@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import updaters as up
-from updaters.checkpoint import container
+from updaters.checkpoint import container, health
 
 
 @pytest.fixture
@@ -156,3 +156,38 @@ def test_a_run_that_forgot_to_restore_does_not_delete_the_old_one(tmp_path, opt)
         for opt.iteration in (1, 2):
             store.save(opt)
     assert iterations(store) == [100, 2]
+
+
+def test_the_last_finite_checkpoint_is_kept_and_preferred(tmp_path, opt):
+    store = up.Checkpoints(tmp_path, keep_last=2, every_iterations=1, background=True)
+    opt.iteration = 1
+    store.save(opt)
+    opt.params["w"][7] = np.inf
+    for opt.iteration in (2, 3, 4):
+        with pytest.warns(up.UpdatersWarning, match="saved with NaN or infinite weights in 'w'"):
+            store.maybe_save(opt)
+            store.wait()
+    finite, _, newest = store.paths()
+    with pytest.warns(up.UpdatersWarning, match=f"non-finite weights: '{newest.name}'"):
+        assert up.Checkpoints(tmp_path).restore_latest(opt) and opt.iteration == 1
+    finite.unlink()
+    with pytest.warns(up.UpdatersWarning, match="had diverged"):
+        assert up.Checkpoints(tmp_path).restore_latest(opt) and opt.iteration == 4
+
+
+def test_a_file_without_a_current_hint_is_scanned_and_a_frozen_mask_is_no_divergence(
+    tmp_path, opt, monkeypatch
+):
+    masked = up.Optimizer(
+        {"updater": up.Sgd(), "groups": [{"match": "m", "frozen": True}]}, {"m": -np.inf, "w": 1.0}
+    )
+    store = up.Checkpoints(tmp_path)
+    store.save(masked)
+    monkeypatch.setattr(health, "hint", lambda names, iteration: {"names": [], "iteration": -1})
+    masked.params["w"], masked.iteration = np.nan, 1
+    with pytest.warns(up.UpdatersWarning, match="in 'w':"):
+        newest = store.save(masked)
+    with pytest.warns(up.UpdatersWarning, match="had diverged"):
+        up.load(newest)
+    with pytest.warns(up.UpdatersWarning, match="past newer"):
+        assert store.restore_latest(masked) and masked.params["w"] == 1

@@ -42,6 +42,12 @@ def is_float(dtype: DType) -> bool:
     return dtype in (FLOAT32, FLOAT64, FLOAT16) or is_bfloat16(dtype)
 
 
+def is_finite(array: Array) -> bool:
+    """Without a temporary of its size."""
+    blocks = np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], buffersize=2**16)
+    return all(np.isfinite(block).all() for block in blocks)
+
+
 def widened(dtype: DType) -> DType:
     """The dtype that arithmetic on values of `dtype` is done in."""
     return FLOAT64 if dtype == FLOAT64 else FLOAT32

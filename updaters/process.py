@@ -1,11 +1,12 @@
-"""What concerns the whole process: the thread count, and holding signals back."""
+"""What concerns the whole process: the thread count, one caller at a time, and holding signals back."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` makes enums of its results, 20 times slower
 import math
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,34 +39,93 @@ def _usable_cpus() -> int:
     return max(1, cpus // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))  # set by torchrun
 
 
-# Ctrl-C, and what job schedulers send. Their handlers tend to save a checkpoint.
-_HELD = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-]
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Python handlers of those signals run after the block, instead of inside it."""
-    if threading.current_thread() is not threading.main_thread():  # no handler runs here
-        yield
-        return
-    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _HELD}
-    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
-    arrived = []
-    try:
-        for number in handlers:
-            signal.signal(number, lambda *arguments: arrived.append(arguments))
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for number, frame in arrived:
-            handlers[number](number, frame)
-
-
 _FIRST_PROCESS = os.getpid()
 
 
 def was_forked() -> bool:
     return os.getpid() != _FIRST_PROCESS
+
+
+class Turns:
+    """One caller at a time. A signal handler gets the turn of the code that it interrupted."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        _all_turns.add(self)
+
+
+_all_turns: "weakref.WeakSet[Turns]" = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    _holds.clear()
+    for turns in _all_turns:  # a thread that held one is not in the child
+        turns.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
+
+_SIGNALS = sorted(map(int, signal.valid_signals()))
+_holds: list["uninterrupted"] = []  # those in force, outermost first
+
+
+class uninterrupted:
+    """Every signal's Python handler runs after the block, instead of inside it.
+
+    Masking would not do: Python runs a handler on the main thread, whichever thread got the signal.
+    """
+
+    def __enter__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._arrived: dict[int, Any] = {}  # as with the system's own, repeats count once
+        if threading.current_thread() is not threading.main_thread():  # no handler runs here
+            return
+        if not _holds:
+            try:
+                for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
+                    if callable(handler):
+                        self._handlers[number] = handler
+                        _signal.signal(number, self._stand_in)
+            except BaseException:
+                self._give_back()
+                raise
+        _holds.append(self)
+
+    def __exit__(self, *exception: object) -> None:
+        if self in _holds:
+            try:
+                _holds.remove(self)
+                self._give_back()
+            finally:
+                self._deliver()
+
+    def _stand_in(self, number: int, frame: Any) -> None:
+        if self in _holds:
+            self._arrived.setdefault(number, frame)
+        else:  # the block has not begun, or is over
+            self._give_back()
+            self._handlers[number](number, frame)
+
+    def _give_back(self) -> None:
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) == self._stand_in:  # or the block has set another
+                _signal.signal(number, handler)
+
+    def _deliver(self) -> None:
+        if self._arrived:
+            frame = self._arrived.pop(number := next(iter(self._arrived)))
+            try:
+                self._handlers[number](number, frame)
+            finally:
+                self._deliver()
+
+
+def let_signals_in() -> None:
+    """Run the handlers that are due, in a block that has changed nothing yet and is in no other."""
+    if len(_holds) == 1 and threading.current_thread() is threading.main_thread():
+        hold = _holds[0]
+        try:
+            hold.__exit__()
+        finally:
+            hold.__enter__()

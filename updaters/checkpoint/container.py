@@ -1,11 +1,9 @@
 """One file: a header, a manifest and aligned buffers, with every byte under a checksum."""
 
 import os
-import stat
 import struct
-import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 import msgpack
@@ -13,7 +11,6 @@ import numpy as np
 import xxhash
 
 from updaters.arrays import Array, DType
-from updaters.checkpoint.atomic import PathLike, failing_as, replacing
 from updaters.checkpoint.records import (
     VERSIONS,
     Manifest,
@@ -22,6 +19,7 @@ from updaters.checkpoint.records import (
     validated,
     version_for,
 )
+from updaters.checkpoint.storage import Place, failing_as
 from updaters.errors import CheckpointError, DamagedCheckpointError
 
 MAGIC = b"\x89UPD\r\n\x1a\n"  # as in PNG, a transfer in text mode would spoil it
@@ -33,8 +31,10 @@ _ALIGNMENT = 64
 _HEADER = struct.Struct("<8sIIQ")
 _HEADER_SIZE = _HEADER.size + 8
 _WRITEBACK = 16 * CHUNK
+ZIP = "a zip, such as a torch.save file, or a DL4J model, which updaters.interop.dl4j.load reads"
+SAFETENSORS = "a safetensors file, which updaters.interop.safetensors.load reads"
 _OTHER_KINDS = {
-    b"PK": "a zip, such as a DL4J model or a torch.save file",
+    b"PK": ZIP,
     b"\x80": "a pickle",
     b"\x93NUMPY": "a numpy array",
     b"{": "JSON, such as a config",
@@ -80,7 +80,7 @@ def unpack(packed: bytes, source: str) -> Any:
         raise DamagedCheckpointError(f"{source}: the manifest is not msgpack: {reason}.") from None
 
 
-def write(path: PathLike, fields: Mapping[str, Any], buffers: Mapping[str, Array]) -> int:
+def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Array]) -> int:
     """Write a file atomically, and return its manifest's checksum, which covers all of it."""
     table: dict[str, dict[str, Any]] = {}
     end = 0
@@ -91,22 +91,58 @@ def write(path: PathLike, fields: Mapping[str, Any], buffers: Mapping[str, Array
         }  # fmt: skip
         end = _aligned(end + flat.nbytes)
     manifest = {"buffers": table, **fields}
-    data_start = _aligned(_HEADER_SIZE + len(pack(manifest)))
-    with replacing(path) as file:
-        for name, flat in buffers.items():
-            file.seek(data_start + table[name]["offset"])
-            table[name]["checksums"] = _write_chunks(file, flat.view(np.uint8))
-        file.truncate(data_start + end)
+    blank_manifest = pack(manifest)
+    with refusing_to_save():
+        validated(Manifest, unpack(blank_manifest, str(place)), str(place))
+    data = {name: flat.view(np.uint8) for name, flat in buffers.items()}
+
+    def front() -> bytes:
         packed = pack(manifest)
-        header = _HEADER.pack(
-            MAGIC, version_for(fields.get("run", {})), len(packed), checksum(packed)
-        )
-        file.seek(0)
-        file.write(header + checksum(header).to_bytes(8, "little") + packed)
-    return checksum(packed)
+        version = version_for(fields.get("run", {}))
+        header = _HEADER.pack(MAGIC, version, len(packed), checksum(packed))
+        whole = header + checksum(header).to_bytes(8, "little") + packed
+        return whole.ljust(_aligned(len(whole)), b"\0")
+
+    # The checksums come first in the file. Where it cannot seek back, they take a pass of their own.
+    for name in () if place.seeks else data:
+        chunks = (data[name][at : at + CHUNK] for at in range(0, data[name].size, CHUNK))
+        table[name]["checksums"] = b"".join(checksum(x).to_bytes(8, "little") for x in chunks)
+    with place.replacing() as file:
+        file.write(front())
+        for name in data:
+            checksums = _write_chunks(file, data[name], place.seeks)
+            if not place.seeks and checksums != table[name]["checksums"]:
+                raise CheckpointError(
+                    f"cannot write {place}: the buffer {name!r} changed during the upload. If other "
+                    "processes step it, save a copy, as Checkpoints(background=True) does."
+                )
+            table[name]["checksums"] = checksums
+            file.write(bytes(-data[name].size % _ALIGNMENT))
+        if place.seeks:
+            file.seek(0)
+            file.write(front())
+    return checksum(pack(manifest))
 
 
-def _write_chunks(file: BinaryIO, data: Array) -> bytes:
+@contextmanager
+def refusing_to_save() -> Iterator[None]:
+    """Around the checks of loading, when they are made before a save."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"cannot save, since the file could not be loaded. Nothing was written. {error}"
+        ) from None
+
+
+def other_kind(start: bytes) -> str | None:
+    """What a file that begins so seems to be, if not a checkpoint."""
+    if start[8:9] == b"{" and start[4:8] == bytes(4):
+        return SAFETENSORS
+    return next((kind for magic, kind in _OTHER_KINDS.items() if start.startswith(magic)), None)
+
+
+def _write_chunks(file: BinaryIO, data: Array, local: bool) -> bytes:
     # Hashing and writing a copy keeps the two alike even if another process writes to the buffer.
     staging = np.empty(min(CHUNK, data.size), np.uint8)
     checksums = bytearray()
@@ -115,7 +151,7 @@ def _write_chunks(file: BinaryIO, data: Array) -> bytes:
         chunk[:] = data[start : start + CHUNK]
         checksums += checksum(chunk).to_bytes(8, "little")
         file.write(chunk.data)
-        if (start + chunk.size) % _WRITEBACK == 0 and hasattr(os, "posix_fadvise"):
+        if local and (start + chunk.size) % _WRITEBACK == 0 and hasattr(os, "posix_fadvise"):
             # This sets the disk to work now, beside the hashing, instead of at the final fsync.
             written = file.tell() - _WRITEBACK
             with suppress(OSError):  # it is only advice
@@ -126,38 +162,30 @@ def _write_chunks(file: BinaryIO, data: Array) -> bytes:
 class Container:
     """An open file. Everything but the buffers' own bytes has been checked."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.name = os.fspath(path)
-        self._lock = threading.Lock()
-        with failing_as(f"read {self.name}"):
-            if not stat.S_ISREG(os.stat(path).st_mode):
-                raise CheckpointError(
-                    f"{self.name} is not a file. For a directory of checkpoints, name one in it."
-                )
-            self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-            try:
-                self._opened = os.fstat(self._file.fileno())
-                self._read_manifest()
-                self._check_table()
-            except BaseException:
-                self.close()
-                raise
+    def __init__(self, place: Place) -> None:
+        self._reader = place.open()
+        try:
+            self.name, self.size = self._reader.name, self._reader.size
+            self._read_manifest()
+            self._check_table()
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
-        self._file.close()
+        self._reader.close()
 
     def _damaged(self, what: str) -> DamagedCheckpointError:
         return DamagedCheckpointError(f"{self.name} is damaged: {what}. Use an earlier checkpoint.")
 
     def _read_manifest(self) -> None:
-        header = self._bytes(0, min(_HEADER_SIZE, self._opened.st_size))
+        header = self._bytes(0, min(_HEADER_SIZE, self.size))
         if not MAGIC.startswith(header[:8]):
-            kinds = [kind for start, kind in _OTHER_KINDS.items() if header.startswith(start)]
-            kinds += ["a safetensors file"] * (header[8:9] == b"{")
-            raise DamagedCheckpointError(
-                f"{self.name} is not an updaters checkpoint, or its header's magic number is damaged."
-                + (f" It looks like {kinds[-1]}." if kinds else "")
+            kind = other_kind(header)
+            doubt = (
+                f": it looks like {kind}" if kind else ", or its header's magic number is damaged"
             )
+            raise DamagedCheckpointError(f"{self.name} is not an updaters checkpoint{doubt}.")
         if len(header) < _HEADER_SIZE:
             raise self._damaged(f"it is cut short in its header, at {len(header)} bytes")
         if checksum(header[:-8]) != int.from_bytes(header[-8:], "little"):
@@ -173,8 +201,8 @@ class Container:
                 f"its manifest claims {length} bytes, past the limit of {MAX_MANIFEST}"
             )
         self._manifest_end = _HEADER_SIZE + length
-        if self._manifest_end > self._opened.st_size:
-            raise self._damaged(f"it is cut short in its manifest, at {self._opened.st_size} bytes")
+        if self._manifest_end > self.size:
+            raise self._damaged(f"it is cut short in its manifest, at {self.size} bytes")
         packed = self._bytes(_HEADER_SIZE, length)
         if checksum(packed) != self.checksum:
             raise self._damaged("its manifest fails its checksum")
@@ -191,18 +219,23 @@ class Container:
                 raise self._damaged(f"its manifest misplaces the buffer {name!r}")
             self.buffers[name] = dtype, record.size
             end = self._pad(end + length, f"the buffer {name!r}")
-        if end != self._opened.st_size:
-            raise self._damaged(f"{self._opened.st_size - end} stray bytes follow its last buffer")
+        if end != self.size:
+            raise self._damaged(f"{self.size - end} stray bytes follow its last buffer")
 
     def _pad(self, end: int, after: str) -> int:
-        if _aligned(end) > self._opened.st_size:
-            raise self._damaged(f"it is cut short in {after}, at {self._opened.st_size} bytes")
+        if _aligned(end) > self.size:
+            raise self._damaged(f"it is cut short in {after}, at {self.size} bytes")
         if any(self._bytes(end, _aligned(end) - end)):
             raise self._damaged(f"the padding after {after} is not zero")
         return _aligned(end)
 
     def _start(self, name: str) -> int:
         return self._data_start + self.manifest.buffers[name].offset
+
+    def fetch(self, name: str, first_chunk: int, last_chunk: int) -> None:
+        dtype, size = self.buffers[name]
+        stop = min((last_chunk + 1) * CHUNK, size * dtype.itemsize)
+        self._reader.fetch(self._start(name) + first_chunk * CHUNK, self._start(name) + stop)
 
     def chunk_is_whole(self, name: str, chunk: int, scratch: Array) -> bool:
         dtype, size = self.buffers[name]
@@ -220,12 +253,10 @@ class Container:
         if not size:
             return np.empty(0, dtype)
         with failing_as(f"map {self.name}"):
-            return np.memmap(self._file, dtype, "c", self._start(name), size)
+            return np.memmap(self._reader.file, dtype, "c", self._start(name), size)
 
     def check_unchanged(self) -> None:
-        now = os.fstat(self._file.fileno())
-        if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
-            raise CheckpointError(f"{self.name} was overwritten while it was read. Restore again.")
+        self._reader.check_unchanged()
 
     def _bytes(self, offset: int, length: int) -> bytes:
         self._fill(data := np.empty(length, np.uint8), offset)
@@ -233,14 +264,7 @@ class Container:
 
     def _fill(self, data: Array, offset: int) -> None:
         done = 0
-        with failing_as(f"read {self.name}"):
-            while done < data.size:
-                if hasattr(os, "preadv"):  # lets threads read side by side
-                    count = os.preadv(self._file.fileno(), [data[done:].data], offset + done)
-                else:
-                    with self._lock:
-                        self._file.seek(offset + done)
-                        count = self._file.readinto(data[done:].data)
-                if not count:
-                    raise self._damaged(f"it is cut short at {offset + done} bytes")
-                done += count
+        while done < data.size:
+            if not (count := self._reader.read_into(data[done:], offset + done)):
+                raise self._damaged(f"it is cut short at {offset + done} bytes")
+            done += count

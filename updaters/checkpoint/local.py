@@ -1,60 +1,130 @@
-"""Replaces a file so that a crash at any point leaves either the old one or the new one."""
+"""Local files as storage. A crash at any point leaves either the old file or the new one."""
 
 import errno
 import os
-import secrets
 import shutil
+import stat
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
+from updaters.arrays import Array
+from updaters.checkpoint.storage import failing_as, temporary_name
 from updaters.errors import CheckpointError
 
-PathLike: TypeAlias = str | os.PathLike[str]
 
-TEMPORARY = r"\.(?P<name>.+)\.[0-9a-f]{16}\.tmp"
+class LocalReader:
+    def __init__(self, name: str, file: BinaryIO) -> None:
+        self.name, self.file = name, file
+        self._opened, self._lock = os.fstat(file.fileno()), threading.RLock()
+        self.size = self._opened.st_size
 
+    def fetch(self, start: int, stop: int) -> None:
+        pass
 
-@contextmanager
-def failing_as(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"cannot {action}: {error.strerror or error}.") from error
+    def read_into(self, data: Array, offset: int) -> int:
+        with failing_as(f"read {self.name}"):
+            if hasattr(os, "preadv"):  # lets threads read side by side
+                return os.preadv(self.file.fileno(), [data.data], offset)
+            with self._lock:
+                self.file.seek(offset)
+                return int(self.file.readinto(data.data))  # type: ignore[attr-defined]
 
+    def check_unchanged(self) -> None:
+        now = os.fstat(self.file.fileno())
+        if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
+            raise CheckpointError(f"{self.name} was overwritten while it was read. Restore again.")
 
-@contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` once it is whole and on disk."""
-    with failing_as(f"write {os.fspath(path)}"):
-        target = Path(os.path.realpath(path))  # write through a link, not over it
-        if target.exists() and not target.is_file():
-            raise CheckpointError(f"cannot write {path}: it exists, and is not a regular file.")
-        temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(8)}.tmp")
-        try:
-            with open(temporary, "xb") as file:
-                with suppress(FileNotFoundError, PermissionError):
-                    shutil.copymode(target, temporary)
-                yield file
-                file.flush()
-                _sync(file.fileno())
-            os.replace(temporary, target)
-        except BaseException:
-            with suppress(OSError):
-                temporary.unlink()
-            raise
-        sync_directory(target.parent)
+    def close(self) -> None:
+        self.file.close()
 
 
-def make_directory(directory: Path) -> None:
-    """Create it and its parents durably: a file is only as safe as the path to it."""
-    missing = [path for path in (directory, *directory.parents) if not path.exists()]
-    with failing_as(f"create the directory {directory}"):
-        directory.mkdir(parents=True, exist_ok=True)
-        for path in missing:
-            sync_directory(path.parent)
+class LocalPlace:
+    seeks = True
+
+    def __init__(self, path: str | Path) -> None:
+        self.shown, self.name = Path(path), Path(path).name
+        self._text = str(path)
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __truediv__(self, name: str) -> "LocalPlace":
+        return LocalPlace(self.shown / name)
+
+    def beside(self, suffix: str) -> "LocalPlace":
+        return LocalPlace(os.path.realpath(self.shown) + suffix)
+
+    def kind(self) -> str | None:
+        # `Path.exists` would take any error, such as a lost mount, for absence.
+        with failing_as(f"read {self}"), suppress(FileNotFoundError):
+            mode = os.stat(self.shown).st_mode
+            return "file" if stat.S_ISREG(mode) else "directory" if stat.S_ISDIR(mode) else "other"
+        return None
+
+    def open(self) -> LocalReader:
+        if self.kind() not in (None, "file"):
+            raise CheckpointError(
+                f"{self} is not a file. For a directory of checkpoints, name one in it."
+            )
+        with failing_as(f"read {self}"):
+            return LocalReader(str(self), open(self.shown, "rb", buffering=0))
+
+    @contextmanager
+    def as_local_file(self) -> Iterator[Path]:
+        yield self.shown
+
+    @contextmanager
+    def replacing(self) -> Iterator[BinaryIO]:
+        if self.kind() not in (None, "file"):
+            raise CheckpointError(f"cannot write {self}: it exists, and is not a regular file.")
+        with failing_as(f"write {self}"):
+            target = Path(os.path.realpath(self.shown))  # write through a link, not over it
+            temporary = target.with_name(temporary_name(target.name))
+            try:
+                with open(temporary, "xb") as file:
+                    with suppress(OSError):  # there is no old file, or the file system has no modes
+                        shutil.copymode(target, temporary)
+                    yield file
+                    file.flush()
+                    _sync(file.fileno())
+                os.replace(temporary, target)
+            except BaseException:
+                with suppress(OSError):
+                    temporary.unlink()
+                raise
+            sync_directory(target.parent)
+
+    def entries(self) -> dict[str, bool]:
+        with (
+            failing_as(f"list {self}"),
+            suppress(FileNotFoundError),
+            os.scandir(self.shown) as found,
+        ):
+            return {entry.name: entry.is_dir() for entry in found}
+        return {}
+
+    def make_directory(self) -> None:
+        """With its parents, durably: a file is only as safe as the path to it."""
+        missing = [path for path in (self.shown, *self.shown.parents) if not os.path.exists(path)]
+        with failing_as(f"create the directory {self}"):
+            self.shown.mkdir(parents=True, exist_ok=True)
+            for path in missing:
+                sync_directory(path.parent)
+
+    def delete(self) -> None:
+        with failing_as(f"delete {self}"):
+            self.shown.unlink(missing_ok=True)
+
+    def delete_if_empty(self) -> None:
+        with suppress(OSError):
+            self.shown.rmdir()
+
+    def abandon_uploads(self, is_stale: object) -> None:
+        pass
 
 
 def sync_directory(directory: Path) -> None:

@@ -1,16 +1,25 @@
 """The manifest's fields. They are untrusted, so each is checked for type, range and consistency."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from updaters.arrays import MAX_RANK, DType, Geometry, float_dtype, is_bfloat16
 from updaters.config.problems import explain
-from updaters.errors import DamagedCheckpointError, bullets
+from updaters.config.text import check_limits
+from updaters.errors import MOST_LISTED, DamagedCheckpointError, bullets
 from updaters.state.buffers import PER_WEIGHT
 
 VERSIONS = (1, 2)
@@ -18,8 +27,25 @@ SHARD_NAME = r"[0-9a-f]{16}-[0-9]{1,6}-of-[0-9]{1,6}\.shard"
 _MAX_ELEMENTS = 2**48
 _PLAIN_DTYPE = re.compile(r"[<>|]([biufc]\d\d?|[SU][1-9]\d{0,5}|[mM]8(\[\d{0,6}[a-zA-Z]{1,2}\])?)")
 
+T = TypeVar("T")
 Whole = Annotated[int, Field(ge=0, le=2**53)]
-Dimensions = Annotated[list[Whole], Field(max_length=MAX_RANK)]
+# These stop at their first fault, since a manifest has room for millions.
+List = Annotated[list[T], Field(fail_fast=True)]
+ByName = Annotated[dict[str, T], Field(fail_fast=True)]
+Dimensions = Annotated[List[Whole], Field(max_length=MAX_RANK)]
+
+
+def _plain_json(value: Any) -> Any:
+    check_limits(value)
+    try:
+        json.dumps(value)
+    except TypeError as error:
+        raise ValueError(f"expected JSON data: {error}.") from None
+    return value
+
+
+Json = Annotated[Any, AfterValidator(_plain_json)]
+JsonObject = Annotated[ByName[Any], AfterValidator(_plain_json)]
 
 
 def dtype_name(dtype: DType) -> str | None:
@@ -48,6 +74,13 @@ def count_of(shape: list[int]) -> int:
 
 class Record(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_small(cls, data: Any) -> Any:
+        if isinstance(data, dict) and len(data) > MOST_LISTED:
+            raise ValueError(f"it has {len(data)} keys, far more than the format knows.")
+        return data
 
 
 R = TypeVar("R", bound=Record)
@@ -84,9 +117,9 @@ class ParameterRecord(Record):
     shape: Dimensions
     axes: Dimensions
     offset: Whole
-    slots: dict[str, SlotRecord]
-    steps: Annotated[list[Whole], Field(min_length=1)]
-    scalars: dict[str, list[float]]
+    slots: ByName[SlotRecord]
+    steps: Annotated[List[Whole], Field(min_length=1)]
+    scalars: ByName[List[float]]
     pending: Literal["none", "rows", "all"]
     # These three follow from the config. They let a reader report on rules that it does not know.
     updater: str
@@ -108,13 +141,13 @@ class ParameterRecord(Record):
 
 
 class OverrideRecord(Record):
-    match: list[str] | None
-    learning_rate: JsonValue
+    match: List[str] | None
+    learning_rate: Json
 
 
 class FieldsRecord(Record):
-    match: list[str]
-    fields: dict[str, JsonValue]
+    match: List[str]
+    fields: JsonObject
 
 
 class WindowRecord(Record):
@@ -125,23 +158,23 @@ class WindowRecord(Record):
 
 class StoreRecord(Record):
     name: str
-    metrics: dict[str, float]
+    metrics: ByName[float]
 
 
 class RunRecord(Record):
-    config: dict[str, JsonValue]
-    parameters: Annotated[dict[str, ParameterRecord], Field(min_length=1)]
-    tied: dict[str, str]
+    config: JsonObject
+    parameters: Annotated[ByName[ParameterRecord], Field(min_length=1)]
+    tied: ByName[str]
     iteration: Whole
     epoch: Whole
     skipped_steps: Whole
-    learning_rates: list[OverrideRecord]
-    plateau: dict[str, JsonValue] | None
+    learning_rates: List[OverrideRecord]
+    plateau: JsonObject | None
     accumulation: WindowRecord
     extra: Any
-    attachments: dict[str, Any]
+    attachments: ByName[Any]
     store: StoreRecord | None = None
-    fields: list[FieldsRecord] = []
+    fields: List[FieldsRecord] = []
 
     @model_validator(mode="after")
     def _offsets_follow_on(self) -> Self:
@@ -180,9 +213,7 @@ class ShardRecord(Record):
 class Manifest(Record):
     """A whole checkpoint has `run`; the index of shards also `shards`; a shard only `extents`."""
 
-    buffers: dict[str, BufferRecord]
+    buffers: ByName[BufferRecord]
     run: RunRecord | None = None
-    shards: list[ShardRecord] | None = None
-    extents: dict[str, list[Annotated[list[Whole], Field(min_length=2, max_length=2)]]] | None = (
-        None
-    )
+    shards: List[ShardRecord] | None = None
+    extents: ByName[List[Annotated[List[Whole], Field(min_length=2, max_length=2)]]] | None = None

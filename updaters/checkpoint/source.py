@@ -8,12 +8,12 @@ import numpy as np
 
 from updaters.arrays import Array, DType, is_float
 from updaters.checkpoint import extras, shards
-from updaters.checkpoint.atomic import PathLike
 from updaters.checkpoint.batches import Progress, in_batches
 from updaters.checkpoint.container import CHUNK, Container
 from updaters.checkpoint.extents import Extent, Extents, Holder, Memory
 from updaters.checkpoint.records import RunRecord, validated
 from updaters.checkpoint.snapshot import Snapshot
+from updaters.checkpoint.storage import Place
 from updaters.checkpoint.verifying import verify_ranges
 from updaters.errors import CheckpointError, DamagedCheckpointError
 
@@ -37,16 +37,18 @@ class Source:
         self._arrays: dict[str, Array] = {}
 
     @classmethod
-    def of(cls, snapshot: Snapshot, name: str = "the snapshot") -> "Source":
-        source = cls(name, validated(RunRecord, snapshot.run, name))
+    def of(cls, snapshot: Snapshot, name: str = "the snapshot", *, copies: bool = True) -> "Source":
+        """Without `copies`, the arrays in its extras are the snapshot's own."""
+        source: Source = cls(name, validated(RunRecord, snapshot.run, name))
+        source._arrays = {} if copies else dict(snapshot.buffers)
         source._add(Memory(snapshot.buffers), snapshot.extents)
         return source
 
     @classmethod
     @contextmanager
-    def open(cls, path: PathLike) -> Iterator["Source"]:
+    def open(cls, place: Place) -> Iterator["Source"]:
         with ExitStack() as stack:
-            file = stack.enter_context(closing(Container(path)))
+            file = stack.enter_context(closing(Container(place)))
             if file.manifest.run is None:
                 raise CheckpointError(
                     f"{file.name} is one shard of a checkpoint. Open the file beside its directory."
@@ -54,7 +56,7 @@ class Source:
             source = cls(file.name, file.manifest.run)
             source._add(file, {})
             for record in file.manifest.shards or ():
-                shard = stack.enter_context(closing(shards.open_shard(path, record)))
+                shard = stack.enter_context(closing(shards.open_shard(place, record)))
                 source._add(shard, shard.manifest.extents or {})
             source._check_coverage()
             yield source
@@ -133,6 +135,11 @@ class Source:
             self.copy([transfer])
             self._arrays[name] = transfer.out
         return self._arrays[name]
+
+    def extras(self) -> tuple[Any, dict[str, Any]]:
+        """The user's `extra`, and the attachments."""
+        attachments = self.run.attachments.items()
+        return self.decoded(self.run.extra), {name: self.decoded(x) for name, x in attachments}
 
     def decoded(self, value: Any) -> Any:
         """`extra`, or an attachment."""

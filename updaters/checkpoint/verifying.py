@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -29,6 +30,10 @@ def verify_ranges(
 
     def check(batch: Sequence[tuple[Container, str, int]]) -> None:
         scratch = np.empty(CHUNK, np.uint8)
+        # Consecutive chunks of one buffer have the same key.
+        for _, run_of_chunks in groupby(enumerate(batch), lambda x: (*x[1][:2], x[1][2] - x[0])):
+            (file, name, first), *rest = (job for _, job in run_of_chunks)
+            file.fetch(name, first, first + len(rest))
         for file, name, chunk in batch:
             if not file.chunk_is_whole(name, chunk, scratch):
                 raise DamagedCheckpointError(

@@ -19,4 +19,6 @@ def main() -> None:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {printable(str(message))}", file=sys.stderr)
+    # Every further line is indented, so that a newline in a user's text cannot forge a message.
+    lines = (printable(line).removeprefix("  ") for line in str(message).split("\n"))
+    print(f"{kind}:", "\n  ".join(lines), file=sys.stderr)

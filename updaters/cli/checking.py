@@ -1,10 +1,10 @@
 """`updaters check --model`: what a config does to each parameter, and the memory that it needs."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from updaters.arrays import DType
+from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
 from updaters.cli.files import kind_of, open_optimizer
 from updaters.cli.output import say, size_text, table
@@ -13,9 +13,9 @@ from updaters.state.buffers import buffer_plan
 from updaters.state.catalog import Catalog
 
 
-def catalog_of(config: TrainingConfig, model: Path, layers: Sequence[str]) -> tuple[Catalog, DType]:
+def catalog_of(config: TrainingConfig, model: str, layers: Sequence[str]) -> tuple[Catalog, DType]:
     if kind_of(model) == "checkpoint":
-        with Source.open(model) as source:
+        with Source.open(locate(model)) as source:
             shapes = {name: saved.shape for name, saved in source.run.parameters.items()}
             catalog, dtype = (
                 Catalog(config, shapes, tied=source.run.tied),
@@ -27,7 +27,7 @@ def catalog_of(config: TrainingConfig, model: Path, layers: Sequence[str]) -> tu
     return catalog, dtype
 
 
-def report(config: TrainingConfig, model: Path, layers: Sequence[str]) -> dict[str, Any]:
+def report(config: TrainingConfig, model: str, layers: Sequence[str]) -> dict[str, Any]:
     catalog, dtype = catalog_of(config, model, layers)
     plan = buffer_plan(catalog, dtype)
     return {
@@ -59,4 +59,5 @@ def show(found: dict[str, Any]) -> None:
         ),
     )  # fmt: skip
     parts = ", ".join(f"{name} {size_text(size)}" for name, size in found["bytes"].items())
-    say(f"\nmemory: {size_text(sum(found['bytes'].values()))} ({parts})")
+    say()
+    say(f"memory: {size_text(sum(found['bytes'].values()))} ({parts})")

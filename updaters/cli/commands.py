@@ -1,20 +1,24 @@
 """The commands and their flags."""
 
 from collections.abc import Callable
+from contextlib import closing
 from enum import StrEnum
-from pathlib import Path
+from pathlib import PurePath
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from updaters.checkpoint import health
+from updaters.checkpoint.places import locate
 from updaters.cli import checking, diffing, inspecting, plotting
-from updaters.cli.files import kind_of, open_optimizer, open_source
+from updaters.cli.files import kind_of, open_config, open_optimizer, open_source
 from updaters.cli.output import print_json, say, size_text
 from updaters.config.schema import json_schema
-from updaters.config.training import TrainingConfig
-from updaters.errors import ConfigError
+from updaters.errors import ConfigError, listed, warn
 from updaters.interop import dl4j
+from updaters.training.evaluation import has_average
+from updaters.training.run import run_of
 
 app = typer.Typer(
     help="Check optimizer configs, and look inside checkpoints.",
@@ -24,9 +28,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Config = Annotated[Path, Argument(help="A JSON, TOML or YAML config.")]
-Saved = Annotated[Path, Argument(help="A checkpoint or a DL4J zip.")]
-Model = Annotated[Path | None, Option(help="A checkpoint, DL4J zip or safetensors file to match.")]
+Config = Annotated[str, Argument(help="A JSON, TOML or YAML config.")]
+Saved = Annotated[str, Argument(help="A checkpoint or a DL4J zip.")]
+Model = Annotated[str | None, Option(help="A checkpoint, DL4J zip or safetensors file to match.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Layers = Annotated[
     list[str] | None,
@@ -46,7 +50,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Validate a config; with a model, show its groups and memory."""
-    parsed = TrainingConfig.load(config)
+    parsed = open_config(config)
     if model is not None:
         _print(checking.report(parsed, model, layers or ()), as_json, checking.show)
     elif as_json:
@@ -64,18 +68,17 @@ def inspect(checkpoint: Saved, layers: Layers = None, as_json: AsJson = False) -
 
 @app.command()
 def verify(checkpoint: Saved, layers: Layers = None, as_json: AsJson = False) -> None:
-    """Check every byte against its checksum."""
+    """Check every byte against its checksum, and that the weights are finite."""
     with open_source(checkpoint, layers or ()) as source:
-        size = (
-            sum(Path(file.name).stat().st_size for file in source.files)
-            or checkpoint.stat().st_size
-        )
+        size = sum(file.size for file in source.files)
+        if not size:  # a zip
+            with closing(locate(checkpoint).open()) as reader:
+                size = reader.size
         found = {"file": source.name, "ok": True, "bytes": size, "iteration": source.run.iteration}
-    _print(
-        found,
-        as_json,
-        lambda _: say(f"{checkpoint} is whole: {size_text(size)}, iteration {found['iteration']}"),
-    )
+        found["nonfinite"] = names = health.scanned(source)
+    verdict = f"{checkpoint} is whole: {size_text(size)}, iteration {found['iteration']}"
+    verdict += f", but has non-finite weights in {listed(names)}" if names else ", finite weights"
+    _print(found, as_json, lambda _: say(verdict))
 
 
 @app.command()
@@ -97,30 +100,30 @@ def diff(
 @app.command()
 def convert(
     source: Annotated[
-        Path, Argument(metavar="IN", help="A checkpoint, DL4J zip or safetensors file.")
+        str, Argument(metavar="IN", help="A checkpoint, DL4J zip or safetensors file.")
     ],
     target: Annotated[
-        Path, Argument(metavar="OUT", help="A name ending in .ckpt, .zip or .safetensors.")
+        str, Argument(metavar="OUT", help="A name ending in .ckpt, .zip or .safetensors.")
     ],
     config: Annotated[
-        Path | None, Option(help="The config to train a safetensors file with.")
+        str | None, Option(help="The config to train a safetensors file with.")
     ] = None,
     average: Annotated[bool, Option("--average", help="Export the averaged weights.")] = False,
     layers: Layers = None,
     force: Annotated[bool, Option("--force", help="Replace OUT if it exists.")] = False,
 ) -> None:
     """Convert between checkpoints, DL4J zips and safetensors."""
-    suffix = target.suffix.lower()
+    suffix = PurePath(target).suffix.lower()
     if suffix not in (".ckpt", ".zip", ".safetensors"):
         raise ConfigError(f"{target}: expected a name that ends in .ckpt, .zip or .safetensors.")
-    if target.exists() and not force:
+    if locate(target).kind() and not force:
         raise ConfigError(f"{target} exists. Choose another name, or pass --force.")
     if average and suffix != ".safetensors":
         raise ConfigError("--average exports weights alone, so OUT must end in .safetensors.")
     if config is not None and kind_of(source) != "safetensors":
         raise ConfigError(f"--config is for safetensors files; {source} has a config of its own.")
     optimizer = open_optimizer(
-        source, layers or (), None if config is None else TrainingConfig.load(config)
+        source, layers or (), None if config is None else open_config(config)
     )
     if suffix == ".zip":
         dl4j.save(optimizer, target)
@@ -128,6 +131,8 @@ def convert(
         from updaters.interop import safetensors
 
         safetensors.save(optimizer, target, average=average)
+        if not average and has_average(run_of(optimizer)):
+            warn(f"{target} has the training weights. For the ones to evaluate, pass --average.")
     else:
         optimizer.save(target)
     say(f"wrote {target}")
@@ -136,9 +141,9 @@ def convert(
 @app.command()
 def plot(
     config: Config,
-    output: Annotated[Path, Option("--output", "-o", help="A .png, .svg or .pdf file.")] = Path(
-        "learning-rates.png"
-    ),
+    output: Annotated[
+        str, Option("--output", "-o", help="A .png, .svg or .pdf file.")
+    ] = "learning-rates.png",
     steps: Annotated[
         int | None,
         Option(min=1, max=2**53, help="Iterations to show; by default the schedules' length."),
@@ -149,7 +154,7 @@ def plot(
     log: Annotated[bool, Option("--log", help="Use a logarithmic axis.")] = False,
 ) -> None:
     """Draw each group's learning rate over time."""
-    parsed = TrainingConfig.load(config)
+    parsed = open_config(config)
     catalog = None if model is None else checking.catalog_of(parsed, model, layers or ())[0]
     plotting.plot(parsed, output, steps, steps_per_epoch, catalog, log)
     say(f"wrote {output}")

@@ -1,13 +1,16 @@
 """Opens whichever kind of model file the command was given."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import closing, contextmanager
 from typing import Literal
 
-from updaters.checkpoint.atomic import failing_as
+import numpy as np
+
+from updaters.checkpoint.container import SAFETENSORS, ZIP, other_kind
+from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
 from updaters.cli.output import progress
+from updaters.config.problems import located
 from updaters.config.training import TrainingConfig
 from updaters.errors import ConfigError
 from updaters.interop import dl4j
@@ -18,23 +21,24 @@ from updaters.training.saving import snapshot
 Kind = Literal["checkpoint", "dl4j", "safetensors"]
 
 
-def kind_of(path: Path) -> Kind:
+def kind_of(path: str) -> Kind:
     """By content, since DL4J's zips are often named .bin."""
-    if not path.is_file():
+    place, start = locate(path), np.zeros(9, np.uint8)
+    if place.kind() != "file":
         return "checkpoint"  # whose reader says what is wrong
-    with failing_as(f"read {path}"), path.open("rb") as file:
-        start = file.read(9)
-    return (
-        "dl4j"
-        if start.startswith(b"PK\x03\x04")
-        else "safetensors"
-        if start[8:] == b"{"
-        else "checkpoint"
-    )
+    with closing(place.open()) as reader:
+        reader.read_into(start, 0)
+    kinds: dict[str | None, Kind] = {ZIP: "dl4j", SAFETENSORS: "safetensors"}
+    return kinds.get(other_kind(start.tobytes()), "checkpoint")
+
+
+def open_config(path: str) -> TrainingConfig:
+    with locate(path).as_local_file() as local, located(path):
+        return TrainingConfig.load(local)
 
 
 def open_optimizer(
-    path: Path, layers: Sequence[str], config: TrainingConfig | None = None
+    path: str, layers: Sequence[str], config: TrainingConfig | None = None
 ) -> Optimizer:
     match kind_of(path):
         case "dl4j":
@@ -53,13 +57,13 @@ def open_optimizer(
 
 
 @contextmanager
-def open_source(path: Path, layers: Sequence[str] = ()) -> Iterator[Source]:
+def open_source(path: str, layers: Sequence[str] = ()) -> Iterator[Source]:
     """A verified checkpoint or DL4J zip. A checkpoint's rules need not be registered."""
     if kind_of(path) == "dl4j":
         yield Source.of(snapshot(run_of(open_optimizer(path, layers))), str(path))
         return
-    with Source.open(path) as source:
+    with Source.open(locate(path)) as source:
         with progress("verifying") as report:
             source.verify(progress=report)
-        source.decoded([source.run.extra, source.run.attachments])
+        source.extras()
         yield source

@@ -38,7 +38,7 @@ def arrays_of(source: Source) -> dict[str, dict[str, tuple[str, int, list[int]]]
 def model_buffers(source: Source) -> dict[str, Array]:
     """Tensors that adapters carry beside the parameters, such as batch norm statistics."""
     found: dict[str, Array] = {}
-    for attachment in source.decoded(source.run.attachments).values():
+    for attachment in source.extras()[1].values():
         match attachment:
             case {"buffers": dict(buffers)}:
                 found |= {name: x for name, x in buffers.items() if isinstance(x, np.ndarray)}

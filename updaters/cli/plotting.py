@@ -1,11 +1,11 @@
 """`updaters plot`: each group's rate over time."""
 
 import io
-from pathlib import Path
+from pathlib import PurePath
 
 import numpy as np
 
-from updaters.checkpoint.atomic import replacing
+from updaters.checkpoint.places import replacing
 from updaters.cli.output import printable
 from updaters.config import schedules
 from updaters.config.settings import Settings, apply_groups, matching
@@ -70,14 +70,14 @@ def _length(rate: object, steps_per_epoch: int) -> int:
 
 def plot(
     config: TrainingConfig,
-    output: Path,
+    output: str,
     steps: int | None,
     steps_per_epoch: int,
     catalog: Catalog | None,
     log: bool,
 ) -> None:
     figure = require("matplotlib.figure", "plot").Figure(figsize=(8, 4.5), layout="constrained")
-    kind, kinds = output.suffix[1:].lower(), ("png", "svg", "pdf")
+    kind, kinds = PurePath(output).suffix[1:].lower(), ("png", "svg", "pdf")
     if kind not in kinds:
         raise ConfigError(f"{output}: expected a name that ends in one of {kinds}.")
     found = curves(config, catalog)

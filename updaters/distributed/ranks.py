@@ -1,6 +1,8 @@
 """The collectives that a sharded run needs, on numpy arrays."""
 
 import json
+import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,11 +19,15 @@ from updaters.config.base import differences
 from updaters.distributed.partition import partition
 from updaters.distributed.reducer import Reducer
 from updaters.errors import ConfigError, LayoutError, UpdatersError, brief, bullets
+from updaters.process import let_signals_in, uninterrupted
 from updaters.state.catalog import Catalog
 from updaters.training.run import Run
 from updaters.training.team import Batch, Team
 
 T = TypeVar("T")
+
+_CALL_SIZE = 8
+_PATIENCE = 500  # roll calls, a hundredth of a second apart
 
 
 def _bytes(flat: Array) -> torch.Tensor:
@@ -136,7 +142,31 @@ class Ranks(Team):
         with _talking():
             dist.all_reduce(_bytes(flat), group=self.group)
 
-    def each(self, action: Callable[[], T]) -> list[T]:
+    def roll_call(self, purpose: str, *numbers: float) -> Array:
+        """Each rank's numbers, once all have come for the same purpose. Signals must be held.
+
+        A rank whose signal handler saves comes for another purpose than one that is about to step.
+        That one lets its own signals in, and so joins the save if it was signalled too.
+        """
+        call = np.zeros(_CALL_SIZE)
+        call[0], call[2 : 2 + len(numbers)] = zlib.crc32(purpose.encode()), numbers
+        while len(set((calls := self.stack(call))[:, 0])) > 1:
+            if calls[:, 1].max() >= _PATIENCE:
+                raise UpdatersError(
+                    f"rank {self.rank} came to {purpose}, but another rank is making another call. "
+                    "Make the same calls on every rank. A handler that saves needs the signal on "
+                    "every rank; Checkpoints(stop_on=) does not."
+                )
+            call[1] += 1
+            time.sleep(0.01)
+            let_signals_in()
+        return calls[:, 2 : 2 + len(numbers)]
+
+    def meet(self, purpose: str) -> None:
+        self.roll_call(purpose)
+
+    def each(self, action: Callable[[], T], like: object = None) -> list[T]:
+        purpose = getattr(like or action, "__qualname__", "an exchange").replace(".<locals>", "")
         failure = None
         try:
             message = msgpack.packb([None, action()])
@@ -145,8 +175,9 @@ class Ranks(Team):
             message = msgpack.packb(
                 [type(error).__name__, str(error).encode(errors="replace").decode()]
             )
-        lengths = self.stack(np.array([len(message)]))[:, 0]
-        rows = self.stack(np.frombuffer(message.ljust(lengths.max()), np.uint8))
+        with uninterrupted():
+            lengths = self.roll_call(purpose, len(message))[:, 0].astype(int)
+            rows = self.stack(np.frombuffer(message.ljust(lengths.max()), np.uint8))
         outcomes = [msgpack.unpackb(row[:n].data) for row, n in zip(rows, lengths, strict=True)]
         for rank, (kind, text) in enumerate(outcomes):
             # All raise the first failure's kind, so that all take the same path from here.

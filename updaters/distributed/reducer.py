@@ -15,8 +15,8 @@ from updaters.training.team import Batch
 if TYPE_CHECKING:
     from updaters.distributed.ranks import Ranks
 
-# What each rank tells the others before a step. Which gradients it has follows these.
-_FAILED, _EXAMPLES, _UNSCALE, _SETTINGS, _PRESENT = range(5)
+# What each rank tells the others before a step.
+_FAILED, _EXAMPLES, _HAS_ALL, _UNSCALE, _SETTINGS = range(5)
 
 
 class Reducer:
@@ -34,31 +34,36 @@ class Reducer:
 
     def reduce(self, prepare: Callable[[], Batch]) -> Batch:
         run, failure = self._run, None
-        notice = np.zeros(_PRESENT + len(run.catalog))
+        notice = np.zeros(5)
         try:
             batch = prepare()
             gradients, notice[_UNSCALE] = batch.gradients, batch.unscale
             notice[_EXAMPLES] = batch.examples or 1
             now = run.iteration.item(), run.epoch
-            rates, fields = run.tuning.timetable.at(*now).tolist(), run.tuning.fields.entries
+            rates, fields = (
+                run.tuning.resolved().timetable.at(*now).tolist(),
+                run.tuning.fields.entries,
+            )
             shared = now, rates, [*fields.values()], batch.examples is None
             notice[_SETTINGS] = zlib.crc32(repr(shared).encode())
-            notice[_PRESENT:] = [array is not None for array in gradients.arrays]
+            has = np.array([array is not None for array in gradients.arrays], np.uint8)
+            notice[_HAS_ALL] = has.all()
             flat = self._staged(gradients) if gradients.buffer is None else gradients.buffer
         except Exception as error:
             failure, notice[_FAILED] = error, 1
-        notices = self._ranks.stack(notice)
+        notices = self._ranks.roll_call("step", *notice)
         if notices[:, _FAILED].any():
             self._ranks.each(lambda: _raise(failure))
-        if (notices[:, _UNSCALE:_PRESENT] != notices[0, _UNSCALE:_PRESENT]).any():
+        if (notices[:, _UNSCALE:] != notices[0, _UNSCALE:]).any():
             raise ConfigError(
                 "the ranks disagree about the iteration, the epoch, a rate, a param group, grad_scale "
                 "or whether there is a batch_size. Make the same calls on every rank."
             )
 
         self._reduce_scatter(flat)
-        total, present = self._all, notices[:, _PRESENT:].max(axis=0)
-        if not present.all():
+        total = self._all
+        if not notices[:, _HAS_ALL].any():
+            present = self._ranks.stack(has).max(axis=0)
             total = Gradients(
                 [x if some else None for x, some in zip(total.arrays, present, strict=True)]
             )

@@ -1,11 +1,16 @@
 """Starts a run from a safetensors file of weights, and exports weights to one."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from pydantic import ConfigDict, Field
 
 from updaters.arrays import Array, float_dtype, is_float
-from updaters.checkpoint.atomic import PathLike, failing_as, replacing
+from updaters.checkpoint.places import locate, replacing
+from updaters.checkpoint.records import ByName, Record, validated
+from updaters.checkpoint.storage import PathLike, failing_as
 from updaters.errors import CheckpointError, require
 from updaters.state.catalog import ConfigLike
 from updaters.state.views import Views
@@ -21,11 +26,28 @@ _safetensors, _numpy = (
 )
 
 
+class _Carried(Record):
+    """An attachment may have come through a file, so it is not trusted."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True, extra="ignore")
+
+    buffers: ByName[np.ndarray] = Field(default_factory=dict)
+    metadata: ByName[str] | None = None
+
+
+def _carried(attachments: Mapping[str, Any], adapter: str) -> _Carried:
+    return validated(_Carried, attachments.get(adapter, {}), f"the run's {adapter} attachment")
+
+
 def load(path: PathLike, config: ConfigLike) -> Optimizer:
     """A new run at the file's weights. Its other tensors and its metadata are kept for `save`."""
     float_dtype("bfloat16")  # teaches numpy the name, which safetensors asks it for
     try:
-        with failing_as(f"read {os.fspath(path)}"), _safetensors.safe_open(path, "np") as file:
+        with (
+            locate(path).as_local_file() as local,
+            failing_as(f"read {os.fspath(path)}"),
+            _safetensors.safe_open(local, "np") as file,
+        ):
             tensors: dict[str, Array] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             metadata = file.metadata()
     except (_safetensors.SafetensorError, TypeError, AttributeError) as error:
@@ -44,10 +66,10 @@ def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
     tensors = dict(Views(run.catalog, evaluation_weights(run)) if average else run.params)
     attachments = run.all_attachments()
     for adapter in ("safetensors", "torch"):
-        tensors |= attachments.get(adapter, {}).get("buffers", {})
+        tensors |= _carried(attachments, adapter).buffers
     # The format has no strides, and its writer does not look at them.
     tensors = {name: np.require(array, requirements="C") for name, array in tensors.items()}
-    metadata = attachments.get("safetensors", {}).get("metadata")
+    metadata = _carried(attachments, "safetensors").metadata
 
     def write() -> None:
         with replacing(path) as file:

@@ -8,6 +8,7 @@ import numpy as np
 from updaters.arrays import Array, widened
 from updaters.config.schedule import evaluate
 from updaters.config.updater import Clock, RuleState, UpdaterConfig
+from updaters.process import uninterrupted
 from updaters.state.buffers import Part
 from updaters.state.catalog import Entry
 from updaters.step.plan import schedules_of, with_scheduled
@@ -22,9 +23,17 @@ def has_average(run: Run) -> bool:
 
 def evaluation_weights(run: Run) -> Array:
     """A copy of the flat parameters, with averages where there are any."""
-    flat = run.params.flat.copy()
-    if run.evaluating:
+    with run.turns.lock, uninterrupted():
+        if run.evaluating:
+            return run.params.flat.copy()
+        run.team.meet("evaluate")
+        flat = run.team.together(lambda: _averaged(run))
+        run.team.publish(run.catalog, flat)
         return flat
+
+
+def _averaged(run: Run) -> Array:
+    flat = run.params.flat.copy()
     run.sync()
     run.starter.follow()
     if run.catalog.config.ema is not None:
@@ -34,25 +43,46 @@ def evaluation_weights(run: Run) -> Array:
     else:
         for entry, part, rule, state, _ in _defining(run, "evaluation_weight"):
             _piece_of(flat, entry, part)[:] = rule.evaluation_weight(part.precise_weights, state)
-    run.team.publish(run.catalog, flat)
     return flat
 
 
 @contextmanager
 def swapped_in(run: Run) -> Iterator[None]:
-    training, nested = run.params.flat.copy(), run.evaluating
+    if run.evaluating:
+        yield
+        return
     try:
-        run.params.flat[:] = evaluation_weights(run)
-        run.evaluating = True
-        run.weights_changed()
+        swap_in(run)
         yield
     finally:
-        run.params.flat[:], run.evaluating = training, nested
-        run.weights_changed()
+        try:
+            swap_out(run)
+        finally:  # Ctrl-C may have come before that could hold it back
+            swap_out(run)
+
+
+def swap_in(run: Run) -> None:
+    with run.turns.lock:
+        weights = evaluation_weights(run)
+        with uninterrupted():
+            run.training_weights = run.params.flat.copy()
+            run.params.flat[:] = weights
+            run.weights_changed()
+
+
+def swap_out(run: Run) -> None:
+    with run.turns.lock, uninterrupted():
+        if run.training_weights is not None:
+            run.params.flat[:], run.training_weights = run.training_weights, None
+            run.weights_changed()
 
 
 def catch_up(run: Run) -> None:
-    run.check_training("catch up")
+    run.change("catch up", lambda: _catch_up(run))
+
+
+def _catch_up(run: Run) -> None:
+    run.team.meet("catch up")
     run.sync()
     for _, part, rule, state, clock in _defining(run, "caught_up_weight"):
         if clock.t:  # one that has never had a gradient is left wholly alone
@@ -81,7 +111,7 @@ def _defining(
         part, history = run.buffers.parts[name], run.clocks.history(name)
         if entry.frozen or not _overrides(entry.updater, method) or not part.piece:
             continue
-        settings = run.tuning.settings[run.tuning.cohorts.of[entry.number]]
+        settings = run.tuning.settings_of(name)
         row = [run.tuning.rate_of(name, iteration, run.epoch)]
         row += [evaluate(schedule, iteration, run.epoch) for schedule in schedules_of(settings)]
         slots = {slot: np.asarray(values, wide) for slot, values in part.slots.items()}

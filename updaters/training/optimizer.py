@@ -1,13 +1,14 @@
 """The Optimizer: the public face of a `Run`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar
 
 from updaters.arrays import Array
-from updaters.checkpoint.atomic import PathLike
+from updaters.checkpoint.places import Options, locate
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.source import Source
+from updaters.checkpoint.storage import PathLike
 from updaters.config.fields import to_whole_number
 from updaters.config.schedule import Schedule
 from updaters.config.training import TrainingConfig
@@ -119,7 +120,8 @@ class Optimizer:
 
     @iteration.setter
     def iteration(self, value: int) -> None:
-        self.__run__.iteration[0] = to_whole_number(value, "iteration", least=0)
+        with self.__run__.turns.lock:
+            self.__run__.iteration[0] = to_whole_number(value, "iteration", least=0)
 
     @property
     def epoch(self) -> int:
@@ -196,26 +198,29 @@ class Optimizer:
         """A copy of the weights to evaluate or export: the moving average, or the rule's own."""
         return Views(self.__run__.catalog, evaluation.evaluation_weights(self.__run__))
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> AbstractContextManager[None]:
         """Swap `evaluation_params` into `params`, and the training weights back afterwards."""
-        with evaluation.swapped_in(self.__run__):
-            yield
+        return evaluation.swapped_in(self.__run__)
 
     def catch_up(self) -> None:
         """Bring AdagradDA's rows that sparse steps left out up to date, before an export."""
         evaluation.catch_up(self.__run__)
 
-    def save(self, path: PathLike, extra: Any = None) -> None:
-        """Write the whole run, atomically and durably. `extra`, if given, becomes `self.extra`."""
-        saving.save(self.__run__, path, extra)
+    def save(self, path: PathLike, extra: Any = None, *, storage_options: Options = None) -> None:
+        """Write the whole run, atomically and durably. `extra`, if given, becomes `self.extra`.
 
-    def restore(self, path: PathLike, config: Winner = None) -> None:
+        `path` may be a URL of fsspec's, whose file system gets `storage_options`.
+        """
+        saving.save(self.__run__, locate(path, storage_options), extra)
+
+    def restore(
+        self, path: PathLike, config: Winner = None, *, storage_options: Options = None
+    ) -> None:
         """Go back to a checkpoint, in place and by name, so views held by the model stay valid.
 
         If its config differs, `config` says whether the "current" or the "saved" one wins.
         """
-        restoring.restore_file(self.__run__, path, config)
+        restoring.restore_file(self.__run__, locate(path, storage_options), config)
 
     def rebuild(
         self,
@@ -242,7 +247,10 @@ class Optimizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy must not share the engines, so it is made as a checkpoint is loaded.
-        return _from_snapshot, (saving.snapshot(self.__run__), self.grads.flat)
+        run = self.__run__
+        return _from_snapshot, run.occupied(
+            "copy", lambda: (saving.snapshot(run).copied(), run.grads.flat)
+        )
 
     def __repr__(self) -> str:
         return (
@@ -252,10 +260,12 @@ class Optimizer:
         )
 
 
-def load(path: PathLike, *, mmap: bool = False) -> Optimizer:
+def load(path: PathLike, *, mmap: bool = False, storage_options: Options = None) -> Optimizer:
     """The optimizer in a checkpoint, from the file alone. `mmap` maps it copy-on-write."""
-    with Source.open(path) as source:
-        return over(restoring.load_run(source, mmap), Optimizer)
+    with Source.open(locate(path, storage_options)) as source:
+        run = restoring.load_run(source, mmap)
+        restoring.warn_if_diverged(source, run)
+    return over(run, Optimizer)
 
 
 def over(run: Run, kind: type[Kind]) -> Kind:

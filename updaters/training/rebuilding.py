@@ -48,7 +48,8 @@ def rebuilt(
     sources, maps = _matched(old, values.catalog, rename or {}, rows or {})
     check_buffers(old, values, buffers)
     new = from_values(values, ALONE, buffers)
-    return new, _carry_over(old, new, sources, maps)
+    new.torn_by = old.torn_by
+    return new, old.occupied("rebuild", lambda: _carry_over(old, new, sources, maps))
 
 
 def check_buffers(old: Run, values: InitialValues, buffers: Mapping[str, Array] | None) -> None:
@@ -122,6 +123,7 @@ def _carry_over(
     new.set_histories(histories)
     new.iteration[0], new.epoch, new.skipped_steps = old.iteration[0], old.epoch, old.skipped_steps
     new.extra, new.attachments = copy.deepcopy(old.extra), dict(old.attachments)
+    old.tuning.warn_of_hidden_rates(new.catalog, sources, "the old optimizer")
     new.tuning = old.tuning.carried_to(new.catalog, sources)
     newly_frozen = {name for name in sources if new.catalog[name].frozen}
     survivors = {

@@ -7,13 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from updaters.arrays import Array, Geometry
-from updaters.checkpoint.atomic import PathLike
+from updaters.arrays import Array, Geometry, is_finite
+from updaters.checkpoint import health
 from updaters.checkpoint.source import Source, Transfer
+from updaters.checkpoint.storage import Place
 from updaters.config.base import differences
 from updaters.config.slots import shares_state
-from updaters.errors import CheckpointError, ConfigError, brief, bullets, warn
-from updaters.process import uninterrupted
+from updaters.errors import CheckpointError, ConfigError, brief, bullets, listed, warn
 from updaters.state.buffers import PER_WEIGHT, Buffers, buffer_plan
 from updaters.state.catalog import Catalog
 from updaters.training.run import Companion, Run
@@ -54,23 +54,44 @@ class Restoration:
         run.extra, run.attachments = saved.extra, saved.attachments
 
 
-def restore_file(run: Run, path: PathLike, winner: Winner) -> None:
+def restore_file(run: Run, place: Place, winner: Winner) -> None:
     with ExitStack() as files:
-        source = run.team.together(lambda: files.enter_context(Source.open(path)))
+        source = run.team.together(lambda: files.enter_context(Source.open(place)))
         if len(set(run.team.each(lambda: source.files[0].checksum))) > 1:
-            raise CheckpointError(f"the ranks were given different checkpoints; here, {path}.")
+            raise CheckpointError(f"the ranks were given different checkpoints; here, {place}.")
         restore(run, source, winner)
+        warn_if_diverged(source, run)
+
+
+def warn_if_diverged(source: Source, run: Run) -> None:
+    names = health.hinted(source.run)
+    if names is None:
+        names = [
+            x for x in run.catalog if not run.catalog[x].frozen and not is_finite(run.params[x])
+        ]
+    if names:
+        warn(
+            f"{source.name} has NaN or infinite weights in {listed(names)}: that run had diverged."
+        )
 
 
 def restore(run: Run, source: Source, winner: Winner = None, with_params: bool = True) -> None:
-    run.check_training("restore")
     companions = run.companions if with_params else {}
-    restoration = run.team.together(lambda: _checked(run, source, winner, companions, with_params))
-    with uninterrupted():
+
+    def carry_out() -> None:
+        run.team.meet("restore")
+        run.torn_by = f"restoring {source.name}"  # until the run is reset
         run.team.together(lambda: restoration.carry_out(run))
         for name, companion in companions.items():
             companion.restore(run.attachments.pop(name, None))
         run.weights_changed()
+
+    with run.turns.lock:
+        run.check_training("restore")
+        restoration = run.team.together(
+            lambda: _checked(run, source, winner, companions, with_params)
+        )
+        run.change("restore", carry_out)
 
 
 def load_run(source: Source, mmap: bool = False) -> Run:
@@ -180,16 +201,9 @@ def _check_state_fits(buffers: Buffers, saved: SavedRun) -> None:
         )
     if "average" in saved.source.buffers and buffers.catalog.config.ema is None:
         warn(f"{saved.source.name} has a moving average, which the current config drops.")
-    new_rates = any(
-        getattr(entry.updater, "learning_rate", None)
-        != getattr(saved.catalog[name].updater, "learning_rate", None)
-        for name, entry in buffers.catalog.items()
+    saved.tuning.warn_of_hidden_rates(
+        buffers.catalog, {name: name for name in buffers.catalog}, saved.source.name
     )
-    if new_rates and saved.tuning.rates.entries:
-        warn(
-            f"{saved.source.name} has rates from set_learning_rate, which win over the current "
-            "config's new ones. Call set_learning_rate(None) to drop them."
-        )
 
 
 def _relaid(old: Buffers, catalog: Catalog, team: Team) -> Buffers:

@@ -4,12 +4,14 @@
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from updaters.arrays import Array
 from updaters.backends.host import HOST
 from updaters.errors import LayoutError, UpdatersError
+from updaters.process import Turns, uninterrupted
 from updaters.state.buffers import Buffers
 from updaters.state.clocks import Clocks, History
 from updaters.state.layout import layout_of
@@ -22,6 +24,8 @@ from updaters.training.stepper import Stepper
 from updaters.training.team import ALONE, Team
 from updaters.training.tuning import Tuning
 from updaters.training.window import Window
+
+T = TypeVar("T")
 
 
 class Companion(Protocol):
@@ -46,10 +50,18 @@ class Run:
         self.team = team
         self.device: Device = HOST
         self.companions: dict[str, Companion] = {}
-        self.evaluating = False
+        self.turns = Turns()
+        self.occupation: str | None = None
+        """What is in progress, and must not be disturbed by a signal handler."""
+        self.training_weights: Array | None = None
+        """The flat parameters, while others are swapped in for evaluation."""
         self.params = Views(buffers.catalog, buffers.flat["params"])
         self.grads = Views(buffers.catalog, buffers.flat["grads"], list_tied=False)
         self.reset(buffers, {})
+
+    @property
+    def evaluating(self) -> bool:
+        return self.training_weights is not None
 
     def reset(self, buffers: Buffers, histories: Mapping[str, History]) -> None:
         """Begin anew on these buffers, whose parameters and gradients are the same memory."""
@@ -61,6 +73,8 @@ class Run:
         self.epoch = self.skipped_steps = 0
         self.extra: Any = {}
         self.attachments: dict[str, Any] = {}
+        self.torn_by: str | None = None
+        """What failed half-way, so that the arrays are of no one moment."""
         self.set_histories(histories)
 
     def set_histories(self, histories: Mapping[str, History]) -> None:
@@ -83,17 +97,51 @@ class Run:
 
         If it raises in one process, the step raises in all.
         """
-        return self._stepping().step(read, batch_size, grad_scale, zero_grads)
+        with self.turns.lock:
+            stepper = self._stepper
+            if (
+                stepper is None
+                or not stepper.indivisible
+                or self.occupation
+                or self.training_weights is not None
+            ):
+                return self.change(
+                    "step", lambda: self._stepping().step(read, batch_size, grad_scale, zero_grads)
+                )
+            try:  # holding signals back would cost as much as a small step does
+                self.occupation = "step"
+                return stepper.step(read, batch_size, grad_scale, zero_grads)
+            finally:
+                self.occupation = None
 
     def flush(self) -> StepReport:
-        self.sync()
-        return self._stepping().flush()
+        return self.change("step", lambda: self._stepping().flush())
 
     def _stepping(self) -> Stepper:
-        if self._stepper is None or self.evaluating:
-            self.check_training("step")
+        if self._stepper is None:
             self._stepper = Stepper(self)
         return self._stepper
+
+    def change(self, action: str, work: Callable[[], T]) -> T:
+        """Do what changes the arrays, with other threads and signal handlers kept out until it ends."""
+        with self.turns.lock, uninterrupted():
+            self.check_training(action)
+            if self.occupation:
+                raise UpdatersError(
+                    f"cannot {action} in the middle of a {self.occupation}, as from a signal handler "
+                    "or a rule. A handler may save; for anything else, have it set a flag."
+                )
+            return self.occupied(action, work)
+
+    def occupied(self, action: str, work: Callable[[], T]) -> T:
+        """Do what needs the arrays to stay as they are, other than by its own hand."""
+        with self.turns.lock:
+            earlier = self.occupation
+            try:
+                self.occupation = earlier or action
+                return work()
+            finally:
+                self.occupation = earlier
 
     def rate_of(self, name: str) -> float:
         """The rate of the parameter's next step."""

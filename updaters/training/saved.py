@@ -1,10 +1,9 @@
 """Interprets a checkpoint's manifest as a run, checking it against its own config."""
 
-from typing import Any
-
 import numpy as np
 
 from updaters.arrays import Array
+from updaters.checkpoint import health
 from updaters.checkpoint.source import Source
 from updaters.config.plateau import ReduceLROnPlateau
 from updaters.config.schedule import to_setting
@@ -49,8 +48,8 @@ class SavedRun:
         self.pending_rows = {
             name: self._pending_rows(name) for name, p in parameters.items() if p.pending == "rows"
         }
-        self.extra: Any = source.decoded(self.record.extra)
-        self.attachments = {name: source.decoded(x) for name, x in self.record.attachments.items()}
+        self.extra, self.attachments = source.extras()
+        self.attachments.pop(health.ATTACHMENT, None)  # each save makes its own
 
     def _set_fields(self, patterns: tuple[str, ...], fields: Fields) -> None:
         names = self.tuning.fields.reach(patterns)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from updaters.errors import GradientError
-from updaters.process import uninterrupted
 from updaters.step.clipping import refusal
 from updaters.step.gradients import Gradients
 from updaters.step.plan import Outcome, Plan, Values
@@ -27,6 +26,8 @@ class Stepper:
         self._run, self._intake = run, Intake(run.buffers, run.device)
         self._cohorts: Cohorts | None = None
         self._accumulator: Accumulator | None = None
+        self.indivisible = False
+        """Whether all that a step changes is changed in one compiled call."""
 
     def step(
         self, read: Callable[[], Any] | None, batch_size: Any, grad_scale: Any, zero_grads: bool
@@ -35,12 +36,11 @@ class Stepper:
         batch = run.team.reduce(run, self._prepare, read, batch_size, grad_scale, zero_grads)
         # The engine can clear the run's own gradients in the same pass that reads them.
         at_once = zero_grads and batch.gradients.buffer is run.grads.flat
-        if self._indivisible:
+        if self.indivisible:
             examples = batch.examples or 1
             report = self._update(batch.gradients, batch.unscale / examples, batch.unscale, at_once)
         else:
-            with uninterrupted():
-                report = self._advance(batch, at_once)
+            report = self._advance(batch, at_once)
         if zero_grads and (report.skipped or not at_once):
             for array in batch.to_clear:
                 array[...] = 0
@@ -65,28 +65,30 @@ class Stepper:
         run = self._run
         if not run.window.calls:
             return StepReport(None, False, run.iteration.item(), False)
+        run.team.meet("flush")
+        run.sync()
         run.team.together(self._ready)
         assert self._accumulator is not None
-        with uninterrupted():
-            report = self._update_from_sums(self._accumulator)
-            run.weights_changed()
+        report = self._update_from_sums(self._accumulator)
+        run.weights_changed()
         return report
 
     def _ready(self) -> None:
         """Make the engines, and evaluate the schedules, which must fail before anything changes."""
         run = self._run
-        if (cohorts := run.tuning.cohorts) is not self._cohorts:
+        cohorts, self._settings, timetable = run.tuning.resolved()
+        if cohorts is not self._cohorts:
             self._plan = update_plan(
                 run.buffers, run.clocks, run.iteration, cohorts.of, run.device, run.team
             )
             self._engine = run.device.engine(self._plan)
             if run.catalog.config.accumulate > 1 and self._accumulator is None:
                 self._accumulator = Accumulator(run.buffers, run.device, run.team)
-            self._indivisible = (
+            self.indivisible = (
                 self._engine.indivisible and self._accumulator is None and run.team.sum is None
             )
             self._cohorts = cohorts
-        self._scheduled = run.tuning.timetable.at(run.iteration.item(), run.epoch)
+        self._scheduled = timetable.at(run.iteration.item(), run.epoch)
 
     def _advance(self, batch: Batch, zero: bool) -> StepReport:
         run, accumulator = self._run, self._accumulator
@@ -127,13 +129,19 @@ class Stepper:
         run = self._run
         if run.starter.pending:
             run.starter.follow(gradients)
-        values = Values(run.tuning.settings, self._scheduled, divided, undivided, zero)
-        outcome = self._engine.step(gradients, values, run.team.sum)
+        values = Values(self._settings, self._scheduled, divided, undivided, zero)
+        iteration = run.iteration.item()
+        try:
+            outcome = self._engine.step(gradients, values, run.team.sum)
+            if outcome.applied and run.team.sum is not None:
+                run.team.publish(run.catalog, run.params.flat)
+        except BaseException as error:
+            if not self.indivisible and run.iteration.item() != iteration:
+                run.torn_by = f"a step ({type(error).__name__}: {error})"
+            raise
         if not outcome.applied:
             return self._refuse(self._plan, outcome)
-        if run.team.sum is not None:
-            run.team.publish(run.catalog, run.params.flat)
-        return StepReport(outcome.norm, False, run.iteration.item(), True)
+        return StepReport(outcome.norm, False, iteration + 1, True)
 
     def _refuse(self, plan: Plan, outcome: Outcome) -> StepReport:
         if self._run.catalog.config.on_nonfinite == "raise":

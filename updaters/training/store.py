@@ -2,23 +2,32 @@
 
 import math
 import time
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
-import numpy as np
-
 from updaters.arrays import Array
-from updaters.checkpoint.atomic import PathLike, make_directory
 from updaters.checkpoint.directory import Directory
+from updaters.checkpoint.places import Options, locate
 from updaters.checkpoint.snapshot import Snapshot
+from updaters.checkpoint.storage import PathLike
 from updaters.config.fields import to_number, to_whole_number
 from updaters.config.problems import located
-from updaters.errors import ConfigError, DamagedCheckpointError, bullets, warn
-from updaters.training import restoring, saving
+from updaters.errors import (
+    CheckpointError,
+    ConfigError,
+    DamagedCheckpointError,
+    bullets,
+    listed,
+    warn,
+)
+from updaters.process import Turns, uninterrupted
+from updaters.training import background, restoring, saving
+from updaters.training.background import BackgroundSave
 from updaters.training.restoring import Winner
 from updaters.training.run import HasRun, Run, run_of
+from updaters.training.stopping import StopRequest
+from updaters.training.team import Team
 
 
 class Checkpoints:
@@ -26,7 +35,8 @@ class Checkpoints:
 
     It keeps the last `keep_last` (all, by default), every `keep_every`-th, and the best by the
     metric `keep_best`. `maybe_save` saves once any of the `every_...` intervals has passed, on a
-    thread of its own if `background` is set.
+    thread of its own if `background` is set. After a signal in `stop_on` it saves at once, and sets
+    `should_stop`. If `directory` is a URL, paths are given as text.
     """
 
     def __init__(
@@ -41,12 +51,14 @@ class Checkpoints:
         every_epochs: int | None = None,
         every_seconds: float | None = None,
         background: bool = False,
+        stop_on: int | str | Sequence[int | str] = (),
+        storage_options: Options = None,
     ) -> None:
         def count(value: int | None, name: str) -> int | None:
             return None if value is None else to_whole_number(value, name, least=1)
 
         self._directory = Directory(
-            Path(directory),
+            locate(directory, storage_options),
             count(keep_last, "keep_last"),
             count(keep_every, "keep_every"),
             keep_best,
@@ -61,17 +73,26 @@ class Checkpoints:
             if not self._seconds >= 0:
                 raise ConfigError(f"expected a time from 0, got {every_seconds}.")
         self._background, self._in_use = background, False
-        self._pending: Future[None] | None = None
+        self._pending: BackgroundSave | None = None
         self._copies: dict[str, Array] = {}
         self._counters, self._time = (0, 0), time.monotonic()
+        self._turns, self._should_stop = Turns(), False
+        self._resuming = False
+        self._stop = StopRequest(stop_on)
 
-    def paths(self) -> list[Path]:
+    @property
+    def should_stop(self) -> bool:
+        """Whether a signal in `stop_on` has come, on any rank, and the run has been saved since."""
+        return self._should_stop
+
+    def paths(self) -> list[Any]:
         """The checkpoints in the directory, oldest first."""
-        return self._directory.paths()
+        return [(self._directory.place / name).shown for name in self._directory.names()]
 
-    def best(self) -> Path | None:
+    def best(self) -> Any:
         """The checkpoint with the best value of the metric `keep_best`."""
-        return self._directory.best()
+        name = self._directory.best()
+        return None if name is None else (self._directory.place / name).shown
 
     def save(
         self,
@@ -79,9 +100,9 @@ class Checkpoints:
         *,
         metrics: Mapping[str, float] | None = None,
         extra: Any = None,
-    ) -> Path:
+    ) -> Any:
         """Save now, and wait until the file is durable."""
-        return self._save(run_of(optimizer), metrics, extra, background=False)
+        return self._save(run_of(optimizer), metrics, extra, in_background=False)
 
     def maybe_save(
         self,
@@ -89,55 +110,98 @@ class Checkpoints:
         *,
         metrics: Mapping[str, float] | None = None,
         extra: Any = None,
-    ) -> Path | None:
-        """Save if an interval has passed since the last save or restore."""
-        run = run_of(optimizer)
-        if self._intervals == (None, None) and self._seconds == math.inf:
-            raise ConfigError("maybe_save needs every_iterations, every_epochs or every_seconds.")
-        if self._pending is not None and self._pending.done():
-            self.wait()
-        counters = zip(
-            (run.iteration.item(), run.epoch), self._counters, self._intervals, strict=True
+    ) -> Any:
+        """Save if an interval has passed since the last save or restore, or to stop."""
+        run, timed, stoppable = (
+            run_of(optimizer),
+            self._seconds < math.inf,
+            bool(self._stop.signals),
         )
-        due = any(every and now // every != then // every for now, then, every in counters)
-        if not due and self._seconds < math.inf:  # by one clock, so that all ranks agree
-            due = run.team.first(lambda: time.monotonic() - self._time >= self._seconds)
+        if self._intervals == (None, None) and not timed and not stoppable:
+            raise ConfigError(
+                "maybe_save needs every_iterations, every_epochs, every_seconds or stop_on."
+            )
+        now = run.iteration.item(), run.epoch
+        counters = zip(now, self._counters, self._intervals, strict=True)
+        due = any(every and count // every != then // every for count, then, every in counters)
+        if (
+            timed or stoppable
+        ):  # by the first rank's clock and by any rank's signal, so that all agree
+            votes = run.team.each(
+                lambda: (time.monotonic() - self._time >= self._seconds, self._stop.pending)
+            )
+            due = due or votes[0][0]
+            if any(signalled for _, signalled in votes):
+                return self._save_to_stop(run, metrics, extra)
+        if self._pending is not None and self._pending.is_over:
+            self.wait()
         return self._save(run, metrics, extra, self._background) if due else None
 
+    def _save_to_stop(self, run: Run, metrics: Mapping[str, float] | None, extra: Any) -> Any:
+        try:
+            self.wait()
+        except CheckpointError as error:  # this save may be the last chance, and makes up for it
+            warn(f"an earlier background save failed: {error}")
+        path = self._save(run, metrics, extra, in_background=False)
+        self._stop.pending, self._should_stop = False, True
+        return path
+
     def restore_latest(self, optimizer: HasRun, config: Winner = None) -> bool:
-        """Restore the newest checkpoint that is whole. False if the directory has none at all."""
-        self.wait()
-        run, damage = run_of(optimizer), []
-        for name in run.team.first(lambda: [path.name for path in reversed(self.paths())]):
+        """Restore the newest checkpoint that is whole, and finite if any is. False if there is none."""
+        try:
+            self._resuming = True
+            self.wait()
+            return self._restore_latest(run_of(optimizer), config)
+        finally:
+            self._resuming = False
+
+    def _restore_latest(self, run: Run, config: Winner) -> bool:
+        directory = self._directory
+        damage: list[str] = []
+        diverged: list[str] = []
+
+        def candidates() -> Iterator[str]:
+            for name in run.team.first(directory.names)[::-1]:
+                if run.team.first(partial(directory.is_finite, name)):
+                    yield name
+                else:
+                    diverged.append(name)
+            while diverged:
+                yield diverged.pop(0)
+
+        for name in candidates():
             try:
-                restoring.restore_file(run, self._directory.path / name, config)
+                restoring.restore_file(run, directory.place / name, config)
             except DamagedCheckpointError as error:
                 damage.append(str(error))
-                self._directory.set_aside.add(name)
+                directory.set_aside.add(name)
                 continue
             self._mark(run)
             if damage:
                 warn(f"resumed from {name}, past newer damaged checkpoints:{bullets(damage)}")
+            if newer := [other for other in diverged if other > name]:
+                warn(
+                    f"resumed from {name}, past newer ones with non-finite weights: {listed(newer)}."
+                )
             return True
         if damage:
             raise DamagedCheckpointError(
-                f"every checkpoint in {self._directory.path} is damaged:{bullets(damage)}"
+                f"every checkpoint in {directory.place} is damaged:{bullets(damage)}"
             )
         return False
 
     def wait(self) -> None:
         """Wait for a background save, and raise its failure."""
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            try:
-                pending.result()
-            finally:  # after Ctrl-C it is still running, and still reading the copies
-                self._pending = None if pending.done() else pending
+        if (pending := self._pending) is not None:
+            pending.finish()
 
     def close(self) -> None:
-        """Wait for a background save, and free its copy of the run."""
-        self.wait()
-        self._copies = {}
+        """Wait for a background save, free its copy of the run, and give up the signals."""
+        try:
+            self.wait()
+            self._copies = {}
+        finally:
+            self._stop.close()
 
     def __enter__(self) -> Self:
         return self
@@ -153,54 +217,65 @@ class Checkpoints:
         options |= zip(("every_iterations", "every_epochs"), self._intervals, strict=True)
         options["every_seconds"] = None if self._seconds == math.inf else self._seconds
         given = "".join(f", {name}={x!r}" for name, x in options.items() if x is not None)
-        return f"Checkpoints({str(directory.path)!r}{given})"
+        return f"Checkpoints({str(directory.place)!r}{given})"
 
     def _mark(self, run: Run) -> None:
         self._in_use = True
         self._counters, self._time = (run.iteration.item(), run.epoch), time.monotonic()
 
     def _save(
-        self,
-        run: Run,
-        metrics: Mapping[str, float] | None,
-        extra: Any,
-        background: bool,
-    ) -> Path:
-        self.wait()
-        team, directory = run.team, self._directory
+        self, run: Run, metrics: Mapping[str, float] | None, extra: Any, in_background: bool
+    ) -> Any:
+        with run.turns.lock, self._turns.lock:
+            self.wait()
+            if self._resuming and (paths := self.paths()):
+                return paths[
+                    -1
+                ]  # a handler's save of a run not yet restored would bury the real one
+            # Collectives from a second thread would interleave with the step's.
+            detached = in_background and run.team.size == 1 and background.can_start()
+            return run.occupied("save", lambda: self._save_in_turn(run, metrics, extra, detached))
+
+    def _save_in_turn(
+        self, run: Run, metrics: Mapping[str, float] | None, extra: Any, detached: bool
+    ) -> Any:
+        team, directory, iteration = run.team, self._directory, run.iteration.item()
         numbers = team.first(lambda: directory.checked_metrics(metrics or {}))
         saving.warn_of_missing_counts(run)
-        snapshot = saving.snapshot(run, extra)
         if not self._in_use:
-            team.first(lambda: directory.spare_another_run(run.iteration.item()))
-        name = team.first(lambda: directory.next_name(run.iteration.item()))
-        snapshot.run["store"] = {"name": name, "metrics": numbers}
-
-        def write(snapshot: Snapshot) -> None:
-            team.first(lambda: make_directory(directory.path))
-            saving.write(directory.path / name, snapshot, team)
-            team.first(directory.prune)
-
-        # Collectives from a second thread would interleave with the step's.
-        if background and team.size == 1:
-            # Unlike a daemon, an executor's thread finishes its file before the interpreter exits.
-            executor = ThreadPoolExecutor(1, "updaters-save")
-            self._pending = executor.submit(write, self._copied(snapshot))
-            executor.shutdown(wait=False)
-        else:
-            write(snapshot)
+            team.first(lambda: directory.spare_another_run(iteration))
+        last, name = team.first(directory.last_number), ""
+        try:
+            with uninterrupted():  # so that the order of the names is that of the snapshots
+                team.meet("save")
+                snapshot = saving.snapshot(run, extra)
+                name = directory.reserve(last, iteration)
+                snapshot.run["store"] = {"name": name, "metrics": numbers}
+                place = directory.place / name
+                # A signal handler may have begun another since we waited.
+                detached = detached and (self._pending is None or self._pending.is_over)
+                if detached:
+                    # The last save's memory is used again, since fresh pages cost more than the copy.
+                    copy = snapshot.copied(self._copies)
+                    self._copies = copy.buffers
+                    self._pending = BackgroundSave(partial(self._write, name, copy, team))
+                    name = ""  # its thread gives it up
+            if not detached:
+                self._write(name, snapshot, team)()
+        finally:
+            directory.in_flight.discard(name)
         if extra is not None:
             run.extra = extra
         self._mark(run)
-        return directory.path / name
+        return place.shown
 
-    def _copied(self, snapshot: Snapshot) -> Snapshot:
-        """The last save's memory is used again, since fresh pages cost more than the copy."""
-        spare, self._copies = self._copies, {}
-        for name, flat in snapshot.buffers.items():
-            copy = spare.pop(name, None)
-            if copy is None or (copy.size, copy.dtype) != (flat.size, flat.dtype):
-                copy = np.empty(flat.size, flat.dtype)
-            copy[:] = flat
-            self._copies[name] = copy
-        return snapshot._replace(buffers=self._copies)
+    def _write(self, name: str, snapshot: Snapshot, team: Team) -> Callable[[], None]:
+        directory = self._directory
+        try:
+            team.first(directory.place.make_directory)
+            nonfinite = saving.write(directory.place / name, snapshot, team)
+            directory.note_saved(name)
+            team.first(directory.prune)
+        finally:
+            directory.in_flight.discard(name)
+        return partial(saving.warn_of_nonfinite, directory.place / name, nonfinite)

@@ -57,19 +57,25 @@ class Team:
     def publish(self, catalog: Catalog, flat: Array) -> None:
         """Give every process each owner's range of an array laid out like the parameters."""
 
-    def each(self, action: Callable[[], T]) -> list[T]:
-        """Run `action` everywhere, and return all its plain results. If one fails, all raise."""
+    def meet(self, purpose: str) -> None:
+        """Wait until all have come for the same purpose, before anything has changed."""
+
+    def each(self, action: Callable[[], T], like: object = None) -> list[T]:
+        """Run `action` everywhere, and return all its plain results. If one fails, all raise.
+
+        `like` is the function that says what this is for, if `action` only wraps it.
+        """
         return [action()]
 
     def together(self, action: Callable[[], T]) -> T:
         """Run `action` everywhere, and return this process's result. If one fails, all raise."""
         results: list[T] = []
-        self.each(lambda: results.append(action()))
+        self.each(lambda: results.append(action()), action)
         return results[0]
 
     def first(self, action: Callable[[], T]) -> T:
         """Run `action` on the first process alone, and give every process its outcome."""
-        return self.each(lambda: None if self.rank else action())[0]  # type: ignore[return-value]
+        return self.each(lambda: None if self.rank else action(), action)[0]  # type: ignore[return-value]
 
 
 ALONE = Team()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from updaters.config.fields import as_list
@@ -14,7 +14,8 @@ from updaters.config.schedule import Schedule, evaluate, to_setting
 from updaters.config.settings import Settings, exactly
 from updaters.config.slots import shares_state
 from updaters.config.updater import rate_of
-from updaters.errors import ConfigError, brief, listed, suggest
+from updaters.errors import ConfigError, brief, listed, suggest, warn
+from updaters.process import Turns, uninterrupted
 from updaters.state.catalog import Catalog, Entry
 from updaters.step.timetable import Timetable
 from updaters.training import plateau as plateaus
@@ -34,6 +35,13 @@ class Cohorts(NamedTuple):
     """A parameter of each."""
 
 
+class Resolved(NamedTuple):
+    cohorts: Cohorts
+    settings: list[Settings]
+    """Of each cohort."""
+    timetable: Timetable
+
+
 class Tuning:
     def __init__(
         self,
@@ -45,11 +53,28 @@ class Tuning:
         self.catalog, configured = catalog, catalog.config.plateau
         self.rates, self.fields = Overrides(catalog, rates), Overrides(catalog, fields)
         self.plateau = None if configured is None else plateaus.started(configured, plateau)
+        self.turns = Turns()
+        self._resolved: Resolved | None = None
+        self._cohorts: Cohorts | None = None
+        self._settings: list[Settings] | None = None
 
-    # These three follow from the rest, and each from those before it.
+    def resolved(self) -> Resolved:
+        """It is made anew after a change, but with those parts kept that still hold."""
+        if (resolved := self._resolved) is not None:
+            return resolved
+        with self.turns.lock, uninterrupted():
+            cohorts = self._cohorts = self._cohorts or self._grouped()
+            settings = self._settings = self._settings or [*map(self.settings_of, cohorts.examples)]
+            rates = [
+                partial(self._rate, self.catalog[name].settings, self.source_of(name))
+                if isinstance(self.source_of(name), Schedule)
+                else self.rate_of(name, 0, 0)
+                for name in cohorts.examples
+            ]
+            resolved = self._resolved = Resolved(cohorts, settings, Timetable(settings, rates))
+        return resolved
 
-    @cached_property
-    def cohorts(self) -> Cohorts:
+    def _grouped(self) -> Cohorts:
         numbers: dict[object, int] = {}
         cohorts = Cohorts([], [])
         for name, entry in self.catalog.items():
@@ -60,25 +85,12 @@ class Tuning:
             cohorts.of.append(numbers[key])
         return cohorts
 
-    @cached_property
-    def settings(self) -> list[Settings]:
-        """Of each cohort."""
-        return [self.settings_of(name) for name in self.cohorts.examples]
-
-    @cached_property
-    def timetable(self) -> Timetable:
-        rates = [
-            partial(self._rate, self.catalog[name].settings, self.source_of(name))
-            if isinstance(self.source_of(name), Schedule)
-            else self.rate_of(name, 0, 0)
-            for name in self.cohorts.examples
-        ]
-        return Timetable(self.settings, rates)
-
-    def _forget(self, first: str) -> None:
-        derived = ("cohorts", "settings", "timetable")
-        for name in derived[derived.index(first) :]:
-            vars(self).pop(name, None)
+    def _changed(self, *, cohorts: bool = False, settings: bool = False) -> None:
+        self._resolved = None
+        if cohorts:
+            self._cohorts = None
+        if cohorts or settings:
+            self._settings = None
 
     def set_rate(self, rate: object, match: str | Sequence[str] | None) -> None:
         patterns = None if match is None else tuple(as_list(match))
@@ -90,7 +102,8 @@ class Tuning:
                 self._check_reach(patterns)
             elif patterns not in self.rates.entries and patterns is not None:
                 raise ConfigError(f"no rate was set with the match {brief(match)}.")
-        self._forget("cohorts" if self.rates.set(patterns, setting) else "timetable")
+        with self.turns.lock, uninterrupted():
+            self._changed(cohorts=self.rates.set(patterns, setting))
 
     def _check_reach(self, patterns: Patterns) -> None:
         if not (names := self.rates.reach(patterns)):
@@ -106,13 +119,15 @@ class Tuning:
         """For parameters that the config treats like `example`. It replaces earlier changes."""
         changed = with_fields(self.catalog[example], fields)
         current = {**dict(changed.updater), "maximize": changed.maximize}
-        moved = self.fields.set(patterns, {name: current[name] for name in fields} or None)
-        self._forget("cohorts" if moved else "settings")
+        with self.turns.lock, uninterrupted():
+            moved = self.fields.set(patterns, {name: current[name] for name in fields} or None)
+            self._changed(cohorts=moved, settings=True)
 
     def observe(self, metric: float) -> None:
         assert self.plateau is not None
-        self.plateau = self.plateau.update(metric)
-        self._forget("timetable")
+        with self.turns.lock, uninterrupted():
+            self.plateau = self.plateau.update(metric)
+            self._changed()
 
     def settings_of(self, name: str) -> Settings:
         entry = self.catalog[name]
@@ -138,11 +153,27 @@ class Tuning:
 
     def rates_to_report(self, iteration: int, epoch: int) -> list[float]:
         """Each parameter's rate. A schedule that has broken down must not prevent a save."""
-        rates = [math.nan] * len(self.cohorts.examples)
-        for cohort, name in enumerate(self.cohorts.examples):
+        cohorts = self.resolved().cohorts
+        rates = [math.nan] * len(cohorts.examples)
+        for cohort, name in enumerate(cohorts.examples):
             with suppress(ConfigError):
                 rates[cohort] = self.rate_of(name, iteration, epoch)
-        return [rates[cohort] for cohort in self.cohorts.of]
+        return [rates[cohort] for cohort in cohorts.of]
+
+    def warn_of_hidden_rates(
+        self, catalog: Catalog, sources: Mapping[str, str], subject: str
+    ) -> None:
+        """For another config, whose new rates these overrides would win over."""
+        if any(
+            self.rates.of(self.catalog[source].name) is not None
+            and _has_rate(catalog[name].settings)
+            and rate_of(catalog[name].updater) != rate_of(self.catalog[source].updater)
+            for name, source in sources.items()
+        ):
+            warn(
+                f"{subject} has rates from set_learning_rate, which win over the new config's. "
+                "Call set_learning_rate(None) to drop them."
+            )
 
     def carried_to(self, catalog: Catalog, sources: Mapping[str, str]) -> "Tuning":
         """For another model or config, in which `sources` gives parameters their names here.

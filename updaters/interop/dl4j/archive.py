@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from updaters.arrays import Array
-from updaters.checkpoint.atomic import PathLike, failing_as, replacing
+from updaters.checkpoint.places import locate, replacing
+from updaters.checkpoint.storage import PathLike, failing_as
 from updaters.errors import CheckpointError
 from updaters.interop.dl4j import nd4j
 
@@ -70,8 +71,12 @@ class Archive:
 def reading(path: PathLike) -> Iterator[Archive]:
     name = os.fspath(path)
     try:
-        with failing_as(f"read {name}"), zipfile.ZipFile(path) as file:
-            yield Archive(file, name, os.path.getsize(path))
+        with (
+            locate(path).as_local_file() as local,
+            failing_as(f"read {name}"),
+            zipfile.ZipFile(local) as file,
+        ):
+            yield Archive(file, name, os.path.getsize(local))
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
         raise CheckpointError(f"{name} is damaged, or is not a DL4J zip: {error}.") from None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from updaters.checkpoint.atomic import PathLike
+from updaters.checkpoint.storage import PathLike
 from updaters.config.base import plain
 from updaters.errors import bullets, warn
 from updaters.interop.dl4j import archive

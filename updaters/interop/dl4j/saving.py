@@ -6,8 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from pydantic import ConfigDict
 
-from updaters.checkpoint.atomic import PathLike
+from updaters.arrays import is_float
+from updaters.checkpoint.records import ByName, JsonObject, Record, validated
+from updaters.checkpoint.storage import PathLike
 from updaters.config.base import differences
 from updaters.config.schedule import Schedule
 from updaters.config.settings import Settings
@@ -25,6 +28,17 @@ from updaters.training.run import run_of
 _SETTINGS = ("updater", "regularization", "clip", "divide_by_batch", "maximize")
 
 
+class _Carried(Record):
+    """What `load` attaches. It may have come through a file, so it is not trusted."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    configuration: np.ndarray
+    layers: JsonObject
+    entries: ByName[np.ndarray]
+    pretrain_state: ByName[ByName[np.ndarray]]
+
+
 def save(optimizer: Optimizer, path: PathLike) -> None:
     """Write a run that came from `load`, under its present config and rates."""
     run = run_of(optimizer)
@@ -36,6 +50,7 @@ def save(optimizer: Optimizer, path: PathLike) -> None:
             "a DL4J zip describes the network, and this run has no such description: only one that "
             "came from dl4j.load can be written back."
         )
+    validated(_Carried, carried, "the run's DL4J attachment")
     network = Network(
         carried["configuration"].tobytes(), carried["layers"], "the run's DL4J network"
     )
@@ -149,7 +164,10 @@ def _packed_state(
         parameter = network.parameters[name]
         if parameter.pretrain:
             kept = resting.get(name, {})
-            values = kept if kept.keys() == slots.keys() else parameter.settings.updater.slots()
+            fits = kept.keys() == slots.keys() and all(
+                x.shape == (parameter.geometry.size,) and is_float(x.dtype) for x in kept.values()
+            )
+            values = kept if fits else parameter.settings.updater.slots()
         else:
             values = {
                 slot: parameter.geometry.flatten(x) for slot, x in optimizer.state[name].items()

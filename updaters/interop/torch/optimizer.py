@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import torch
 
 from updaters.backends.torch import TORCH_CPU
-from updaters.checkpoint.atomic import PathLike
+from updaters.checkpoint.places import Options
+from updaters.checkpoint.storage import PathLike
 from updaters.config.base import differences
 from updaters.errors import ConfigError, LayoutError, listed, warn
 from updaters.interop.torch import state_dict as state_dicts
@@ -99,13 +100,15 @@ class Optimizer(torch.optim.Optimizer):
             elif parameter.grad is not None:
                 parameter.grad = parameter.grad.detach().zero_()
 
-    def save(self, path: PathLike, extra: Any = None) -> None:
+    def save(self, path: PathLike, extra: Any = None, *, storage_options: Options = None) -> None:
         """Write a checkpoint of the run, with the model's parameters and buffers."""
-        self.inner.save(path, extra)
+        self.inner.save(path, extra, storage_options=storage_options)
 
-    def restore(self, path: PathLike, config: Winner = None) -> None:
+    def restore(
+        self, path: PathLike, config: Winner = None, *, storage_options: Options = None
+    ) -> None:
         """Restore the run and the model, as `updaters.Optimizer.restore` does."""
-        self.inner.restore(path, config)
+        self.inner.restore(path, config, storage_options=storage_options)
 
     def state_dict(self) -> dict[str, Any]:
         """The run without the model. When sharded, it holds this rank's share."""

@@ -1,0 +1,85 @@
+"""What checkpoints need of the place where they are kept. `places.locate` gives one."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol, Self, TypeAlias
+
+from updaters.arrays import Array
+from updaters.errors import CheckpointError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+TEMPORARY = r"\.(?P<name>.+)\.[0-9a-f]{16}\.tmp"
+
+
+def temporary_name(name: str) -> str:
+    return f".{name[:50]}.{secrets.token_hex(8)}.tmp"
+
+
+@contextmanager
+def failing_as(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"cannot {action}: {error.strerror or error}.") from error
+
+
+class Reader(Protocol):
+    """An open file. Threads may read it side by side."""
+
+    name: str
+    size: int
+    file: BinaryIO
+    """A local file that holds all that has been read or fetched."""
+
+    def fetch(self, start: int, stop: int) -> None:
+        """Say that these bytes will be read, so that they can come in one request."""
+
+    def read_into(self, data: Array, offset: int) -> int:
+        """Returns how many bytes it filled."""
+
+    def check_unchanged(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Place(Protocol):
+    """A file or a directory, which need not exist. Only "not found" ever counts as absence."""
+
+    name: str
+    seeks: bool
+    """Whether a file that is being written can seek."""
+
+    @property
+    def shown(self) -> Any:
+        """As users get it: a `Path`, or a URL as text."""
+
+    def __truediv__(self, name: str) -> Self: ...
+
+    def beside(self, suffix: str) -> Self: ...
+
+    def kind(self) -> str | None:
+        """One of "file", "directory" and "other", or None."""
+
+    def open(self) -> Reader: ...
+
+    def as_local_file(self) -> AbstractContextManager[Path]:
+        """For libraries that read only those."""
+
+    def replacing(self) -> AbstractContextManager[BinaryIO]:
+        """A file to write, which takes this place once it is whole and durable, or else never."""
+
+    def entries(self) -> dict[str, bool]:
+        """A directory's names, each with whether it is a directory."""
+
+    def make_directory(self) -> None: ...
+
+    def delete(self) -> None: ...
+
+    def delete_if_empty(self) -> None: ...
+
+    def abandon_uploads(self, is_stale: Callable[[str], bool]) -> None:
+        """Drop what killed writers left below a directory, which a listing does not show."""

@@ -1,0 +1,66 @@
+"""A save on a thread of its own, whose outcome is never lost."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from updaters.process import uninterrupted
+
+_unreported: list["BackgroundSave"] = []
+
+
+def can_start() -> bool:
+    """Once the main thread has ended, as in `atexit`, Python would not wait for another."""
+    return threading.main_thread().is_alive()
+
+
+class BackgroundSave:
+    """`work` returns what is to be done on the caller's thread afterwards, such as to warn."""
+
+    def __init__(self, work: Callable[[], Callable[[], None]]) -> None:
+        self._process, self._work = os.getpid(), work
+        self._outcome: Callable[[], None] | BaseException | None = None
+        # Unlike a daemon, it finishes its file before the interpreter exits.
+        threading.Thread(target=self._run, name="updaters-save", daemon=False).start()
+        _unreported.append(self)
+
+    def _run(self) -> None:
+        try:
+            self._outcome = self._work()
+        except BaseException as error:
+            self._outcome = error
+        del self._work  # and with it the copy of the run
+
+    @property
+    def is_over(self) -> bool:
+        """In a forked child, the thread and the duty to report it are the parent's."""
+        return self._outcome is not None or os.getpid() != self._process
+
+    def finish(self) -> None:
+        """Wait, and report the outcome if nobody has yet.
+
+        It polls, since a signal handler that waits too would deadlock on a lock, and Ctrl-C makes
+        `Thread.join` take a running thread for ended.
+        """
+        while not self.is_over:
+            time.sleep(0.001)
+        with uninterrupted():
+            if self not in _unreported or os.getpid() != self._process:
+                return
+            _unreported.remove(self)
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        assert self._outcome is not None
+        self._outcome()
+
+
+@atexit.register
+def _report_at_exit() -> None:
+    for save in list(_unreported):
+        try:
+            save.finish()
+        except Exception as error:
+            print(f"updaters: a background save failed: {error}", file=sys.stderr)
