@@ -36,7 +36,9 @@ class Settings:
     """The group that set `clip`. A GlobalNorm spans the parameters that got it from one place."""
 
 
-def matching(patterns: Iterable[str], names: Collection[str]) -> set[str]:
+def matching(
+    patterns: Iterable[str], names: Collection[str], aliases: Mapping[str, str] | None = None
+) -> set[str]:
     """The names that match any pattern. A pattern without wildcards costs one look-up."""
     found: set[str] = set()
     for pattern in patterns:
@@ -44,6 +46,8 @@ def matching(patterns: Iterable[str], names: Collection[str]) -> set[str]:
             found.update(name for name in names if fnmatchcase(name, pattern))
         elif pattern in names:
             found.add(pattern)
+    if aliases:
+        found.update(aliases[x] for x in matching(patterns, aliases) if aliases[x] in names)
     return found
 
 
@@ -53,7 +57,10 @@ def exactly(name: str) -> str:
 
 
 def resolve(
-    config: TrainingConfig, ndims: Mapping[str, int], tied: Mapping[str, str]
+    config: TrainingConfig,
+    ndims: Mapping[str, int],
+    tied: Mapping[str, str],
+    aliases: Mapping[str, str],
 ) -> dict[str, Settings]:
     """Each parameter's settings. Parameters that match the same groups share one object."""
     problems: list[Problem] = []
@@ -61,7 +68,7 @@ def resolve(
     for index, group in enumerate(config.groups):
         names = [
             name
-            for name in matching(group.match or ["*"], ndims)
+            for name in matching(group.match or ["*"], ndims, aliases)
             if group.ndim is None or ndims[name] in group.ndim
         ]
         for name in names:

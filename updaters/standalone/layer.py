@@ -128,7 +128,7 @@ class LayerUpdater(GradientUpdater):
             self._start_at(weights)
         bare.step(gradients, iteration, epoch, weights)
         self._unstarted = False
-        self._count(bare.plan.counters.counts, iteration)
+        self._note_counts(bare.plan.counters.counts, iteration)
 
     def _start_at(self, weights: list[Array]) -> None:
         for entry, part in zip(self._entries, weights, strict=True):

@@ -76,7 +76,7 @@ class GradientUpdater:
         engine.step(
             checked(engine.plan.targets, [(0, geometry.view(flat))]), iteration, epoch, weights
         )
-        self._count(engine.plan.counters.counts, iteration)
+        self._note_counts(engine.plan.counters.counts, iteration)
         if not geometry.describes(gradient):
             gradient[...] = geometry.view(flat)
 
@@ -94,9 +94,9 @@ class GradientUpdater:
         engine.step(
             checked(engine.plan.targets, [(0, gradient)], written), iteration, epoch, [flat]
         )
-        self._count(engine.plan.counters.counts, iteration)
+        self._note_counts(engine.plan.counters.counts, iteration)
 
-    def _count(self, counts: Array, iteration: int) -> None:
+    def _note_counts(self, counts: Array, iteration: int) -> None:
         """Tell the run that owns the state, if one does, which parameters have just stepped."""
         if self._run_counts is not None:
             np.maximum(

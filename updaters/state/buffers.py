@@ -1,130 +1,136 @@
 """The flat arrays of a run, and the part of each that belongs to one parameter."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from updaters.arrays import (
-    FLOATS,
-    Array,
-    DType,
-    allocate,
-    check_disjoint,
-    flat_view,
-    float_dtype,
-    is_float,
-    widened,
-)
+from updaters.arrays import Array, DType, allocate, check_disjoint, flat_view
 from updaters.config.slots import initialize_slots
-from updaters.errors import LayoutError, listed
+from updaters.errors import LayoutError
 from updaters.state.catalog import Catalog, Entry
-
-# The further buffers, which hold one value for each weight that is not frozen.
-PER_WEIGHT = ("master", "average", "accumulator")
-
-
-def buffer_plan(catalog: Catalog, dtype: DType) -> dict[str, tuple[DType, int]]:
-    """The dtype and the whole length of every buffer that a run needs."""
-    config, wide = catalog.config, widened(dtype)
-    needed = (dtype != wide, config.ema is not None, config.accumulate > 1)
-    return {
-        "params": (dtype, catalog.size),
-        "grads": (dtype, catalog.size),
-        "state": (
-            float_dtype(config.state_dtype) if config.state_dtype else wide,
-            catalog.state_size,
-        ),
-        **{
-            name: (wide, catalog.trainable_size)
-            for name, n in zip(PER_WEIGHT, needed, strict=True)
-            if n
-        },
-    }
+from updaters.state.shelves import PER_WEIGHT, Shelves, Spot, kind_of
 
 
 class Part(NamedTuple):
     """What this process holds of one parameter. Its arrays are flat, and cover `piece`."""
 
     piece: range
-    weights: Array
+    held: Array
+    """All the weights that are here: the whole parameter, or for a DTensor only the piece."""
+    held_from: int
     state: slice
     """Where its slots lie in this process's flat state."""
     slots: dict[str, Array]
     per_weight: dict[str, Array]
 
     @property
-    def precise_weights(self) -> Array:
-        """The master weights where they still round to the 16-bit ones, as the kernels choose."""
-        master = self.per_weight.get("master")
-        if master is None:
-            return self.weights
-        return np.where(master.astype(self.weights.dtype) == self.weights, master, self.weights)
+    def weights(self) -> Array:
+        return self.held[self.piece.start - self.held_from :][: len(self.piece)]
 
-    def extents(self, buffer: str, entry: Entry) -> list[tuple[int, Array]]:
-        """Its arrays in the state or a further buffer, each with its offset in the whole of that."""
-        if buffer == "state":
-            return [
-                (entry.slot_starts[slot] + self.piece.start, x) for slot, x in self.slots.items()
-            ]
-        if buffer not in self.per_weight:
-            return []
-        return [(entry.trainable_start + self.piece.start, self.per_weight[buffer])]
+    @property
+    def precise_weights(self) -> Array:
+        """The master weights where they still round to the 16-bit ones, as a step chooses."""
+        master, weights = self.per_weight.get("master"), self.weights
+        if master is None:
+            return weights
+        return np.where(master.astype(weights.dtype) == weights, master, weights)
 
 
 class Buffers:
-    """`owned` is the range of the flat parameters whose state this process holds."""
+    """Weights are owned, in a flat array, or else `borrowed` where they lie, each as a flat view.
+
+    `pieces` are the values of each parameter that this process steps, if not all.
+    """
 
     def __init__(
         self,
         catalog: Catalog,
-        dtype: DType,
+        dtypes: Mapping[str, DType],
         given: Mapping[str, Array] | None = None,
-        owned: range | None = None,
+        pieces: Mapping[str, range] | None = None,
+        borrowed: Mapping[str, Array] | None = None,
     ) -> None:
-        if not is_float(dtype):
-            raise LayoutError(f"params: expected one of the dtypes {listed(FLOATS)}, got {dtype}.")
-        self.catalog, self.dtype = catalog, dtype
-        self.given = set(given or ())
-        self.owned = range(catalog.size) if owned is None else owned
-        pieces = {name: self._piece(entry) for name, entry in catalog.items()}
-        slot_sizes = {name: _slot_sizes(entry, pieces[name]) for name, entry in catalog.items()}
-        trainable = sum(len(pieces[name]) for name, entry in catalog.items() if not entry.frozen)
-        held = dict.fromkeys(PER_WEIGHT, trainable)
-        held["state"] = sum(sum(sizes.values()) for sizes in slot_sizes.values())
+        self.catalog, self.shelves = catalog, Shelves(catalog, dtypes)
+        self.dtypes, self.given = self.shelves.dtypes, set(given or ())
+        pieces = pieces or {name: range(x.geometry.size) for name, x in catalog.items()}
+        lengths = {
+            name: _lengths(entry, pieces[name], borrowed[name].size if borrowed else None)
+            for name, entry in catalog.items()
+        }
+        sizes: Counter[str] = Counter()
+        for name, spots in self.shelves.spots.items():
+            for kind, spot in spots.items():
+                sizes[spot.buffer] += sum(lengths[name][kind].values())
 
-        self.flat: dict[str, Array] = {}
-        for name, (wanted, whole) in buffer_plan(catalog, dtype).items():
-            size = held.get(name, whole)
-            if given is not None and name in given:
-                self.flat[name] = _checked(given[name], name, wanted, size)
-            else:
-                self.flat[name] = allocate(size, wanted)
+        wanted = {
+            buffer: (dtype, sizes[buffer])
+            for buffer, (dtype, _) in self.shelves.sizes.items()
+            if borrowed is None or kind_of(buffer) != "params"
+        }
+        if "grads" in self.given:  # or else the run makes them when they are first needed
+            wanted["grads"] = self.shelves.sizes["params"]
+        self.flat = {
+            buffer: _checked(given[buffer], buffer, dtype, size)
+            if given and buffer in given
+            else allocate(size, dtype)
+            for buffer, (dtype, size) in wanted.items()
+        }
         check_disjoint(self.flat)
 
+        self.gathered = self.flat.get("params")
+        """The one array that all the weights lie in, if there is one."""
         self.parts: dict[str, Part] = {}
-        state_at = weight_at = 0
+        ends: Counter[str] = Counter()
+
+        def take(spot: Spot, length: int) -> Array:
+            ends[spot.buffer] += length
+            return self.flat[spot.buffer][ends[spot.buffer] - length : ends[spot.buffer]]
+
         for name, entry in catalog.items():
-            piece, slots, state_start = pieces[name], {}, state_at
-            for slot, size in slot_sizes[name].items():
-                slots[slot] = self.flat["state"][state_at : state_at + size]
-                state_at += size
-            extras = () if entry.frozen else [kind for kind in PER_WEIGHT if kind in self.flat]
-            per_weight = {
-                kind: self.flat[kind][weight_at : weight_at + len(piece)] for kind in extras
-            }
-            weight_at += 0 if entry.frozen else len(piece)
-            weights = self.flat["params"][entry.params][piece.start : piece.stop]
-            self.parts[name] = Part(piece, weights, slice(state_start, state_at), slots, per_weight)
+            spots, piece = self.shelves.spots[name], pieces[name]
+            held = borrowed[name] if borrowed else take(spots["params"], entry.geometry.size)
+            state = spots["state"].buffer if "state" in spots else "state"
+            start = ends[state]
+            slots = {slot: take(spots["state"], n) for slot, n in lengths[name]["state"].items()}
+            self.parts[name] = Part(
+                piece, held, 0 if held.size == entry.geometry.size else piece.start,
+                slice(start, ends[state]), slots,
+                {kind: take(spots[kind], len(piece)) for kind in PER_WEIGHT if kind in spots},
+            )  # fmt: skip
 
-    def _piece(self, entry: Entry) -> range:
-        start = max(self.owned.start, entry.params.start) - entry.params.start
-        stop = min(self.owned.stop, entry.params.stop) - entry.params.start
-        return range(start, stop) if start < stop else range(0)
+    @property
+    def borrowed(self) -> dict[str, Array] | None:
+        owns = any(kind_of(buffer) == "params" for buffer in self.flat)
+        return None if owns else {name: part.held for name, part in self.parts.items()}
 
-    def initialize(self, *, slots: bool = True) -> None:
+    def borrow(self, borrowed: Mapping[str, Array], flat: Array | None = None) -> None:
+        """Follow weights that have moved, perhaps into one `flat` array."""
+        self.parts = {name: part._replace(held=borrowed[name]) for name, part in self.parts.items()}
+        self.gathered = flat
+
+    def of_kind(self, kind: str) -> list[Array]:
+        return [flat for buffer, flat in self.flat.items() if kind_of(buffer) == kind]
+
+    def arrays(self, name: str) -> Iterator[tuple[str, str | None, Spot, Array]]:
+        """The kind, the slot, the spot and the values of each piece that it has here."""
+        entry, part, spots = self.catalog[name], self.parts[name], self.shelves.spots[name]
+
+        def spot(kind: str, offset: int = part.piece.start) -> Spot:
+            return Spot(spots[kind].buffer, spots[kind].start + offset)
+
+        yield "params", None, spot("params"), part.weights
+        for slot, flat in part.slots.items():
+            offset = entry.slot_starts[slot] - entry.state.start
+            offset += 0 if entry.is_aside(slot) else part.piece.start
+            yield "state", slot, spot("state", offset), flat
+        for kind, flat in part.per_weight.items():
+            yield kind, None, spot(kind), flat
+
+    def initialize(self, *, slots: bool = True, only: str | None = None) -> None:
         """Start everything from the present parameters."""
-        for name, part in self.parts.items():
+        for name, part in self.parts.items() if only is None else [(only, self.parts[only])]:
             if slots:
                 initialize_slots(self.catalog[name].updater, part.slots, part.weights)
             for kind, array in part.per_weight.items():
@@ -137,9 +143,19 @@ class Buffers:
                 part.per_weight["average"][...] = part.precise_weights
 
 
-def _slot_sizes(entry: Entry, piece: range) -> dict[str, int]:
-    whole = len(piece) == entry.geometry.size
-    return {name: slot.geometry.size if whole else len(piece) for name, slot in entry.slots.items()}
+def _lengths(entry: Entry, piece: range, held: int | None) -> dict[str, dict[str, int]]:
+    """Of each of its arrays in this process, by kind."""
+    size = entry.geometry.size
+    # Each rank of a DTensor takes part in its step, even one without any of its rows.
+    takes_part = bool(piece) or not size or (held is not None and held < size)
+    return {
+        "params": {"": size},
+        "state": {
+            name: slot.geometry.size * takes_part if entry.is_aside(name) else len(piece)
+            for name, slot in entry.slots.items()
+        },
+        **{kind: {"": len(piece)} for kind in PER_WEIGHT},
+    }
 
 
 def _checked(given: Array, name: str, dtype: DType, size: int) -> Array:
@@ -149,4 +165,4 @@ def _checked(given: Array, name: str, dtype: DType, size: int) -> Array:
             f"the {name} buffer: expected a flat array of {size} {dtype} values, got the shape "
             f"{given.shape} of {flat.dtype}. Size it by layout.size or layout.state_size."
         )
-    return flat
+    return given if type(given) is np.ndarray else flat

@@ -1,6 +1,6 @@
 """Where each parameter and each slot lies in the flat arrays. `Layout` is its public view."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from updaters.arrays import Geometry, Order, Shape, as_shape
@@ -40,6 +40,17 @@ class Entry(NamedTuple):
     slot_starts: Mapping[str, int]
     trainable_start: int
     """Its offset in the buffers that leave frozen parameters out."""
+    dormant: bool = False
+    """It has no state yet, and gets it with its first gradient."""
+
+    @property
+    def idle(self) -> bool:
+        """Whether it has nothing but its weights."""
+        return self.dormant or self.settings.frozen
+
+    def is_aside(self, slot: str | None) -> bool:
+        """Whether a slot has another shape than the weights, so that it is never cut into pieces."""
+        return slot is not None and self.slots[slot].geometry != self.geometry
 
     @property
     def shape(self) -> Shape:
@@ -84,11 +95,19 @@ class Catalog(Mapping[str, Entry]):
         shapes: Mapping[str, int | Sequence[int]],
         order: str | Mapping[str, Order] = "C",
         tied: Mapping[str, str] | None = None,
+        aliases: Mapping[str, str] | None = None,
+        dormant: Collection[str] = (),
     ) -> None:
+        """`aliases` are names that an earlier release gave, which patterns match too."""
         self.config = TrainingConfig.parse(config)
-        self.tied = dict(tied or {})
+        self.tied, self.aliases = dict(tied or {}), dict(aliases or {})
+        self._first_names = self.tied | {x: self.tied.get(y, y) for x, y in self.aliases.items()}
         check_names(shapes)
-        for name in (*self.tied.values(), *(order if isinstance(order, Mapping) else ())):
+        for name in (
+            *self.tied.values(),
+            *(self._first_names[x] for x in self.aliases),
+            *(order if isinstance(order, Mapping) else ()),
+        ):
             if name not in shapes:
                 raise UnknownNameError(name, "parameter", shapes)
         if twice := self.tied.keys() & shapes.keys():
@@ -101,7 +120,8 @@ class Catalog(Mapping[str, Entry]):
             geometry = Geometry.ordered(as_shape(shape, f"parameter {name!r}"), own_order)
             layers.setdefault(layer_of(name), {})[name] = geometry
         ndims = {name: len(g.shape) for members in layers.values() for name, g in members.items()}
-        settings = resolve(self.config, ndims, self.tied)
+        settings = resolve(self.config, ndims, self.tied, self.aliases)
+        self.dormant = frozenset(name for name in dormant if not settings[name].frozen)
 
         self.size = self.state_size = self.trainable_size = 0
         self.entries: dict[str, Entry] = {}
@@ -111,15 +131,30 @@ class Catalog(Mapping[str, Entry]):
         }
 
     @classmethod
-    def like(cls, layout: Any, config: ConfigLike | None = None) -> "Catalog":
+    def like(
+        cls,
+        layout: Any,
+        config: ConfigLike | None = None,
+        dormant: Collection[str] | None = None,
+        aliases: Mapping[str, str] | None = None,
+    ) -> "Catalog":
         """The parameters of a `Layout` or a `Catalog`, under its own config or another."""
-        shapes = {name: place.shape for name, place in layout.items()}
-        order = {name: place.axes for name, place in layout.items()}
-        return cls(layout.config if config is None else config, shapes, order, layout.tied)
+        return cls(
+            layout.config if config is None else config,
+            {name: place.shape for name, place in layout.items()},
+            {name: place.axes for name, place in layout.items()},
+            layout.tied,
+            {**(aliases or {}), **getattr(layout, "aliases", {})},
+            getattr(layout, "dormant", ()) if dormant is None else dormant,
+        )
 
     def _append(self, name: str, geometry: Geometry, settings: Settings) -> Entry:
         try:
-            slots = {} if settings.frozen else slots_of(settings.updater, geometry)
+            slots = (
+                {}
+                if settings.frozen or name in self.dormant
+                else slots_of(settings.updater, geometry)
+            )
         except LayoutError as error:
             raise LayoutError(f"parameter {name!r}: {error}") from None
         starts, state_start = {}, self.state_size
@@ -129,6 +164,7 @@ class Catalog(Mapping[str, Entry]):
         self.entries[name] = Entry(
             name, len(self.entries), geometry, settings, slice(self.size, self.size + geometry.size),
             slice(state_start, self.state_size), slots, starts, self.trainable_size,
+            name in self.dormant,
         )  # fmt: skip
         self.size += geometry.size
         self.trainable_size += 0 if settings.frozen else geometry.size
@@ -136,12 +172,15 @@ class Catalog(Mapping[str, Entry]):
 
     def layer(self, name: str) -> list[Entry]:
         if name not in self.layers:
+            for alias in self.aliases:
+                if layer_of(alias) == name:
+                    return self.layers[self[alias].layer]
             raise UnknownNameError(name, "layer", self.layers)
         return self.layers[name]
 
     def __getitem__(self, name: str) -> Entry:
         try:
-            return self.entries[self.tied.get(name, name)]
+            return self.entries[self._first_names.get(name, name)]
         except KeyError:
             raise UnknownNameError(name, "parameter", self.entries) from None
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from updaters.arrays import Array
+from updaters.arrays import Array, allocate
 from updaters.errors import LayoutError, brief, joined
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Catalog, Entry
@@ -16,7 +16,7 @@ V = TypeVar("V")
 
 
 class _ByName(Mapping[str, V]):
-    def __init__(self, layout: Catalog, flat: Array, *, list_tied: bool = True) -> None:
+    def __init__(self, layout: Catalog, flat: Array | None, *, list_tied: bool = True) -> None:
         self._catalog, self._flat = layout, flat
         self._names = [*layout, *(layout.tied if list_tied else ())]
         self._views: dict[str, V] = {}
@@ -35,11 +35,16 @@ class _ByName(Mapping[str, V]):
     @property
     def flat(self) -> Array:
         """The one array that all the views are of."""
+        if self._flat is None:
+            raise LayoutError(
+                "these do not lie in one flat array, since they have several dtypes or are shards "
+                "of DTensors. Take them by name."
+            )
         return self._flat
 
     @flat.setter
     def flat(self, values: Any) -> None:
-        _assign(self._flat, values, "flat")
+        _assign(self.flat, values, "flat")
 
     def __getitem__(self, name: str) -> V:
         if name not in self._views:
@@ -49,7 +54,8 @@ class _ByName(Mapping[str, V]):
 
     def __repr__(self) -> str:
         parts = joined(f"{name!r}: {_shapes(self[name])}" for name in self)
-        return f"<{type(self).__name__} of {self._flat.size:,} {self._flat.dtype} values: {parts}>"
+        size = "" if self._flat is None else f" of {self._flat.size:,} {self._flat.dtype} values"
+        return f"<{type(self).__name__}{size}: {parts}>"
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -62,17 +68,47 @@ class Views(_ByName[Array]):
     """Each parameter's shaped view of one flat array. Assigning to a name copies into its view."""
 
     def _view(self, entry: Entry) -> Array:
-        return entry.geometry.view(self._flat[entry.params])
+        return entry.geometry.view(self.flat[entry.params])
 
     def __setitem__(self, name: str, values: Any) -> None:
         _assign(self[name], values, repr(name))
+
+
+class LooseViews(Views):
+    """Of flat arrays that lie apart. A DTensor's shard has no shape."""
+
+    def __init__(
+        self, catalog: Catalog, arrays: Mapping[str, Array], *, list_tied: bool = True
+    ) -> None:
+        super().__init__(catalog, None, list_tied=list_tied)
+        self._arrays = arrays
+
+    def _view(self, entry: Entry) -> Array:
+        flat = self._arrays[entry.name]
+        return entry.geometry.view(flat) if flat.size == entry.geometry.size else flat
+
+
+def weight_views(buffers: Buffers) -> Views:
+    if buffers.gathered is not None:
+        return Views(buffers.catalog, buffers.gathered)
+    return LooseViews(buffers.catalog, {name: part.held for name, part in buffers.parts.items()})
+
+
+def views_like(buffers: Buffers, *, list_tied: bool = True) -> Views:
+    """Of zeros laid out like the weights, and in one flat array if those could be."""
+    catalog, dtype, parts = buffers.catalog, buffers.shelves.dtype, buffers.parts
+    if dtype is not None and sum(part.held.size for part in parts.values()) == catalog.size:
+        return Views(catalog, allocate(catalog.size, dtype), list_tied=list_tied)
+    arrays = {name: allocate(part.held.size, part.held.dtype) for name, part in parts.items()}
+    return LooseViews(catalog, arrays, list_tied=list_tied)
 
 
 class StateViews(_ByName[Mapping[str, Array]]):
     """Each parameter's slots, as shaped views of the flat state."""
 
     def __init__(self, buffers: Buffers) -> None:
-        super().__init__(buffers.catalog, buffers.flat["state"])
+        flats = buffers.of_kind("state") or [np.empty(0, np.float32)]
+        super().__init__(buffers.catalog, flats[0] if len(flats) == 1 else None)
         self._buffers = buffers
 
     def _view(self, entry: Entry) -> Mapping[str, Array]:
@@ -92,14 +128,13 @@ class LayerViews(NamedTuple):
     state: Array
 
 
-def layer_views(buffers: Buffers, name: str) -> LayerViews:
-    entries, flat = buffers.catalog.layer(name), buffers.flat
-    params = slice(entries[0].params.start, entries[-1].params.stop)
-    # A rank has only its pieces of the layer's state.
-    state = slice(
-        buffers.parts[entries[0].name].state.start, buffers.parts[entries[-1].name].state.stop
+def layer_slices(buffers: Buffers, name: str) -> tuple[slice, slice]:
+    """In the flat parameters, and in the flat state, of which a rank has only its pieces."""
+    entries = buffers.catalog.layer(name)
+    first, last = buffers.parts[entries[0].name], buffers.parts[entries[-1].name]
+    return slice(entries[0].params.start, entries[-1].params.stop), slice(
+        first.state.start, last.state.stop
     )
-    return LayerViews(flat["params"][params], flat["grads"][params], flat["state"][state])
 
 
 def _shapes(view: Any) -> str:

@@ -1,6 +1,6 @@
 """The records that pass between a run and a back end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -42,6 +42,10 @@ class Target(NamedTuple):
     average: DeviceArray = None
     slots: Mapping[str, DeviceArray] = {}
     state_dtype: DType | None = None
+    key: str = ""
+    """What keys its rounding noise, if not its name."""
+    gather: Callable[[Array], Array] | None = None
+    """If other processes hold the rest of its weights: gives the whole array from this piece."""
 
     def arrays(self) -> tuple[DeviceArray, ...]:
         """By stream, with None for one that is absent or arrives with each step."""
@@ -97,7 +101,7 @@ class Plan(NamedTuple):
 
     def largest(self) -> float:
         """The largest number that the arithmetic of every target can hold."""
-        wide = all(target.dtype == FLOAT64 for target in self.targets)
+        wide = all(target.dtype == FLOAT64 for target in self.targets if not target.settings.frozen)
         return float(np.finfo(np.float64).max) if wide else LARGEST_FLOAT32
 
 

@@ -136,7 +136,7 @@ class _Lanes:
         return self.builder.bitcast(element, self.vector(_stored(dtype)).as_pointer())
 
     def load(self, base: IR, dtype: DType, index: IR) -> IR:
-        stored = self.builder.load(self._place(base, dtype, index), align=dtype.itemsize)
+        stored = self.builder.load(self._place(base, dtype, index), align=1)
         return self.widen(stored, dtype)
 
     def prefetch(self, base: IR, dtype: DType, index: IR) -> None:
@@ -149,7 +149,7 @@ class _Lanes:
 
     def store(self, value: IR, base: IR, dtype: DType, index: IR, noise: IR = None) -> None:
         stored = self.narrow(value, dtype, noise)
-        self.builder.store(stored, self._place(base, dtype, index), align=dtype.itemsize)
+        self.builder.store(stored, self._place(base, dtype, index), align=1)
 
     def widen(self, value: IR, dtype: DType) -> IR:
         b = self.builder

@@ -58,6 +58,8 @@ def mask_of(target: Target) -> Array:
 def dense(index: int, target: Target) -> Array:
     """The spans of a whole gradient."""
     piece, clock = target.piece, target.clocks.start
+    if target.settings.frozen:  # its gradient is at most cleared
+        return np.array([(index, clock, piece.start, 0, len(piece))], np.int64)
     if target.row_clocks is None or is_masked(target):
         clock = clock if target.row_clocks is None else EVERY_CLOCK
         cuts = range(piece.start, piece.stop, SPAN)

@@ -25,7 +25,13 @@ class Tables:
         recipes: dict[object, int] = {}
         rows = []
         for target, scope in zip(plan.targets, scopes_of(plan.targets), strict=True):
-            key = target.cohort, target.dtypes(), tuple(target.slots), is_masked(target)
+            key = (
+                target.cohort,
+                target.settings.frozen,
+                target.dtypes(),
+                tuple(target.slots),
+                is_masked(target),
+            )
             if key not in recipes:
                 recipes[key] = len(recipes)
                 self._examples.append(target)
@@ -46,7 +52,7 @@ class Tables:
         """Point each target at the code for its cohort's settings."""
         for recipe, target in enumerate(self._examples):
             own = settings[target.cohort]
-            if own.frozen or isinstance(own.updater, TensorRule):
+            if target.settings.frozen or isinstance(own.updater, TensorRule):
                 continue
             if recipe not in self._kernels or self._kernels[recipe][0] is not own:
                 self._kernels[recipe] = (
@@ -85,7 +91,7 @@ def _row(target: Target, recipe: int, scope: int) -> tuple[int, ...]:
         "end_clock": target.clocks.stop,
         "scope": scope,
         "divide_by_batch": target.settings.divide_by_batch,
-        "seed": seed_of(target.name),
+        "seed": seed_of(target.key or target.name),
         "gradient_itemsize": dtype.itemsize,
     }
     return tuple(fields.get(name, 0) for name in driver.TARGET.names or ())

@@ -33,7 +33,7 @@ def step_target(
     if values.weights is not None:
         arrays[WEIGHTS] = values.weights[index]
     whole = isinstance(rule, TensorRule)
-    if whole and not target.piece:
+    if whole and not target.piece and target.gather is None:
         return
     operand = partial(Computed, device=device, work_dtype=recipe.work_dtype, varies=True)
     number = operand(None).number
@@ -56,7 +56,7 @@ def step_target(
             number(values.scale_of(target)),
             number(norm),
         )
-        call = (partial(_update_on_host, target.geometry),) if whole else ()
+        call = (partial(_update_on_host, target),) if whole else ()
         stores, new_scalars = maths.step(recipe, loaded, [*map(number, scalars)], now, *call)
 
         before_storing()
@@ -69,13 +69,19 @@ def step_target(
             )
             assert dtype is not None
             if stream >= FIRST_SLOT and is_bfloat16(dtype):
-                seed, key_stream = rounding.seed_of(target.name) + t, stream
+                seed, key_stream = rounding.seed_of(target.key or target.name) + t, stream
                 if whole:  # stored runs of such rules go on with these keys
                     seed, key_stream = seed + (stream << 56), FIRST_SLOT
-                dense = target.piece.start + np.arange(array.shape[0])
+                first = target.piece.start if is_cut(target, recipe, stream) else 0
+                dense = first + np.arange(array.shape[0])
                 key = rounding.key_of(seed, key_stream)
                 result = _with_noise(result, dense if positions is None else positions, key, device)
             array[where] = narrowed(result, dtype, device)
+
+
+def is_cut(target: Target, recipe: Any, stream: int) -> bool:
+    slots = slots_of(recipe.settings.updater, target.geometry)
+    return slots[recipe.slots[stream - FIRST_SLOT]].geometry == target.geometry
 
 
 def _selections(
@@ -112,7 +118,7 @@ def _with_noise(array: DeviceArray, positions: Array, key: int, device: Device) 
 
 
 def _update_on_host(
-    geometry: Geometry,
+    target: Target,
     rule: UpdaterConfig,
     w: Computed,
     g: Computed,
@@ -120,16 +126,23 @@ def _update_on_host(
     clock: Clock,
 ) -> Computed | None:
     """A `TensorRule` gets shaped numpy arrays and Python numbers, whatever the device."""
+    geometry, gather = target.geometry, target.gather
     shapes = {name: slot.geometry for name, slot in slots_of(rule, geometry).items()}
 
     def plain(x: Computed, shape: Geometry | None) -> Any:
-        return float(x.value) if shape is None else shape.view(w.device.to_host(x.value))
+        if shape is None:
+            return float(x.value)
+        flat = w.device.to_host(x.value)
+        return shape.view(gather(flat) if gather and shape == geometry else flat)
 
     def operand(x: Any, shape: Geometry | None) -> Computed:
         if shape is None:
             return w.number(float(x))
         array = np.broadcast_to(np.asarray(x, np.result_type(x, w.work_dtype)), shape.shape)
-        return Computed(w.device.from_host(shape.flatten(array)), w.device, w.work_dtype, True)
+        flat = shape.flatten(array)
+        if gather and shape == geometry:
+            flat = flat[target.piece.start : target.piece.stop]
+        return Computed(w.device.from_host(flat), w.device, w.work_dtype, True)
 
     fields = {name: plain(x, None) for name, x in rule if isinstance(x, Computed)}
     own = RuleState({name: plain(x, shapes.get(name)) for name, x in vars(state).items()})

@@ -1,0 +1,75 @@
+"""Which flat buffer holds each of a parameter's arrays. There is one for each kind and dtype."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from updaters.arrays import DType, float_dtype, is_float, widened
+from updaters.config.training import TrainingConfig
+from updaters.state.catalog import Catalog
+
+# The further kinds, which hold one value for each weight that is being trained.
+PER_WEIGHT = ("master", "average", "accumulator")
+KINDS = ("params", "state", *PER_WEIGHT)
+
+
+class Spot(NamedTuple):
+    buffer: str
+    start: int
+    """In the whole buffer, however much of it this process holds."""
+
+
+def kind_of(buffer: str) -> str:
+    return buffer.partition("/")[0]
+
+
+class Shelves:
+    """`omitted` parameters have no place for their weights, as in some checkpoints."""
+
+    def __init__(
+        self, catalog: Catalog, dtypes: Mapping[str, DType], omitted: Collection[str] = ()
+    ) -> None:
+        self.dtypes = {name: dtypes[name] for name in catalog}
+        by_dtype = {dtype: _kinds(catalog.config, dtype) for dtype in set(self.dtypes.values())}
+        self.dtype = next(iter(by_dtype)) if len(by_dtype) == 1 else None
+        """That of all the parameters, if they have one."""
+        self.is_plain = (
+            self.dtype is not None and is_float(self.dtype) and not (catalog.dormant or omitted)
+        )
+        """Whether format 1 can describe it."""
+
+        wanted: dict[str, dict[str, DType]] = {}
+        in_use: dict[str, set[DType]] = {kind: set() for kind in KINDS}
+        for name, entry in catalog.items():
+            kinds = by_dtype[self.dtypes[name]]
+            wanted[name] = {"params": kinds["params"]} if entry.idle else dict(kinds)
+            if name in omitted:
+                del wanted[name]["params"]
+            for kind, dtype in wanted[name].items():
+                in_use[kind].add(dtype)
+
+        self.sizes: dict[str, tuple[DType, int]] = {}
+        """The dtype and the whole length of each buffer."""
+        if self.is_plain:  # it has these even where they are empty
+            self.sizes = {kind: (dtype, 0) for kind, dtype in next(iter(by_dtype.values())).items()}
+        self.spots: dict[str, dict[str, Spot]] = {}
+        for name, entry in catalog.items():
+            self.spots[name] = {}
+            for kind, dtype in wanted[name].items():
+                buffer = kind if len(in_use[kind]) == 1 else f"{kind}/{dtype.name}"
+                start = self.sizes.get(buffer, (dtype, 0))[1]
+                size = (
+                    entry.state.stop - entry.state.start if kind == "state" else entry.geometry.size
+                )
+                self.spots[name][kind] = Spot(buffer, start)
+                self.sizes[buffer] = dtype, start + size
+
+
+def _kinds(config: TrainingConfig, dtype: DType) -> dict[str, DType]:
+    """The arrays of a parameter that is being trained."""
+    wide = widened(dtype)
+    needed = (dtype != wide, config.ema is not None, config.accumulate > 1)
+    return {
+        "params": dtype,
+        "state": float_dtype(config.state_dtype) if config.state_dtype else wide,
+        **{kind: wide for kind, is_needed in zip(PER_WEIGHT, needed, strict=True) if is_needed},
+    }
