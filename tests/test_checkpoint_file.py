@@ -123,12 +123,13 @@ while True:
 """
 
 
-def test_a_writer_that_is_killed_again_and_again_loses_nothing(path, tmp_path):
+@pytest.mark.parametrize("kills", [3, pytest.param(12, marks=pytest.mark.slow)])
+def test_a_writer_that_is_killed_again_and_again_loses_nothing(path, tmp_path, kills):
     opt, store = (
         up.Optimizer(up.Adam(), {"w": np.zeros(500_000)}),
         up.Checkpoints(tmp_path / "store"),
     )
-    for delay in np.random.default_rng(0).uniform(0, 0.08, 12):
+    for delay in np.random.default_rng(0).uniform(0, 0.08, kills):
         with subprocess.Popen(
             [sys.executable, "-c", WRITER, tmp_path / "store", path], stdout=subprocess.PIPE
         ) as writer:
@@ -454,4 +455,6 @@ def test_a_manifest_with_many_faults_is_refused_in_little_memory(rich_file, lie)
         with pytest.raises(up.CheckpointError, match="invalid"):
             up.load(path)
 
-    assert extra_memory(load) < 40 * 2**20
+    # Python's table of interned keys grows by what other tests have left in it, so it grows first.
+    interned = [sys.intern(str(number)) for number in range(200_000)]
+    assert extra_memory(load) < 40 * 2**20 and interned

@@ -19,6 +19,7 @@ from updaters.checkpoint.records import (
     validated,
     version_for,
 )
+from updaters.checkpoint.snapshot import Flat, read
 from updaters.checkpoint.storage import Place, failing_as
 from updaters.errors import CheckpointError, DamagedCheckpointError
 
@@ -80,7 +81,7 @@ def unpack(packed: bytes, source: str) -> Any:
         raise DamagedCheckpointError(f"{source}: the manifest is not msgpack: {reason}.") from None
 
 
-def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Array]) -> int:
+def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Flat]) -> int:
     """Write a file atomically, and return its manifest's checksum, which covers all of it."""
     table: dict[str, dict[str, Any]] = {}
     end = 0
@@ -94,7 +95,6 @@ def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Array])
     blank_manifest = pack(manifest)
     with refusing_to_save():
         validated(Manifest, unpack(blank_manifest, str(place)), str(place))
-    data = {name: flat.view(np.uint8) for name, flat in buffers.items()}
 
     def front() -> bytes:
         packed = pack(manifest)
@@ -104,20 +104,20 @@ def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Array])
         return whole.ljust(_aligned(len(whole)), b"\0")
 
     # The checksums come first in the file. Where it cannot seek back, they take a pass of their own.
-    for name in () if place.seeks else data:
-        chunks = (data[name][at : at + CHUNK] for at in range(0, data[name].size, CHUNK))
+    for name in () if place.seeks else buffers:
+        chunks = _chunks(buffers[name])
         table[name]["checksums"] = b"".join(checksum(x).to_bytes(8, "little") for x in chunks)
     with place.replacing() as file:
         file.write(front())
-        for name in data:
-            checksums = _write_chunks(file, data[name], place.seeks)
+        for name, flat in buffers.items():
+            checksums = _write_chunks(file, flat, place.seeks)
             if not place.seeks and checksums != table[name]["checksums"]:
                 raise CheckpointError(
                     f"cannot write {place}: the buffer {name!r} changed during the upload. If other "
                     "processes step it, save a copy, as Checkpoints(background=True) does."
                 )
             table[name]["checksums"] = checksums
-            file.write(bytes(-data[name].size % _ALIGNMENT))
+            file.write(bytes(-flat.nbytes % _ALIGNMENT))
         if place.seeks:
             file.seek(0)
             file.write(front())
@@ -142,16 +142,26 @@ def other_kind(start: bytes) -> str | None:
     return next((kind for magic, kind in _OTHER_KINDS.items() if start.startswith(magic)), None)
 
 
-def _write_chunks(file: BinaryIO, data: Array, local: bool) -> bytes:
-    # Hashing and writing a copy keeps the two alike even if another process writes to the buffer.
-    staging = np.empty(min(CHUNK, data.size), np.uint8)
+def _chunks(flat: Flat) -> Iterator[Array]:
+    """Copies, so that what is hashed and written is alike even if another process steps the buffer."""
+    itemsize = flat.dtype.itemsize
+    staging = np.empty(min(CHUNK // itemsize + 2, flat.size), flat.dtype)
+    for start in range(0, flat.nbytes, CHUNK):
+        first, skip = divmod(start, itemsize)
+        values = read(flat, first, staging[: flat.size - first])
+        yield values.view(np.uint8)[skip : skip + CHUNK]
+
+
+def _write_chunks(file: BinaryIO, flat: Flat, local: bool) -> bytes:
     checksums = bytearray()
-    for start in range(0, data.size, CHUNK):
-        chunk = staging[: data.size - start]
-        chunk[:] = data[start : start + CHUNK]
+    for number, chunk in enumerate(_chunks(flat)):
         checksums += checksum(chunk).to_bytes(8, "little")
         file.write(chunk.data)
-        if local and (start + chunk.size) % _WRITEBACK == 0 and hasattr(os, "posix_fadvise"):
+        if (
+            local
+            and (number * CHUNK + chunk.size) % _WRITEBACK == 0
+            and hasattr(os, "posix_fadvise")
+        ):
             # This sets the disk to work now, beside the hashing, instead of at the final fsync.
             written = file.tell() - _WRITEBACK
             with suppress(OSError):  # it is only advice

@@ -7,18 +7,19 @@ from typing import NamedTuple, TypeAlias
 
 from updaters.arrays import Array
 from updaters.checkpoint.container import Container
+from updaters.checkpoint.snapshot import Flat, read
 from updaters.errors import CheckpointError
 
 
 class Memory:
     """Reads like a `Container`."""
 
-    def __init__(self, arrays: Mapping[str, Array]) -> None:
+    def __init__(self, arrays: Mapping[str, Flat]) -> None:
         self._arrays = arrays
         self.buffers = {name: (flat.dtype, flat.size) for name, flat in arrays.items()}
 
     def read(self, name: str, start: int, out: Array) -> None:
-        out[:] = self._arrays[name][start : start + out.size]
+        read(self._arrays[name], start, out)
 
 
 Holder: TypeAlias = Container | Memory
@@ -44,6 +45,19 @@ class Extents:
         """Whether each of the buffer's values is held exactly once."""
         extents = self.of[buffer]
         return [0, *(x.start + x.size for x in extents)] == [*(x.start for x in extents), size]
+
+    def held(self, buffer: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """The start and the stop of each part of a range that is here."""
+        extents = self.of[buffer]
+        for index in range(
+            max(bisect_right(extents, start, key=lambda x: x.start) - 1, 0), len(extents)
+        ):
+            if extents[index].start >= stop:
+                return
+            yield (
+                max(start, extents[index].start),
+                min(stop, extents[index].start + extents[index].size),
+            )
 
     def locate(self, buffer: str, start: int, size: int) -> Iterator[tuple[Holder, int, int]]:
         """The holder, the place in it and the length of each part of a range."""

@@ -1,33 +1,15 @@
 """Whether a checkpoint's weights are finite. A file says so itself, to spare its reader a scan."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from updaters.arrays import Array, is_finite
+from updaters.arrays import is_finite
 from updaters.checkpoint.records import RunRecord
 from updaters.checkpoint.source import Source
 
 ATTACHMENT = "nonfinite weights"
-_BLOCK = 2**18
 _MOST_NAMES = 51
-
-
-def nonfinite(
-    parameters: Mapping[str, Mapping[str, Any]], held: range, read: Callable[[int, int], Array]
-) -> list[str]:
-    """The trained parameters with a NaN or an infinity in the range of the flat ones that is `held`.
-
-    A frozen one may be a mask, whose infinities are meant.
-    """
-    names = []
-    for name, record in parameters.items():
-        start = max(record["offset"], held.start)
-        stop = min(record["offset"] + math.prod(record["shape"]), held.stop)
-        blocks = (read(at, min(_BLOCK, stop - at)) for at in range(start, stop, _BLOCK))
-        if not record["frozen"] and not all(map(is_finite, blocks)):
-            names.append(name)
-    return names
 
 
 def hint(names: Iterable[str], iteration: int) -> dict[str, Any]:
@@ -43,9 +25,14 @@ def hinted(run: RunRecord) -> list[str] | None:
 
 
 def scanned(source: Source) -> list[str]:
-    size = source.buffers["params"][1]
-    parameters = {name: dict(record) for name, record in source.run.parameters.items()}
-    return nonfinite(parameters, range(size), lambda at, count: source.read("params", at, count))
+    """The trained parameters that hold a NaN or an infinity. Another may be a mask, which means to."""
+    return [
+        name
+        for name, parameter in source.run.parameters.items()
+        if not (parameter.frozen or parameter.dormant)
+        and (spot := source.run.spots[name].get("params"))
+        and not all(map(is_finite, source.blocks(*spot, math.prod(parameter.shape))))
+    ]
 
 
 def nonfinite_in(source: Source) -> list[str]:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -20,7 +21,7 @@ from updaters.arrays import MAX_RANK, DType, Geometry, float_dtype, is_bfloat16
 from updaters.config.problems import explain
 from updaters.config.text import check_limits
 from updaters.errors import MOST_LISTED, DamagedCheckpointError, bullets
-from updaters.state.buffers import PER_WEIGHT
+from updaters.state.shelves import KINDS, Spot, kind_of
 
 VERSIONS = (1, 2)
 SHARD_NAME = r"[0-9a-f]{16}-[0-9]{1,6}-of-[0-9]{1,6}\.shard"
@@ -125,6 +126,12 @@ class ParameterRecord(Record):
     updater: str
     frozen: bool
     learning_rate: float
+    # From version 2.
+    dtype: str | None = None
+    buffers: ByName[str] | None = None
+    dormant: bool = False
+    checksum: int | None = None
+    key: str | None = None
 
     @property
     def geometry(self) -> Geometry:
@@ -133,6 +140,18 @@ class ParameterRecord(Record):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         Geometry.ordered(tuple(self.shape), self.axes)
+        if (self.dtype is None) != (self.buffers is None):
+            raise ValueError("dtype and buffers go together.")
+        if self.dtype is not None and self.buffers is not None:
+            named_dtype(self.dtype)
+            if any(
+                kind not in KINDS or kind_of(name) != kind for kind, name in self.buffers.items()
+            ):
+                raise ValueError("its buffers are not named after their kinds.")
+            if (self.slots and "state" not in self.buffers) or (self.checksum is None) != (
+                "params" in self.buffers
+            ):
+                raise ValueError("its slots need a buffer, and its weights a buffer or a checksum.")
         if any(len(values) != len(self.steps) for values in self.scalars.values()):
             raise ValueError("each scalar needs one value for each step count.")
         if not self.shape and (len(self.steps) > 1 or self.pending == "rows"):
@@ -175,34 +194,55 @@ class RunRecord(Record):
     attachments: ByName[Any]
     store: StoreRecord | None = None
     fields: List[FieldsRecord] = []
+    aliases: ByName[str] = {}
 
     @model_validator(mode="after")
     def _offsets_follow_on(self) -> Self:
-        params = state = 0
         for name, parameter in self.parameters.items():
-            if parameter.offset != params:
-                raise ValueError(f"{name!r} is at offset {parameter.offset}, not {params}.")
-            params += count_of(parameter.shape)
+            spots = self.spots[name]
+            if "params" in spots and parameter.offset != spots["params"].start:
+                raise ValueError(
+                    f"{name!r} is at offset {parameter.offset}, not {spots['params'].start}."
+                )
+            state = spots["state"].start if "state" in spots else 0
             for slot_name, slot in parameter.slots.items():
-                if slot.offset != state:
+                if slot.offset != state or "state" not in spots:
                     raise ValueError(f"{slot_name!r} of {name!r} is at {slot.offset}, not {state}.")
                 state += count_of(slot.shape)
         return self
 
+    @cached_property
+    def _shelved(self) -> tuple[dict[str, dict[str, Spot]], dict[str, int]]:
+        spots: dict[str, dict[str, Spot]] = {}
+        plain = all(parameter.buffers is None for parameter in self.parameters.values())
+        sizes = dict.fromkeys(KINDS if plain else (), 0)
+        for name, parameter in self.parameters.items():
+            buffers, spots[name] = parameter.buffers, {}
+            if buffers is None:
+                buffers = {kind: kind for kind in (KINDS[:1] if parameter.frozen else KINDS)}
+            for kind, buffer in buffers.items():
+                arrays = parameter.slots.values() if kind == "state" else [parameter]
+                spots[name][kind] = Spot(buffer, sizes.get(buffer, 0))
+                sizes[buffer] = sizes.get(buffer, 0) + sum(count_of(x.shape) for x in arrays)
+        return spots, sizes
+
+    @property
+    def spots(self) -> Mapping[str, Mapping[str, Spot]]:
+        """Where each parameter's arrays lie, by kind, in those buffers that are present."""
+        return self._shelved[0]
+
     def sizes(self) -> Mapping[str, int]:
         """The length that each of the run's flat buffers must have, if it is present."""
-        parameters = self.parameters.values()
-        trainable = sum(math.prod(p.shape) for p in parameters if not p.frozen)
-        return {
-            "params": sum(math.prod(p.shape) for p in parameters),
-            "state": sum(math.prod(slot.shape) for p in parameters for slot in p.slots.values()),
-            **dict.fromkeys(PER_WEIGHT, trainable),
-        }
+        return self._shelved[1]
 
 
 def version_for(run: Mapping[str, Any]) -> int:
     """The oldest format that can hold a run, so that the most releases can open it."""
-    return 2 if "fields" in run else 1
+    parameters = run.get("parameters", {}).values()
+    is_new = {"fields", "aliases"} & run.keys() or any(
+        {"dtype", "key"} & x.keys() for x in parameters
+    )
+    return 2 if is_new else 1
 
 
 class ShardRecord(Record):

@@ -11,11 +11,14 @@ from updaters.checkpoint import extras, shards
 from updaters.checkpoint.batches import Progress, in_batches
 from updaters.checkpoint.container import CHUNK, Container
 from updaters.checkpoint.extents import Extent, Extents, Holder, Memory
-from updaters.checkpoint.records import RunRecord, validated
+from updaters.checkpoint.records import RunRecord, named_dtype, validated
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.storage import Place
 from updaters.checkpoint.verifying import verify_ranges
 from updaters.errors import CheckpointError, DamagedCheckpointError
+from updaters.state.shelves import kind_of
+
+_BLOCK = 2**18
 
 
 class Transfer(NamedTuple):
@@ -72,7 +75,7 @@ class Source:
             whole = dtype, sizes.get(name, held)
             if self.buffers.setdefault(name, whole) != whole:
                 raise self.invalid(f"its shards disagree about the buffer {name!r}")
-            if name in sizes and not is_float(dtype):
+            if name in sizes and not is_float(dtype) and kind_of(name) != "params":
                 raise self.invalid(f"the buffer {name!r} has the dtype {dtype}")
             at = 0
             for start, size in extents.get(name, [[0, held]]):
@@ -83,7 +86,9 @@ class Source:
                 raise self.invalid(f"the extents of the buffer {name!r} do not add up")
 
     def _check_coverage(self) -> None:
-        if not {"params", "state"} <= self.buffers.keys():
+        if any(
+            kind_of(x) in ("params", "state") and x not in self.buffers for x in self.run.sizes()
+        ):
             raise self.invalid("it lacks the params or the state buffer")
         for name, (_, size) in self.buffers.items():
             if not self._extents.cover(name, size):
@@ -120,6 +125,18 @@ class Source:
         in_batches(fill, jobs)
         for file in self.files:
             file.check_unchanged()
+
+    def dtype_of(self, name: str) -> DType:
+        stated = self.run.parameters[name].dtype
+        if stated is None and "params" not in self.buffers:
+            raise self.invalid(f"{name!r} has no dtype")
+        return self.buffers["params"][0] if stated is None else named_dtype(stated)
+
+    def blocks(self, buffer: str, start: int, size: int) -> Iterator[Array]:
+        """The values in a range, a little at a time. Those that another rank holds are left out."""
+        for first, last in self._extents.held(buffer, start, start + size):
+            for at in range(first, last, _BLOCK):
+                yield self.read(buffer, at, min(_BLOCK, last - at))
 
     def read(self, buffer: str, start: int, size: int) -> Array:
         self.copy([Transfer(buffer, start, out := np.empty(size, self.buffers[buffer][0]))])

@@ -11,6 +11,7 @@ from updaters.checkpoint.container import CHUNK, Container
 from updaters.checkpoint.extents import Extents
 from updaters.checkpoint.records import RunRecord
 from updaters.errors import DamagedCheckpointError, listed
+from updaters.state.shelves import kind_of
 
 
 def verify_ranges(
@@ -47,7 +48,7 @@ def verify_ranges(
 
 def _owners(run: RunRecord, extents: Extents, file: Container, buffer: str, chunk: int) -> str:
     """The parameters that have values in a chunk, for a message."""
-    if buffer not in ("params", "state"):
+    if (kind := kind_of(buffer)) not in ("params", "state"):
         return ""
     per_chunk = CHUNK // file.buffers[buffer][0].itemsize
     hit = [
@@ -61,9 +62,10 @@ def _owners(run: RunRecord, extents: Extents, file: Container, buffer: str, chun
     names = [
         name
         for name, parameter in run.parameters.items()
-        if any(
+        if run.spots[name].get(kind, ("",))[0] == buffer
+        and any(
             max(start, part.offset) < min(stop, part.offset + math.prod(part.shape))
-            for part in ([parameter] if buffer == "params" else [*parameter.slots.values()])
+            for part in ([parameter] if kind == "params" else [*parameter.slots.values()])
             for start, stop in hit
         )
     ]

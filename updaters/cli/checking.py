@@ -9,30 +9,34 @@ from updaters.checkpoint.source import Source
 from updaters.cli.files import kind_of, open_optimizer
 from updaters.cli.output import say, size_text, table
 from updaters.config.training import TrainingConfig
-from updaters.state.buffers import buffer_plan
 from updaters.state.catalog import Catalog
+from updaters.state.shelves import Shelves
+from updaters.training.run import run_of
 
 
-def catalog_of(config: TrainingConfig, model: str, layers: Sequence[str]) -> tuple[Catalog, DType]:
-    if kind_of(model) == "checkpoint":
-        with Source.open(locate(model)) as source:
-            shapes = {name: saved.shape for name, saved in source.run.parameters.items()}
-            catalog, dtype = (
-                Catalog(config, shapes, tied=source.run.tied),
-                source.buffers["params"][0],
-            )
-    else:
-        optimizer = open_optimizer(model, layers, TrainingConfig.parse({"type": "Sgd"}))
-        catalog, dtype = Catalog.like(optimizer.layout, config), optimizer.params.flat.dtype
-    return catalog, dtype
+def catalog_of(
+    config: TrainingConfig, model: str, layers: Sequence[str]
+) -> tuple[Catalog, dict[str, DType]]:
+    if kind_of(model) != "checkpoint":
+        run = run_of(open_optimizer(model, layers, TrainingConfig.parse({"type": "Sgd"})))
+        return Catalog.like(run.catalog, config), run.buffers.dtypes
+    with Source.open(locate(model)) as source:
+        saved = source.run
+        shapes = {name: parameter.shape for name, parameter in saved.parameters.items()}
+        dormant = [name for name, parameter in saved.parameters.items() if parameter.dormant]
+        catalog = Catalog(config, shapes, tied=saved.tied, aliases=saved.aliases, dormant=dormant)
+        return catalog, {name: source.dtype_of(name) for name in shapes}
 
 
 def report(config: TrainingConfig, model: str, layers: Sequence[str]) -> dict[str, Any]:
-    catalog, dtype = catalog_of(config, model, layers)
-    plan = buffer_plan(catalog, dtype)
+    catalog, dtypes = catalog_of(config, model, layers)
+    sizes = {name: kind.itemsize * n for name, (kind, n) in Shelves(catalog, dtypes).sizes.items()}
+    grads = sum(
+        dtypes[name].itemsize * x.geometry.size for name, x in catalog.items() if not x.dormant
+    )
     return {
         "config": config.to_dict(),
-        "bytes": {name: kind.itemsize * size for name, (kind, size) in plan.items()},
+        "bytes": sizes | {"grads": grads},
         "parameters": [
             {
                 "name": name,

@@ -9,10 +9,12 @@ import xxhash
 
 from updaters.arrays import Array, Geometry
 from updaters.checkpoint.source import Source
-from updaters.cli.inspecting import BLOCK, LARGE, arrays_of, blocks, model_buffers
+from updaters.cli.inspecting import LARGE, arrays_of, model_buffers, size_of
 from updaters.cli.output import number, progress, say, table
 from updaters.config.base import differences, plain
 from updaters.errors import brief
+
+BLOCK = 2**20
 
 
 def report(first: Source, second: Source) -> dict[str, Any]:
@@ -21,6 +23,7 @@ def report(first: Source, second: Source) -> dict[str, Any]:
     ]
     values = []
     ours, theirs = arrays_of(first), arrays_of(second)
+    large = size_of(first) > LARGE
     with progress("comparing") as advance:
         for done, name in enumerate(ours):
             for array, here in ours[name].items():
@@ -33,7 +36,7 @@ def report(first: Source, second: Source) -> dict[str, Any]:
                     )
                     if found["count"]:
                         values.append({"parameter": name, "array": array, **found})
-            if first.buffers["params"][1] > LARGE:
+            if large:
                 advance(done, len(ours))
     return {"identical": not fields and not values, "fields": fields, "values": values}
 
@@ -46,7 +49,10 @@ def _facts(source: Source) -> Any:
         name: str(source.buffers[name][0]) for name in run.sizes() if name in source.buffers
     }
     facts["parameters"] = {
-        name: {**saved.model_dump(exclude={"offset", "axes", "slots"}), "slots": list(saved.slots)}
+        name: {
+            **saved.model_dump(exclude={"offset", "axes", "slots", "buffers"}),
+            "slots": list(saved.slots),
+        }
         for name, saved in run.parameters.items()
     }
     facts["rows"] = {
@@ -82,7 +88,10 @@ def _values(
     buffer, start, shape = where
     saved = source.run.parameters[name]
     if not reorder or shape != saved.shape:
-        return blocks(source, buffer, start, math.prod(shape))
+        size = math.prod(shape)
+        return (
+            source.read(buffer, start + at, min(BLOCK, size - at)) for at in range(0, size, BLOCK)
+        )
     flat = Geometry(tuple(shape), tuple(axes)).flatten(
         saved.geometry.view(source.read(buffer, start, math.prod(shape)))
     )

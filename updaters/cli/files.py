@@ -16,7 +16,7 @@ from updaters.errors import ConfigError
 from updaters.interop import dl4j
 from updaters.training.optimizer import Optimizer, load
 from updaters.training.run import run_of
-from updaters.training.saving import snapshot
+from updaters.training.snapshots import snapshot
 
 Kind = Literal["checkpoint", "dl4j", "safetensors"]
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,27 +9,26 @@ import numpy as np
 from updaters.arrays import Array, is_float
 from updaters.checkpoint.source import Source
 from updaters.cli.output import number, progress, say, size_text, table
-from updaters.state.buffers import PER_WEIGHT
 
-BLOCK = 2**20
-LARGE = 8 * BLOCK  # values from which a progress bar is worth showing
+LARGE = 2**23  # values from which a progress bar is worth showing
 
 
-def blocks(source: Source, buffer: str, start: int, count: int) -> Iterator[Array]:
-    for at in range(0, count, BLOCK):
-        yield source.read(buffer, start + at, min(BLOCK, count - at))
+def size_of(source: Source) -> int:
+    return sum(math.prod(parameter.shape) for parameter in source.run.parameters.values())
 
 
 def arrays_of(source: Source) -> dict[str, dict[str, tuple[str, int, list[int]]]]:
     """For each parameter, the buffer, offset and shape of each array that it has."""
-    found, trainable = {}, 0
+    found = {}
     for name, parameter in source.run.parameters.items():
-        arrays = {"params": ("params", parameter.offset, parameter.shape)}
-        arrays |= {slot: ("state", at.offset, at.shape) for slot, at in parameter.slots.items()}
-        if not parameter.frozen:
-            further = [buffer for buffer in PER_WEIGHT if buffer in source.buffers]
-            arrays |= {buffer: (buffer, trainable, parameter.shape) for buffer in further}
-            trainable += math.prod(parameter.shape)
+        arrays: dict[str, tuple[str, int, list[int]]] = {}
+        for kind, (buffer, start) in source.run.spots[name].items():
+            if kind == "state":
+                arrays |= {
+                    slot: (buffer, at.offset, at.shape) for slot, at in parameter.slots.items()
+                }
+            elif buffer in source.buffers:
+                arrays[kind] = buffer, start, parameter.shape
         found[name] = arrays
     return found
 
@@ -46,14 +44,14 @@ def model_buffers(source: Source) -> dict[str, Array]:
 
 
 def report(source: Source) -> dict[str, Any]:
-    run, parameters = source.run, []
+    run, parameters, done, total = source.run, [], 0, size_of(source)
     with progress("scanning") as advance:
         for name, arrays in arrays_of(source).items():
             saved = run.parameters[name]
             counts = {
                 array: sum(
                     int((~np.isfinite(x)).sum())
-                    for x in blocks(source, buffer, start, math.prod(shape))
+                    for x in source.blocks(buffer, start, math.prod(shape))
                 )
                 for array, (buffer, start, shape) in arrays.items()
             }
@@ -68,13 +66,13 @@ def report(source: Source) -> dict[str, Any]:
                     "nonfinite": {array: count for array, count in counts.items() if count},
                 }
             )
-            if source.buffers["params"][1] > LARGE:
-                advance(saved.offset, source.buffers["params"][1])
+            if total > LARGE:
+                advance(done := done + math.prod(saved.shape), total)
     extra = source.decoded(run.extra)
     return {
         "file": source.name,
         "shards": max(len(source.files) - 1, 0),
-        "dtype": str(source.buffers["params"][0]),
+        "dtype": " and ".join(dict.fromkeys(str(source.dtype_of(name)) for name in run.parameters)),
         "bytes": {
             name: d.itemsize * n for name, (d, n) in source.buffers.items() if name in run.sizes()
         },

@@ -13,7 +13,6 @@ from updaters.checkpoint.records import ByName, Record, validated
 from updaters.checkpoint.storage import PathLike, failing_as
 from updaters.errors import CheckpointError, require
 from updaters.state.catalog import ConfigLike
-from updaters.state.views import Views
 from updaters.training.evaluation import evaluation_weights, has_average
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import HasRun, run_of
@@ -63,7 +62,10 @@ def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
     run = run_of(optimizer)
     if average and not has_average(run):
         raise CheckpointError('this run keeps no average of its weights. Add "ema" to its config.')
-    tensors = dict(Views(run.catalog, evaluation_weights(run)) if average else run.params)
+    run.sync()
+    if any(run.buffers.parts[name].held.size < x.geometry.size for name, x in run.catalog.items()):
+        run.check_whole()
+    tensors = dict(evaluation_weights(run) if average else run.params)
     attachments = run.all_attachments()
     for adapter in ("safetensors", "torch"):
         tensors |= _carried(attachments, adapter).buffers
