@@ -118,8 +118,9 @@ def future_of(opt):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in generators
 @pytest.mark.parametrize(("config", "call"), CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("skipped", [10, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_saving_handler_and_then_ctrl_c_at_every_function_entry(
-    config, call, tmp_path, monkeypatch
+    config, call, skipped, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(local, "_sync", lambda descriptor: None)  # durability is not at stake here
     monkeypatch.setattr(local, "sync_directory", lambda directory: None)
@@ -161,6 +162,7 @@ def test_a_saving_handler_and_then_ctrl_c_at_every_function_entry(
         entry = signalled(
             partial(call, opt, store), signal.SIGINT, signal.default_int_handler, entry
         )
+        entry = entry and entry + skipped
         store.save(opt)
         for path in store.paths()[1:]:
             check(path)

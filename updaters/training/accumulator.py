@@ -1,24 +1,25 @@
 """Adds gradients up over several calls, and hands their sum to the update."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from updaters.state.buffers import Buffers
 from updaters.step.gradients import Gradients
 from updaters.step.plan import Values
-from updaters.step.protocols import Device
 from updaters.training.targets import ADDING, adding_plan
-from updaters.training.team import Team
 from updaters.training.window import Window
+
+if TYPE_CHECKING:
+    from updaters.training.run import Run
 
 
 class Accumulator:
-    def __init__(self, buffers: Buffers, device: Device, team: Team) -> None:
-        self._buffers, self._device = buffers, device
-        self.plan = adding_plan(buffers, device, team)
-        self.engine = device.engine(self.plan)
+    def __init__(self, run: "Run") -> None:
+        self.plan, self._device = adding_plan(run), run.device
+        self.engine = run.device.engine(self.plan)
         sums = [target.weights for target in self.plan.targets]
-        self._all = Gradients(sums, buffer=buffers.flat["accumulator"])
-        self._frozen = np.array([entry.frozen for entry in buffers.catalog.values()])
+        self._all = Gradients(sums, buffer=next(iter(run.buffers.of_kind("accumulator")), None))
+        self._frozen = np.array([entry.idle for entry in run.catalog.values()])
 
     def values(self, unscale: float, zero_gradients: bool) -> Values:
         return Values(ADDING, np.full((len(ADDING), 1), -1.0), unscale, unscale, zero_gradients)
@@ -27,6 +28,7 @@ class Accumulator:
         """The sums so far. One that only sparse gradients went into is sparse too."""
         if not whole_rows:  # restored from one process onto ranks, whose pieces cut through rows
             window.dense[list(window.rows)] = True
+        window.dense &= ~self._frozen
         if (window.dense | self._frozen).all():
             return self._all
         arrays = [

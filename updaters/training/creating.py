@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from updaters.arrays import Array, check_writable
+from updaters.arrays import FLOATS, Array, check_writable, is_float
 from updaters.config.fields import to_whole_number
 from updaters.errors import LayoutError, brief, listed, warn
 from updaters.state.buffers import Buffers
@@ -28,9 +28,9 @@ class Resumed(NamedTuple):
 
 
 def from_values(values: InitialValues, team: Team, given: Mapping[str, Array] | None = None) -> Run:
-    catalog, dtype, arrays = values
-    team.check_agreement(catalog, dtype)
-    run = Run(Buffers(catalog, dtype, given, team.owned(catalog)), team)
+    catalog, arrays = values
+    team.check_agreement(catalog, values.dtypes)
+    run = Run(Buffers(catalog, values.dtypes, given, team.pieces(catalog)), team)
     # A value that lies in the new buffers, but not in its own place, could be overwritten first.
     arrays = {
         name: x.copy() if given and _is_in_the_way(x, run, name) else x
@@ -38,7 +38,7 @@ def from_values(values: InitialValues, team: Team, given: Mapping[str, Array] | 
     }
     for name, array in arrays.items():
         run.params[name] = array
-    team.start_alike(run.params.flat)
+    team.start_alike(run.params)
     run.buffers.initialize()
     return run
 
@@ -52,8 +52,8 @@ def from_buffers(
     layout: Layout, given: dict[str, Array | None], initialize: bool, resumed: Resumed, team: Team
 ) -> Run:
     run = team.together(lambda: _checked_run(layout, given, initialize, resumed, team))
-    team.check_agreement(run.catalog, run.buffers.dtype)
-    team.start_alike(run.params.flat)
+    team.check_agreement(run.catalog, run.buffers.dtypes)
+    team.start_alike(run.params)
     run.buffers.initialize(slots=initialize)
     return run
 
@@ -64,13 +64,16 @@ def _checked_run(
     if not isinstance(layout, Layout):
         raise LayoutError(f"expected an updaters.Layout, got {brief(layout)}.")
     catalog, dtype = Catalog.like(layout), check_writable(given["params"], "params").dtype
+    if not is_float(dtype):
+        raise LayoutError(f"params: expected one of the dtypes {listed(FLOATS)}, got {dtype}.")
+    dtypes = dict.fromkeys(catalog, dtype)
     arrays = {name: x for name, x in given.items() if x is not None}
     if not initialize and "state" not in arrays and catalog.state_size:
         raise LayoutError("initialize=False keeps the state, but none was given. Pass state=.")
     if team.size > 1 and getattr(arrays.get("state"), "size", None) == catalog.state_size > 0:
-        buffers = _share_of(Buffers(catalog, dtype, arrays), team)
+        buffers = _share_of(Buffers(catalog, dtypes, arrays), team)
     else:
-        buffers = Buffers(catalog, dtype, arrays, team.owned(catalog))
+        buffers = Buffers(catalog, dtypes, arrays, team.pieces(catalog))
     run = Run(buffers, team)
     run.layout = layout
     run.iteration[0] = to_whole_number(resumed.iteration, "iteration", least=0)
@@ -110,7 +113,7 @@ def _resume(run: Run, resumed: Resumed) -> None:
 def _share_of(whole: Buffers, team: Team) -> Buffers:
     """A rank's slots do not lie together in the whole state, so it needs a copy of them."""
     kept = {name: whole.flat[name] for name in whole.given - {"state"}}
-    share = Buffers(whole.catalog, whole.dtype, kept, team.owned(whole.catalog))
+    share = Buffers(whole.catalog, whole.dtypes, kept, team.pieces(whole.catalog))
     for name, part in share.parts.items():
         for slot, flat in part.slots.items():
             flat[:] = whole.parts[name].slots[slot][part.piece.start :][: flat.size]

@@ -11,39 +11,49 @@ from updaters.config.updater import Clock, RuleState, UpdaterConfig
 from updaters.process import uninterrupted
 from updaters.state.buffers import Part
 from updaters.state.catalog import Entry
+from updaters.state.views import Views, views_like
 from updaters.step.plan import schedules_of, with_scheduled
 from updaters.training.run import Run
 
 
 def has_average(run: Run) -> bool:
-    return run.catalog.config.ema is not None or any(
-        _overrides(entry.updater, "evaluation_weight") for entry in run.catalog.values()
-    )
+    return run.catalog.config.ema is not None or any(map(trains_elsewhere, run.catalog.values()))
 
 
-def evaluation_weights(run: Run) -> Array:
-    """A copy of the flat parameters, with averages where there are any."""
+def trains_elsewhere(entry: Entry) -> bool:
+    """Whether its rule has weights of its own to evaluate at."""
+    return not entry.frozen and _overrides(entry.updater, "evaluation_weight")
+
+
+def evaluation_weights(run: Run) -> Views:
+    """A copy of the parameters, with averages where there are any."""
     with run.turns.lock, uninterrupted():
-        if run.evaluating:
-            return run.params.flat.copy()
         run.team.meet("evaluate")
-        flat = run.team.together(lambda: _averaged(run))
-        run.team.publish(run.catalog, flat)
-        return flat
+        averages = run.team.together(lambda: _averages(run, by_rule=False))
+        copy = views_like(run.buffers)
+        for name, entry in run.catalog.items():
+            copy[name] = run.params[name]
+            if name in averages:
+                part, view = run.buffers.parts[name], copy[name]
+                flat = entry.geometry.flatten(view) if view.shape == entry.shape else view
+                flat[part.piece.start - part.held_from :][: len(part.piece)] = averages[name]
+        run.team.publish(run.catalog, copy)
+        return copy
 
 
-def _averaged(run: Run) -> Array:
-    flat = run.params.flat.copy()
+def _averages(run: Run, by_rule: bool) -> dict[str, Array]:
+    """Over each piece. The moving average wins over a rule's own, unless those are asked for."""
     run.sync()
+    if run.evaluating:
+        return {}
     run.starter.follow()
-    if run.catalog.config.ema is not None:
-        for name, part in run.buffers.parts.items():
-            if "average" in part.per_weight:
-                _piece_of(flat, run.catalog[name], part)[:] = part.per_weight["average"]
-    else:
-        for entry, part, rule, state, _ in _defining(run, "evaluation_weight"):
-            _piece_of(flat, entry, part)[:] = rule.evaluation_weight(part.precise_weights, state)
-    return flat
+    if run.catalog.config.ema is not None and not by_rule:
+        parts = run.buffers.parts.items()
+        return {name: x.per_weight["average"] for name, x in parts if "average" in x.per_weight}
+    return {
+        entry.name: rule.evaluation_weight(part.precise_weights, state)
+        for entry, part, rule, state, _ in _defining(run, "evaluation_weight")
+    }
 
 
 @contextmanager
@@ -61,19 +71,27 @@ def swapped_in(run: Run) -> Iterator[None]:
             swap_out(run)
 
 
-def swap_in(run: Run) -> None:
-    with run.turns.lock:
-        weights = evaluation_weights(run)
-        with uninterrupted():
-            run.training_weights = run.params.flat.copy()
-            run.params.flat[:] = weights
-            run.weights_changed()
+def swap_in(run: Run, by_rule: bool = False) -> None:
+    with run.turns.lock, uninterrupted():
+        run.team.meet("evaluate")
+        averages = run.team.together(lambda: _averages(run, by_rule))
+        parts = run.buffers.parts
+        # A borrowed base that does not train could be too large to copy.
+        names = [x for x in parts if run.buffers.gathered is not None or not run.catalog[x].idle]
+        run.training_weights = {name: parts[name].held.copy() for name in names}
+        for name, average in averages.items():
+            parts[name].weights[:] = average
+        run.team.publish(run.catalog, run.params)
+        run.weights_changed()
 
 
 def swap_out(run: Run) -> None:
     with run.turns.lock, uninterrupted():
         if run.training_weights is not None:
-            run.params.flat[:], run.training_weights = run.training_weights, None
+            run.sync()
+            for name, weights in run.training_weights.items():
+                run.buffers.parts[name].held[:] = weights
+            run.training_weights = None
             run.weights_changed()
 
 
@@ -90,7 +108,7 @@ def _catch_up(run: Run) -> None:
             part.weights[:] = weights
             if "master" in part.per_weight:
                 part.per_weight["master"][:] = weights
-    run.team.publish(run.catalog, run.params.flat)
+    run.team.publish(run.catalog, run.params)
     run.weights_changed()
 
 
@@ -98,23 +116,22 @@ def _overrides(rule: UpdaterConfig, method: str) -> bool:
     return getattr(type(rule), method) is not getattr(UpdaterConfig, method)
 
 
-def _piece_of(flat: Array, entry: Entry, part: Part) -> Array:
-    return flat[entry.params][part.piece.start : part.piece.stop]
-
-
 def _defining(
     run: Run, method: str
 ) -> Iterator[tuple[Entry, Part, UpdaterConfig, RuleState, Clock]]:
     """The parameters whose rule overrides `method`, each as it stood at the last update."""
-    iteration, wide = max(run.iteration.item() - 1, 0), widened(run.buffers.dtype)
+    iteration = max(run.iteration.item() - 1, 0)
     for name, entry in run.catalog.items():
         part, history = run.buffers.parts[name], run.clocks.history(name)
-        if entry.frozen or not _overrides(entry.updater, method) or not part.piece:
+        if entry.idle or not _overrides(entry.updater, method) or not part.piece:
             continue
         settings = run.tuning.settings_of(name)
         row = [run.tuning.rate_of(name, iteration, run.epoch)]
         row += [evaluate(schedule, iteration, run.epoch) for schedule in schedules_of(settings)]
-        slots = {slot: np.asarray(values, wide) for slot, values in part.slots.items()}
+        slots = {
+            slot: np.asarray(values, widened(part.held.dtype))
+            for slot, values in part.slots.items()
+        }
         scalars = {scalar: values[0] for scalar, values in history.scalars.items()}
         rule, clock = with_scheduled(settings, row).updater, Clock(history.counts[0], iteration)
         yield entry, part, rule, RuleState(slots | scalars), clock

@@ -4,31 +4,41 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from updaters.arrays import Array, Footprint, check_writable
+from updaters.arrays import Array, Footprint, check_writable, is_float
 from updaters.config.fields import to_number
 from updaters.errors import ConfigError, GradientError, brief, suggest
-from updaters.state.buffers import Buffers
 from updaters.state.nesting import dotted, is_branch
+from updaters.state.views import LooseViews
 from updaters.step.gradients import Gradients, checked
 from updaters.step.plan import Plan
-from updaters.step.protocols import Device
 from updaters.step.sparse import added
+
+if TYPE_CHECKING:
+    from updaters.training.run import Run
 
 
 class Intake:
-    def __init__(self, buffers: Buffers, device: Device) -> None:
-        self._buffers, self._device = buffers, device
-        self._written = Footprint(flat for name, flat in buffers.flat.items() if name != "grads")
+    def __init__(self, run: "Run") -> None:
+        self._run, self._buffers, self._device = run, run.buffers, run.device
 
     @cached_property
-    def own(self) -> Gradients:
-        """The run's own buffer."""
-        flat, entries = self._buffers.flat["grads"], self._buffers.catalog.values()
-        return Gradients([self._device.from_host(flat[x.params]) for x in entries], buffer=flat)
+    def _written(self) -> Footprint:
+        owned = [flat for name, flat in self._buffers.flat.items() if name != "grads"]
+        return Footprint([*owned, *(self._buffers.borrowed or {}).values()])
+
+    @cached_property
+    def own(self) -> tuple[Gradients, list[Array]]:
+        """The run's own gradients, and the arrays that they lie in."""
+        grads = self._run.grads
+        arrays = [grads[name] for name in self._run.catalog]
+        on_device = [self._device.from_host(x) if is_float(x.dtype) else None for x in arrays]
+        if isinstance(grads, LooseViews):
+            return Gradients(on_device), arrays
+        return Gradients(on_device, buffer=grads.flat), [grads.flat]
 
     def by_name(self, grads: Mapping[str, Any], plan: Plan) -> Gradients:
         found = checked(plan.targets, self._by_index(grads).items(), self._written)
@@ -51,10 +61,10 @@ class Intake:
             if gradient is None:
                 continue
             if (earlier := found.get(entry.number)) is not None:
-                if gradient is earlier and np.may_share_memory(gradient, buffers.flat["grads"]):
+                if gradient is earlier and np.may_share_memory(gradient, self._run.grads[name]):
                     continue  # opt.grads holds the sum already, under both names
                 where = f"the gradient of {name!r}"
-                gradient = added(earlier, gradient, buffers.dtype, entry.shape, where)
+                gradient = added(earlier, gradient, buffers.dtypes[entry.name], entry.shape, where)
             found[entry.number] = gradient
         return found
 

@@ -13,12 +13,21 @@ from updaters.config.fields import to_whole_number
 from updaters.config.schedule import Schedule
 from updaters.config.training import TrainingConfig
 from updaters.errors import ConfigError
+from updaters.process import uninterrupted
 from updaters.state.catalog import ConfigLike
 from updaters.state.layout import Layout
 from updaters.state.nesting import Nested
 from updaters.state.values import initial_values
-from updaters.state.views import LayerViews, StateViews, Views, layer_views
-from updaters.training import creating, evaluation, plateau, rebuilding, restoring, saving
+from updaters.state.views import LayerViews, StateViews, Views, layer_slices
+from updaters.training import (
+    creating,
+    evaluation,
+    plateau,
+    rebuilding,
+    restoring,
+    saving,
+    snapshots,
+)
 from updaters.training.rebuilding import RebuildReport
 from updaters.training.report import StepReport
 from updaters.training.restoring import Winner
@@ -90,7 +99,7 @@ class Optimizer:
     @property
     def params(self) -> Views:
         """Shaped views by name, and `.flat`."""
-        return self.__run__.params
+        return self.__run__.gathered()
 
     @property
     def grads(self) -> Views:
@@ -104,7 +113,9 @@ class Optimizer:
 
     def layer(self, name: str) -> LayerViews:
         """One layer's contiguous slices of the three flat arrays."""
-        return layer_views(self.__run__.buffers, name)
+        flat = self.params.flat
+        params, state = layer_slices(self.__run__.buffers, name)
+        return LayerViews(flat[params], self.grads.flat[params], self.state.flat[state])
 
     def updater(self, name: str) -> Any:
         """A layer's `GradientUpdater` over its slice of the state, as `Layout.instantiate` gives.
@@ -165,9 +176,13 @@ class Optimizer:
         `batch_size` divides gradients that are sums, and `grad_scale` undoes a scaled loss.
         `zero_grads` clears the dense gradients that were read. A refused step changes nothing.
         """
-        return self.__run__.step(
-            None if grads is None else lambda: grads, batch_size, grad_scale, zero_grads
-        )
+        run, read = self.__run__, None if grads is None else lambda: grads
+        if not run.companions:
+            return run.step(read, batch_size, grad_scale, zero_grads)
+        with run.turns.lock, uninterrupted():
+            report = run.step(read, batch_size, grad_scale, zero_grads)
+            run.weights_changed()
+            return report
 
     def flush(self) -> StepReport:
         """Update now from the gradients accumulated so far, as at the end of an epoch, if any."""
@@ -196,7 +211,7 @@ class Optimizer:
 
     def evaluation_params(self) -> Views:
         """A copy of the weights to evaluate or export: the moving average, or the rule's own."""
-        return Views(self.__run__.catalog, evaluation.evaluation_weights(self.__run__))
+        return evaluation.evaluation_weights(self.__run__)
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Swap `evaluation_params` into `params`, and the training weights back afterwards."""
@@ -249,14 +264,14 @@ class Optimizer:
         # A copy must not share the engines, so it is made as a checkpoint is loaded.
         run = self.__run__
         return _from_snapshot, run.occupied(
-            "copy", lambda: (saving.snapshot(run).copied(), run.grads.flat)
+            "copy", lambda: (snapshots.snapshot(run).copied(), dict(run.grads))
         )
 
     def __repr__(self) -> str:
+        dtypes = " and ".join(dict.fromkeys(map(str, self.__run__.buffers.dtypes.values())))
         return (
             f"<{type(self).__name__}: {self.config.updater.type} on {self.layout.size:,} "
-            f"{self.params.flat.dtype} values in {len(self.layout)} parameters, "
-            f"at iteration {self.iteration}>"
+            f"{dtypes} values in {len(self.layout)} parameters, at iteration {self.iteration}>"
         )
 
 
@@ -274,7 +289,11 @@ def over(run: Run, kind: type[Kind]) -> Kind:
     return optimizer
 
 
-def _from_snapshot(snapshot: Snapshot, grads: Array) -> Optimizer:
+def _from_snapshot(snapshot: Snapshot, grads: Array | Mapping[str, Array]) -> Optimizer:
     optimizer = over(restoring.load_run(Source.of(snapshot)), Optimizer)
-    optimizer.grads.flat = grads
+    if isinstance(grads, Mapping):
+        for name, values in grads.items():
+            optimizer.grads[name] = values
+    else:  # as the first release pickled it
+        optimizer.grads.flat = grads
     return optimizer

@@ -24,7 +24,7 @@ class Overrides(Generic[T]):
 
     def reach(self, patterns: Patterns) -> list[str]:
         names = self._catalog.entries
-        return list(names if patterns is None else matching(patterns, names))
+        return list(names if patterns is None else matching(patterns, names, self._catalog.aliases))
 
     def set(self, patterns: Patterns, value: T | None) -> bool:
         """None takes an entry back. Returns whether some parameter now follows another entry."""

@@ -1,7 +1,7 @@
 """Carries a run's state over to a changed model."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,11 +43,27 @@ def rebuilt(
     buffers: Mapping[str, Array] | None,
 ) -> tuple[Run, RebuildReport]:
     """Checks everything before it writes to the caller's buffers."""
+    old.sync()
+    values = initial_values(old.catalog.config if config is None else config, params, old.buffers)
+
+    def make() -> Run:
+        check_buffers(old, values, buffers)
+        return from_values(values, ALONE, buffers)
+
+    return carried(old, values.catalog, rename, rows, make)
+
+
+def carried(
+    old: Run,
+    catalog: Catalog,
+    rename: Mapping[str, str] | None,
+    rows: Mapping[str, Any] | None,
+    make: Callable[[], Run],
+) -> tuple[Run, RebuildReport]:
+    """`make` gives the fresh run of `catalog`, once it is known that the state can go over."""
     old.check_training("rebuild")
-    values = initial_values(old.catalog.config if config is None else config, params)
-    sources, maps = _matched(old, values.catalog, rename or {}, rows or {})
-    check_buffers(old, values, buffers)
-    new = from_values(values, ALONE, buffers)
+    sources, maps = _matched(old, catalog, rename or {}, rows or {})
+    new = make()
     new.torn_by = old.torn_by
     return new, old.occupied("rebuild", lambda: _carry_over(old, new, sources, maps))
 
@@ -60,12 +76,15 @@ def check_buffers(old: Run, values: InitialValues, buffers: Mapping[str, Array] 
         )
     for name, flat in given.items():
         new = flat_view(flat, f"the {name} buffer")
-        if any(share_storage(new, old.buffers.flat[kind]) for kind in ("params", "state")):
+        if any(
+            share_storage(new, x)
+            for x in old.buffers.of_kind("params") + old.buffers.of_kind("state")
+        ):
             raise LayoutError(
                 f"the {name} buffer shares memory or a file with the old run's, which is still "
                 "needed while the new one is filled. Give it other memory."
             )
-    left = [x for x in kinds if x not in given and is_mapped(old.buffers.flat[x])]
+    left = [x for x in kinds if x not in given and any(map(is_mapped, old.buffers.of_kind(x)))]
     if "params" not in given:
         left += [name for name, x in values.arrays.items() if is_mapped(x) and "params" not in left]
     if left:
@@ -81,7 +100,8 @@ def _matched(
     """Each new parameter's old name, and the index maps."""
     if not (isinstance(rename, Mapping) and isinstance(rows, Mapping)):
         raise LayoutError("rename and rows are mappings by name, such as {'old.w': 'new.w'}.")
-    rows = dotted(rows)
+    rows = {new.aliases.get(name, name): x for name, x in dotted(rows).items()}
+    rename = {old.catalog.aliases.get(x, x): new.aliases.get(y, y) for x, y in rename.items()}
     if old.window.calls:
         raise LayoutError(
             f"cannot rebuild with {old.window.calls} of {old.catalog.config.accumulate} gradients "
@@ -111,7 +131,6 @@ def _carry_over(
     old: Run, new: Run, sources: Mapping[str, str], maps: Mapping[str, Array]
 ) -> RebuildReport:
     """Fill `new`, which is freshly initialised."""
-    old.sync()
     old.starter.follow()
     histories = {}
     for name, source in sources.items():
@@ -124,6 +143,11 @@ def _carry_over(
     new.iteration[0], new.epoch, new.skipped_steps = old.iteration[0], old.epoch, old.skipped_steps
     new.extra, new.attachments = copy.deepcopy(old.extra), dict(old.attachments)
     old.tuning.warn_of_hidden_rates(new.catalog, sources, "the old optimizer")
+    new.rounding_keys = {
+        name: old.rounding_keys[name]
+        for name, x in sources.items()
+        if x == name and x in old.rounding_keys
+    }
     new.tuning = old.tuning.carried_to(new.catalog, sources)
     newly_frozen = {name for name in sources if new.catalog[name].frozen}
     survivors = {
@@ -225,7 +249,7 @@ def _copy_per_weight(
 
 
 def _copy_slots(old: Run, before: Entry, new: Run, entry: Entry, index_map: Array | None) -> None:
-    for slot, flat in new.buffers.parts[entry.name].slots.items():
+    for slot, flat in () if before.dormant else new.buffers.parts[entry.name].slots.items():
         source = before.slots[slot].geometry.view(old.buffers.parts[before.name].slots[slot])
         target = entry.slots[slot].geometry.view(flat)
         axes = [] if index_map is None else row_axes(before.updater, before.shape, slot)

@@ -4,11 +4,11 @@
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
-from updaters.arrays import Array
+from updaters.arrays import Array, is_float
 from updaters.backends.host import HOST
 from updaters.errors import LayoutError, UpdatersError
 from updaters.process import Turns, uninterrupted
@@ -16,12 +16,15 @@ from updaters.state.buffers import Buffers
 from updaters.state.clocks import Clocks, History
 from updaters.state.layout import layout_of
 from updaters.state.usage import is_used
-from updaters.state.views import StateViews, Views
+from updaters.state.views import StateViews, Views, views_like, weight_views
+from updaters.step.gradients import Gradients
 from updaters.step.protocols import Device
+from updaters.training import rearranging
+from updaters.training.intake import named
 from updaters.training.report import StepReport
 from updaters.training.starting import Starter
 from updaters.training.stepper import Stepper
-from updaters.training.team import ALONE, Team
+from updaters.training.team import ALONE, Batch, Team
 from updaters.training.tuning import Tuning
 from updaters.training.window import Window
 
@@ -31,8 +34,17 @@ T = TypeVar("T")
 class Companion(Protocol):
     """An adapter's live state, which is saved and restored with the run as an attachment."""
 
+    advice: str
+    """How its users carry a checkpoint into a changed model."""
+
     def sync(self) -> None:
-        """Hand the run what the user has changed on the adapter's side."""
+        """Hand the run what the user has changed on the adapter's side, moved weights included."""
+
+    def gather(self) -> None:
+        """Have the borrowed weights lie in one flat array, if they can."""
+
+    def same_name(self, name: str) -> str:
+        """A form in which the names of one parameter are equal, whichever release gave them."""
 
     def capture(self) -> Any: ...
 
@@ -50,37 +62,61 @@ class Run:
         self.team = team
         self.device: Device = HOST
         self.companions: dict[str, Companion] = {}
+        self.default_winner: Literal["current", "saved"] | None = None
+        """Which config a restore keeps, if its caller does not say."""
         self.turns = Turns()
         self.occupation: str | None = None
         """What is in progress, and must not be disturbed by a signal handler."""
-        self.training_weights: Array | None = None
-        """The flat parameters, while others are swapped in for evaluation."""
-        self.params = Views(buffers.catalog, buffers.flat["params"])
-        self.grads = Views(buffers.catalog, buffers.flat["grads"], list_tied=False)
+        self.training_weights: dict[str, Array] | None = None
+        """Flat copies of the weights, while others are swapped in for evaluation."""
+        self.iteration = np.zeros(1, np.int64)  # an array, since engines advance it
+        self._grads: Views | None = None
         self.reset(buffers, {})
 
     @property
     def evaluating(self) -> bool:
         return self.training_weights is not None
 
+    @property
+    def grads(self) -> Views:
+        """Made when they are first needed, which for a torch model is never."""
+        if self._grads is None:
+            given = self.buffers.flat.get("grads")
+            self._grads = (
+                views_like(self.buffers, list_tied=False)
+                if given is None
+                else Views(self.catalog, given, list_tied=False)
+            )
+        return self._grads
+
     def reset(self, buffers: Buffers, histories: Mapping[str, History]) -> None:
-        """Begin anew on these buffers, whose parameters and gradients are the same memory."""
-        self.buffers, self.catalog = buffers, buffers.catalog
-        self.layout, self.state = layout_of(buffers.catalog), StateViews(buffers)
+        """Begin anew on these buffers."""
         self.tuning = Tuning(buffers.catalog)
         self.window = Window.empty(len(buffers.catalog))
-        self.iteration = np.zeros(1, np.int64)  # an array, since engines advance it
-        self.epoch = self.skipped_steps = 0
+        self.iteration[0] = self.epoch = self.skipped_steps = 0
         self.extra: Any = {}
         self.attachments: dict[str, Any] = {}
+        self.rounding_keys: dict[str, str] = {}
+        """The names under which renamed parameters began their runs."""
         self.torn_by: str | None = None
         """What failed half-way, so that the arrays are of no one moment."""
+        self.set_buffers(buffers, histories)
+
+    def set_buffers(self, buffers: Buffers, histories: Mapping[str, History] | None = None) -> None:
+        """Without `histories`, only the borrowed weights have moved."""
+        if self._grads is not None and _model_of(buffers) != _model_of(self.buffers):
+            self._grads = None
+        self.buffers: Buffers = buffers
+        self.catalog, self.layout = buffers.catalog, layout_of(buffers.catalog)
+        self.params, self.state = weight_views(buffers), StateViews(buffers)
+        if histories is None:
+            histories = {name: self.clocks.history(name) for name in self.catalog}
         self.set_histories(histories)
 
     def set_histories(self, histories: Mapping[str, History]) -> None:
         """Replace the step counts and scalars. A parameter that is not named has a fresh history."""
         earlier: Clocks | None = getattr(self, "clocks", None)
-        self.clocks = Clocks(self.catalog, histories)
+        self.clocks: Clocks = Clocks(self.catalog, histories)
         if earlier is not None:
             self.clocks.take_over(earlier)
         self.starter = Starter(self.buffers, self.clocks)
@@ -99,23 +135,50 @@ class Run:
         """
         with self.turns.lock:
             stepper = self._stepper
-            if (
-                stepper is None
-                or not stepper.indivisible
-                or self.occupation
-                or self.training_weights is not None
-            ):
+            if stepper is None or not stepper.indivisible or self.occupation or self.evaluating:
                 return self.change(
-                    "step", lambda: self._stepping().step(read, batch_size, grad_scale, zero_grads)
+                    "step", lambda: self._step(read, batch_size, grad_scale, zero_grads)
                 )
             try:  # holding signals back would cost as much as a small step does
                 self.occupation = "step"
-                return stepper.step(read, batch_size, grad_scale, zero_grads)
+                return self._step(read, batch_size, grad_scale, zero_grads)
             finally:
                 self.occupation = None
 
+    def _step(self, read: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> StepReport:
+        batch = self.team.reduce(self, self._prepare, read, batch_size, grad_scale, zero_grads)
+        assert self._stepper is not None
+        return self._stepper.step(batch, zero_grads)
+
+    def _prepare(self, read: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> Batch:
+        given = None if read is None else read()
+        if type(given) is not Gradients:  # an adapter that gives those has done the following
+            given = None if given is None else named(given)
+            if self.companions:
+                self.sync()
+            if self.catalog.dormant:
+                self._wake_for(given)
+        stepper = self._stepper or self._stepping()
+        return stepper.prepare(given, batch_size, grad_scale, zero_grads)
+
+    def _wake_for(self, given: Mapping[str, Any] | None) -> None:
+        catalog = self.catalog
+        names = (
+            catalog
+            if given is None
+            else [x for x in given if given[x] is not None and x in catalog]
+        )
+        waking = {catalog[name].name for name in names} & catalog.dormant
+        if waking := {name for name in waking if is_float(self.buffers.dtypes[name])}:
+            rearranging.wake(self, waking)
+
     def flush(self) -> StepReport:
-        return self.change("step", lambda: self._stepping().flush())
+        def work() -> StepReport:
+            self.team.meet("flush")
+            self.sync()
+            return self._stepping().flush()
+
+        return self.change("step", work)
 
     def _stepping(self) -> Stepper:
         if self._stepper is None:
@@ -160,6 +223,12 @@ class Run:
         for companion in self.companions.values():
             companion.sync()
 
+    def gathered(self) -> Views:
+        """The weights as users get them: in one flat array wherever they can be."""
+        for companion in self.companions.values():
+            companion.gather()
+        return self.params
+
     def all_attachments(self) -> dict[str, Any]:
         return self.attachments | {name: x.capture() for name, x in self.companions.items()}
 
@@ -171,7 +240,7 @@ class Run:
         if self.evaluating:
             raise UpdatersError(
                 f"cannot {action} while the evaluation weights are swapped in. "
-                "Leave the `with` block first."
+                "Leave the `with` block first, or in torch call optimizer.train()."
             )
 
     def check_whole(self) -> None:
@@ -179,6 +248,10 @@ class Run:
             raise LayoutError(
                 "this needs the whole state. Save the sharded run, and load it in one process."
             )
+
+
+def _model_of(buffers: Buffers) -> object:
+    return buffers.dtypes, [entry.geometry for entry in buffers.catalog.values()]
 
 
 class HasRun(Protocol):

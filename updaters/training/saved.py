@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from updaters.arrays import Array
+from updaters.arrays import Array, is_float
 from updaters.checkpoint import health
 from updaters.checkpoint.source import Source
 from updaters.config.plateau import ReduceLROnPlateau
 from updaters.config.schedule import to_setting
 from updaters.config.training import TrainingConfig
 from updaters.errors import CheckpointError, ConfigError, LayoutError
-from updaters.state.buffers import PER_WEIGHT, buffer_plan
 from updaters.state.catalog import Catalog
 from updaters.state.clocks import History
+from updaters.state.shelves import KINDS, Shelves, kind_of
 from updaters.training.tuning import Fields, Tuning
 
 
@@ -27,6 +27,8 @@ class SavedRun:
                 {name: parameter.shape for name, parameter in parameters.items()},
                 order={name: parameter.axes for name, parameter in parameters.items()},
                 tied=self.record.tied,
+                aliases=self.record.aliases,
+                dormant=[name for name, parameter in parameters.items() if parameter.dormant],
             )
             rates = {
                 None if entry.match is None else tuple(entry.match): to_setting(entry.learning_rate)
@@ -42,7 +44,13 @@ class SavedRun:
                 self._set_fields(tuple(saved.match), saved.fields)
         except (ConfigError, LayoutError) as error:
             raise CheckpointError(f"{source.name}: cannot use its config: {error}") from None
-        self.dtype = source.buffers["params"][0]
+        self.checksums = {
+            name: x.checksum for name, x in parameters.items() if x.checksum is not None
+        }
+        """Of the weights that were left out."""
+        self.shelves = Shelves(
+            self.catalog, {x: source.dtype_of(x) for x in parameters}, self.checksums
+        )
         self._check_buffers()
         self.histories = {name: self._history(name) for name in parameters}
         self.pending_rows = {
@@ -50,6 +58,11 @@ class SavedRun:
         }
         self.extra, self.attachments = source.extras()
         self.attachments.pop(health.ATTACHMENT, None)  # each save makes its own
+
+    def is_unused(self, name: str) -> bool:
+        """Whether the parameter has had no gradient, so that its state need not be made."""
+        parameter = self.record.parameters[name]
+        return not any(parameter.steps) and parameter.pending == "none"
 
     def _set_fields(self, patterns: tuple[str, ...], fields: Fields) -> None:
         names = self.tuning.fields.reach(patterns)
@@ -67,16 +80,27 @@ class SavedRun:
             )
             slots = [(slot, about.geometry.shape) for slot, about in entry.slots.items()]
             declared = slots, list(History.fresh(entry).scalars)
+            spots = self.record.spots[name]
+            if stored == declared and (
+                any(spots.get(kind) != spot for kind, spot in self.shelves.spots[name].items())
+                or not (entry.idle or is_float(self.shelves.dtypes[name]))
+            ):
+                raise self.source.invalid(
+                    f"the arrays of {name!r} are not those that its config needs"
+                )
             if stored != declared:
                 raise CheckpointError(
                     f"{self.source.name}: {name!r} was saved with the slots and scalars {stored}, but "
                     f"{entry.updater.type} now declares {declared}. Register the rule as it was."
                 )
-        plan, window = buffer_plan(self.catalog, self.dtype), self.record.accumulation
-        if not window.calls:
-            plan.pop("accumulator", None)
-        for name in ("state", *PER_WEIGHT):
-            if plan.get(name) != self.source.buffers.get(name):
+        window = self.record.accumulation
+        plan = {
+            x: size
+            for x, size in self.shelves.sizes.items()
+            if window.calls or kind_of(x) != "accumulator"
+        }
+        for name in {*plan, *(x for x in self.source.buffers if kind_of(x) in KINDS)}:
+            if plan.get(name, ()) != self.source.buffers.get(name, ()):
                 raise self.source.invalid(f"the buffer {name!r} is not what its config needs")
         started = bool(window.calls)
         if window.calls >= self.catalog.config.accumulate or {
@@ -95,7 +119,7 @@ class SavedRun:
         return History(saved.steps, saved.scalars, row_clocks)
 
     def _pending_rows(self, name: str) -> Array:
-        if self.catalog[name].frozen:
+        if self.catalog[name].idle:
             raise self.source.invalid(f"the frozen {name!r} has accumulated gradients")
         return self._indices(f"pending_rows/{name}", self.catalog[name].shape[0])
 

@@ -16,7 +16,7 @@ class Starter:
 
     def __init__(self, buffers: Buffers, clocks: Clocks) -> None:
         self._buffers, self._clocks = buffers, clocks
-        self._averages = "average" in buffers.flat
+        self._averages = bool(buffers.of_kind("average"))
         self._waiting = [
             entry
             for entry in buffers.catalog.values()

@@ -1,14 +1,14 @@
 """One call of `step`: take the gradients in, accumulate or update, and deal with a refusal."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from updaters.errors import GradientError
+from updaters.process import uninterrupted
 from updaters.step.clipping import refusal
 from updaters.step.gradients import Gradients
 from updaters.step.plan import Outcome, Plan, Values
 from updaters.training.accumulator import Accumulator
-from updaters.training.intake import Intake, named, positive, to_be_cleared
+from updaters.training.intake import Intake, positive, to_be_cleared
 from updaters.training.report import StepReport
 from updaters.training.targets import update_plan
 from updaters.training.team import Batch
@@ -23,50 +23,43 @@ class Stepper:
     """Its engines work on the run's arrays, so it is made anew when those are replaced."""
 
     def __init__(self, run: "Run") -> None:
-        self._run, self._intake = run, Intake(run.buffers, run.device)
+        self._run, self._intake = run, Intake(run)
         self._cohorts: Cohorts | None = None
         self._accumulator: Accumulator | None = None
         self.indivisible = False
         """Whether all that a step changes is changed in one compiled call."""
 
-    def step(
-        self, read: Callable[[], Any] | None, batch_size: Any, grad_scale: Any, zero_grads: bool
-    ) -> StepReport:
-        run = self._run
-        batch = run.team.reduce(run, self._prepare, read, batch_size, grad_scale, zero_grads)
+    def prepare(self, given: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> Batch:
+        """`given` is `Gradients`, a flat mapping by name, or None for the run's own."""
+        examples = None if batch_size is None else positive(batch_size, "batch_size")
+        unscale = 1.0 if grad_scale is None else 1 / positive(grad_scale, "grad_scale")
+        self._ready()
+        if given is None:
+            gradients, to_clear = self._intake.own
+            return Batch(gradients, examples, unscale, to_clear)
+        if type(given) is Gradients:
+            return Batch(given, examples, unscale, ())
+        gradients = self._intake.by_name(given, self._plan)
+        return Batch(gradients, examples, unscale, to_be_cleared(given) if zero_grads else ())
+
+    def step(self, batch: Batch, zero_grads: bool) -> StepReport:
         # The engine can clear the run's own gradients in the same pass that reads them.
-        at_once = zero_grads and batch.gradients.buffer is run.grads.flat
+        at_once = zero_grads and any(x is batch.gradients.buffer for x in batch.to_clear[:1])
         if self.indivisible:
             examples = batch.examples or 1
             report = self._update(batch.gradients, batch.unscale / examples, batch.unscale, at_once)
         else:
-            report = self._advance(batch, at_once)
+            with uninterrupted():
+                report = self._advance(batch, at_once)
         if zero_grads and (report.skipped or not at_once):
             for array in batch.to_clear:
                 array[...] = 0
         return report
 
-    def _prepare(
-        self, read: Callable[[], Any] | None, batch_size: Any, grad_scale: Any, zero_grads: bool
-    ) -> Batch:
-        examples = None if batch_size is None else positive(batch_size, "batch_size")
-        unscale = 1.0 if grad_scale is None else 1 / positive(grad_scale, "grad_scale")
-        given = None if read is None else read()
-        self._ready()
-        if given is None:
-            own = self._intake.own
-            return Batch(own, examples, unscale, (own.buffer,))
-        if type(given) is Gradients:
-            return Batch(given, examples, unscale, ())
-        gradients = self._intake.by_name(given := named(given), self._plan)
-        return Batch(gradients, examples, unscale, to_be_cleared(given) if zero_grads else ())
-
     def flush(self) -> StepReport:
         run = self._run
         if not run.window.calls:
             return StepReport(None, False, run.iteration.item(), False)
-        run.team.meet("flush")
-        run.sync()
         run.team.together(self._ready)
         assert self._accumulator is not None
         report = self._update_from_sums(self._accumulator)
@@ -78,12 +71,10 @@ class Stepper:
         run = self._run
         cohorts, self._settings, timetable = run.tuning.resolved()
         if cohorts is not self._cohorts:
-            self._plan = update_plan(
-                run.buffers, run.clocks, run.iteration, cohorts.of, run.device, run.team
-            )
+            self._plan = update_plan(run, cohorts.of)
             self._engine = run.device.engine(self._plan)
             if run.catalog.config.accumulate > 1 and self._accumulator is None:
-                self._accumulator = Accumulator(run.buffers, run.device, run.team)
+                self._accumulator = Accumulator(run)
             self.indivisible = (
                 self._engine.indivisible and self._accumulator is None and run.team.sum is None
             )
@@ -121,7 +112,8 @@ class Stepper:
         finally:
             run.window = Window.empty(len(run.catalog))
             if report is None or report.skipped:
-                run.buffers.flat["accumulator"][:] = 0
+                for sums in run.buffers.of_kind("accumulator"):
+                    sums[:] = 0
 
     def _update(
         self, gradients: Gradients, divided: float, undivided: float, zero: bool
@@ -134,7 +126,7 @@ class Stepper:
         try:
             outcome = self._engine.step(gradients, values, run.team.sum)
             if outcome.applied and run.team.sum is not None:
-                run.team.publish(run.catalog, run.params.flat)
+                run.team.publish(run.catalog, run.params)
         except BaseException as error:
             if not self.indivisible and run.iteration.item() != iteration:
                 run.torn_by = f"a step ({type(error).__name__}: {error})"

@@ -22,7 +22,7 @@ from updaters.errors import (
     warn,
 )
 from updaters.process import Turns, uninterrupted
-from updaters.training import background, restoring, saving
+from updaters.training import background, restoring, saving, snapshots
 from updaters.training.background import BackgroundSave
 from updaters.training.restoring import Winner
 from updaters.training.run import HasRun, Run, run_of
@@ -112,11 +112,8 @@ class Checkpoints:
         extra: Any = None,
     ) -> Any:
         """Save if an interval has passed since the last save or restore, or to stop."""
-        run, timed, stoppable = (
-            run_of(optimizer),
-            self._seconds < math.inf,
-            bool(self._stop.signals),
-        )
+        run = run_of(optimizer)
+        timed, stoppable = self._seconds < math.inf, bool(self._stop.signals)
         if self._intervals == (None, None) and not timed and not stoppable:
             raise ConfigError(
                 "maybe_save needs every_iterations, every_epochs, every_seconds or stop_on."
@@ -124,15 +121,15 @@ class Checkpoints:
         now = run.iteration.item(), run.epoch
         counters = zip(now, self._counters, self._intervals, strict=True)
         due = any(every and count // every != then // every for count, then, every in counters)
-        if (
-            timed or stoppable
-        ):  # by the first rank's clock and by any rank's signal, so that all agree
-            votes = run.team.each(
-                lambda: (time.monotonic() - self._time >= self._seconds, self._stop.pending)
+        if timed or stoppable:
+            time_is_up, signalled = run.team.agree(
+                str(self._directory.place),
+                time.monotonic() - self._time >= self._seconds,
+                self._stop.pending if stoppable else None,
             )
-            due = due or votes[0][0]
-            if any(signalled for _, signalled in votes):
+            if signalled:
                 return self._save_to_stop(run, metrics, extra)
+            due = due or time_is_up
         if self._pending is not None and self._pending.is_over:
             self.wait()
         return self._save(run, metrics, extra, self._background) if due else None
@@ -228,17 +225,25 @@ class Checkpoints:
     ) -> Any:
         with run.turns.lock, self._turns.lock:
             self.wait()
+            # A handler's save of a run not yet restored would bury the real one.
             if self._resuming and (paths := self.paths()):
-                return paths[
-                    -1
-                ]  # a handler's save of a run not yet restored would bury the real one
+                return paths[-1]
             # Collectives from a second thread would interleave with the step's.
             detached = in_background and run.team.size == 1 and background.can_start()
-            return run.occupied("save", lambda: self._save_in_turn(run, metrics, extra, detached))
+            place, save = self._directory.place, partial(self._save_in_turn, run, metrics, extra)
+            name = run.team.once(
+                f"{place} at {run.iteration.item()}",
+                lambda: run.occupied("save", lambda: save(detached)),
+                lambda name: detached or (place / name).kind() is not None,
+            )
+            if extra is not None:
+                run.extra = extra
+            self._mark(run)
+            return (place / name).shown
 
     def _save_in_turn(
         self, run: Run, metrics: Mapping[str, float] | None, extra: Any, detached: bool
-    ) -> Any:
+    ) -> str:
         team, directory, iteration = run.team, self._directory, run.iteration.item()
         numbers = team.first(lambda: directory.checked_metrics(metrics or {}))
         saving.warn_of_missing_counts(run)
@@ -248,7 +253,7 @@ class Checkpoints:
         try:
             with uninterrupted():  # so that the order of the names is that of the snapshots
                 team.meet("save")
-                snapshot = saving.snapshot(run, extra)
+                snapshot = snapshots.snapshot(run, extra)
                 name = directory.reserve(last, iteration)
                 snapshot.run["store"] = {"name": name, "metrics": numbers}
                 place = directory.place / name
@@ -264,10 +269,7 @@ class Checkpoints:
                 self._write(name, snapshot, team)()
         finally:
             directory.in_flight.discard(name)
-        if extra is not None:
-            run.extra = extra
-        self._mark(run)
-        return place.shown
+        return place.name
 
     def _write(self, name: str, snapshot: Snapshot, team: Team) -> Callable[[], None]:
         directory = self._directory

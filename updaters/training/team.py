@@ -1,11 +1,12 @@
 """The processes that share a run. Here that is one; `distributed` overrides this for several."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from updaters.arrays import Array, DType
 from updaters.state.catalog import Catalog
+from updaters.state.views import Views
 from updaters.step.gradients import Gradients
 from updaters.step.protocols import Reduce
 
@@ -36,15 +37,36 @@ class Team:
     sum: Reduce | None = None
     """Adds a small array up over the processes, if there is anyone to ask."""
 
-    def owned(self, catalog: Catalog) -> range:
-        """The range of the flat parameters whose state this process holds."""
-        return range(catalog.size)
+    def pieces(self, catalog: Catalog) -> dict[str, range] | None:
+        """The values of each parameter that this process steps; None for all of them."""
+        return None
 
-    def check_agreement(self, catalog: Catalog, dtype: DType) -> None:
+    def writes(self, name: str) -> bool:
+        """Whether this process speaks for its piece of a parameter, which others may hold too."""
+        return True
+
+    def scatters(self, name: str) -> bool:
+        """Whether each process has only its piece of this parameter's weights."""
+        return False
+
+    def whole(self, name: str, held: Array) -> Array:
+        """All of an array laid out like a parameter's weights, from what each process holds."""
+        return held
+
+    def once(self, topic: str, write: Callable[[], T], is_here: Callable[[T], bool]) -> T:
+        """Have one of the processes that hold copies of the whole run write it."""
+        return write()
+
+    def agree(self, topic: str, time_is_up: bool, signalled: bool | None) -> tuple[bool, bool]:
+        """The first process's clock, and any process's signal, if signals are awaited."""
+        votes = self.each(lambda: (time_is_up, signalled))
+        return votes[0][0], any(signal for _, signal in votes)
+
+    def check_agreement(self, catalog: Catalog, dtypes: Mapping[str, DType]) -> None:
         """Raise everywhere, unless all have the same config and the same model."""
 
-    def start_alike(self, flat: Array) -> None:
-        """Give every process the first one's array."""
+    def start_alike(self, weights: Views) -> None:
+        """Give every process the first one's weights."""
 
     def reduced_dtype(self, dtype: DType) -> DType:
         """That of the gradients which `reduce` gives, for parameters of this dtype."""
@@ -54,8 +76,8 @@ class Team:
         """The sum of each process's batch, over this one's pieces. If one fails, all raise."""
         return prepare(*arguments)
 
-    def publish(self, catalog: Catalog, flat: Array) -> None:
-        """Give every process each owner's range of an array laid out like the parameters."""
+    def publish(self, catalog: Catalog, weights: Views) -> None:
+        """Give every process each owner's range of arrays laid out like the parameters."""
 
     def meet(self, purpose: str) -> None:
         """Wait until all have come for the same purpose, before anything has changed."""

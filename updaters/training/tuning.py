@@ -142,6 +142,9 @@ class Tuning:
     def rate_of(self, name: str, iteration: int, epoch: int) -> float:
         return self._rate(self.catalog[name].settings, self.source_of(name), iteration, epoch)
 
+    def configured_rate(self, settings: Settings, iteration: int, epoch: int) -> float:
+        return self._rate(settings, rate_of(settings.updater), iteration, epoch)
+
     def _rate(self, settings: Settings, source: Rate, iteration: int, epoch: int) -> float:
         if not _has_rate(settings):
             return 0.0 if settings.frozen else math.nan

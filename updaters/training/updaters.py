@@ -3,16 +3,18 @@
 from updaters.errors import LayoutError
 from updaters.standalone.layer import LayerUpdater
 from updaters.standalone.updater import GradientUpdater, counting_in
-from updaters.state.catalog import UnknownNameError
-from updaters.state.views import layer_views
+from updaters.state.catalog import Catalog, Entry, UnknownNameError
+from updaters.state.views import layer_slices
+from updaters.training import rearranging
 from updaters.training.run import Run
 
 
 def updater_of(run: Run, name: str) -> GradientUpdater:
+    run.sync()
+    if dormant := [entry.name for entry in _entries(run.catalog, name) if entry.dormant]:
+        rearranging.wake(run, dormant)
     catalog, clocks, parts = run.catalog, run.clocks, run.buffers.parts
-    if name not in catalog and name not in catalog.layers:
-        raise UnknownNameError(name, "parameter or layer", [*catalog, *catalog.layers])
-    entries = [catalog[name]] if name in catalog else catalog.layers[name]
+    entries = _entries(catalog, name)
     if any(len(parts[entry.name].piece) < entry.geometry.size for entry in entries):
         raise LayoutError(f"{name!r} has no updater: some of its state is on another rank.")
     first = clocks.ranges[entries[0].name].start
@@ -30,6 +32,12 @@ def updater_of(run: Run, name: str) -> GradientUpdater:
         )
     else:
         updater = LayerUpdater(
-            catalog, name, layer_views(run.buffers, name).state, clocks.scalars[rows]
+            catalog, name, run.state.flat[layer_slices(run.buffers, name)[1]], clocks.scalars[rows]
         )
     return counting_in(updater, clocks.counts[rows])
+
+
+def _entries(catalog: Catalog, name: str) -> list[Entry]:
+    if name not in catalog and name not in catalog.layers:
+        raise UnknownNameError(name, "parameter or layer", [*catalog, *catalog.layers])
+    return [catalog[name]] if name in catalog else catalog.layers[name]

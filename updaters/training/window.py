@@ -36,6 +36,9 @@ class Window:
         self.gradients += count
         self.examples += examples
 
+    def totals(self) -> tuple[int, int, float]:
+        return self.calls, self.gradients, self.examples
+
     def sparse_rows(self) -> dict[int, Array]:
         """The distinct rows of each parameter that has had only sparse gradients."""
         return {

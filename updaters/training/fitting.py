@@ -1,0 +1,112 @@
+"""Whether a saved run fits a live one, and if not, all the reasons why."""
+
+from collections.abc import Iterator, Mapping
+
+from updaters.config.base import differences
+from updaters.config.slots import shares_state
+from updaters.errors import CheckpointError, brief, bullets, warn
+from updaters.state.buffers import Buffers
+from updaters.state.catalog import Catalog
+from updaters.training.run import Run
+from updaters.training.saved import SavedRun
+from updaters.training.snapshots import weights_checksum
+
+
+def saved_names(run: Run, saved: SavedRun) -> dict[str, str]:
+    """For each of the run's names, tied ones included, what the checkpoint calls it, if anything."""
+    here, there = ([*x, *x.tied] for x in (run.catalog, saved.catalog))
+    known = set(there)
+    names = {name: name for name in here if name in known}
+    for companion in run.companions.values():
+        others = {companion.same_name(name): name for name in there if name not in names}
+        for name in here:
+            if name not in names and companion.same_name(name) in others:
+                names[name] = others.pop(companion.same_name(name))
+    return names
+
+
+def model_faults(
+    run: Run, saved: SavedRun, names: Mapping[str, str], dtypes: bool
+) -> Iterator[str]:
+    here, there = _name_sets(run.catalog), _name_sets(saved.catalog)
+    mismatched: dict[str, None] = {}
+    for name, tied in here.items():
+        if name not in names:
+            yield f"{name!r} is missing from the checkpoint"
+            continue
+        entry, before = run.catalog[name], saved.catalog[names[name]]
+        now, then = run.buffers.dtypes[entry.name], saved.shelves.dtypes[before.name]
+        if entry.shape != before.shape:
+            yield f"{name!r} has the shape {entry.shape}, but was saved as {before.shape}"
+        elif {names.get(x) for x in tied} != there[names[name]]:
+            yield f"{name!r} is tied as {sorted(tied)}, but was saved as {sorted(there[names[name]])}"
+        elif dtypes and now != then:
+            whose = (
+                "the parameters' dtype"
+                if run.buffers.shelves.is_plain and saved.shelves.is_plain
+                else f"the dtype of {name!r}"
+            )
+            mismatched[f"{whose} is {now}, but was saved as {then}"] = None
+        elif (
+            before.name in saved.checksums
+            and weights_checksum(run, entry.name) != saved.checksums[before.name]
+        ):
+            yield f"{name!r} was left out of the checkpoint, and the model's is not the one it was saved with"
+    used = set(names.values())
+    yield from (
+        f"{name!r} is unexpected: only the checkpoint has it" for name in there if name not in used
+    )
+    yield from mismatched
+
+
+def _name_sets(catalog: Catalog) -> dict[str, set[str]]:
+    """For each name, all the names of its parameter."""
+    sets = {name: {name} for name in catalog}
+    for alias, first in catalog.tied.items():
+        sets[alias] = sets[first]
+        sets[first].add(alias)
+    return sets
+
+
+def config_error(run: Run, saved: SavedRun) -> CheckpointError:
+    changed = differences(saved.catalog.config.to_dict(), run.catalog.config.to_dict())
+    lines = [f"{path}: saved {brief(then)}, now {brief(now)}" for path, then, now in changed]
+    return CheckpointError(
+        f"{saved.source.name} was saved under another config, so nothing was restored:{bullets(lines)}\n"
+        'Pass config="current" to go on under the new one with the saved state, or config="saved".'
+    )
+
+
+def check_state_fits(
+    buffers: Buffers, saved: SavedRun, sources: Mapping[str, str], dtypes: bool
+) -> None:
+    """Whether the saved state means the same under the current config."""
+    faults: dict[str, None] = {}
+    for name, entry in buffers.catalog.items():
+        before = saved.catalog[sources[name]]
+        if entry.frozen != before.frozen and not (entry.idle and before.idle):
+            faults[f"{name!r} is {'frozen' if entry.frozen else 'no longer frozen'}"] = None
+        elif entry.idle or before.idle:
+            continue
+        elif not shares_state(entry.updater, before.updater, entry.shape):
+            faults[
+                f"{name!r} has {before.updater.type}'s state {list(before.slots)}, and now needs "
+                f"{entry.updater.type}'s {list(entry.slots)}"
+            ] = None
+        elif dtypes:
+            now, then = (
+                x.sizes[x.spots[y]["state"].buffer][0]
+                for x, y in ((buffers.shelves, name), (saved.shelves, before.name))
+            )
+            if now != then:
+                faults[f"the state's dtype is {now}, but was saved as {then}"] = None
+    if saved.record.accumulation.calls >= buffers.catalog.config.accumulate:
+        faults[f"{saved.record.accumulation.calls} gradients are waiting to be applied"] = None
+    if faults:
+        raise CheckpointError(
+            f"the state in {saved.source.name} does not fit the current config:{bullets(list(faults))}\n"
+            "To keep what can be kept, restore it under the saved config, and call rebuild with config=."
+        )
+    if saved.catalog.config.ema is not None and buffers.catalog.config.ema is None:
+        warn(f"{saved.source.name} has a moving average, which the current config drops.")
+    saved.tuning.warn_of_hidden_rates(buffers.catalog, sources, saved.source.name)

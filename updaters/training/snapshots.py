@@ -1,0 +1,158 @@
+"""From a live run to a snapshot."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from updaters.arrays import Array, is_bfloat16
+from updaters.checkpoint import extras
+from updaters.checkpoint.records import dtype_name
+from updaters.checkpoint.snapshot import Joined, Snapshot
+from updaters.config.base import plain
+from updaters.config.problems import located
+from updaters.config.settings import matching
+from updaters.config.text import check_limits
+from updaters.errors import CheckpointError
+from updaters.process import uninterrupted
+from updaters.state.shelves import Shelves, kind_of
+from updaters.training.run import Run
+
+
+def snapshot(run: Run, extra: Any = None, idle_weights: bool = True) -> Snapshot:
+    """It refers to the live buffers. Without `idle_weights` it has only their checksums."""
+
+    def take() -> Snapshot:
+        omitted = [] if idle_weights else [name for name, x in run.catalog.items() if x.idle]
+        checksums = {name: weights_checksum(run, name) for name in omitted}
+        return local_snapshot(
+            run, run.extra if extra is None else extra, run.all_attachments(), checksums
+        )
+
+    with run.turns.lock, uninterrupted():
+        run.team.meet("save")
+        run.team.together(run.sync)
+        return run.team.together(take)
+
+
+def weights_checksum(run: Run, name: str) -> int:
+    """Of the values in row-major order, however they lie."""
+    entry = run.catalog[name]
+    values = entry.geometry.view(run.team.whole(name, run.buffers.parts[name].held))
+    return xxhash.xxh3_64_intdigest(np.ravel(values).view(np.uint8).data)
+
+
+def local_snapshot(
+    run: Run, extra: Any, attachments: Mapping[str, Any], omitted: Mapping[str, int]
+) -> Snapshot:
+    """This process's, without a word to the others. `omitted` has the checksums of absent weights."""
+    if run.torn_by:
+        raise CheckpointError(
+            f"cannot save: {run.torn_by} failed half-way, so some parameters have moved and others "
+            "have not. Restore a checkpoint first."
+        )
+    shelves = Shelves(run.catalog, run.buffers.dtypes, omitted) if omitted else run.buffers.shelves
+    buffers, extents = _buffers(run, shelves, omitted)
+    config = run.catalog.config.to_dict()
+    with located("the config"):
+        check_limits(config)
+    sparse_rows = run.window.sparse_rows()
+    rates = run.tuning.rates_to_report(run.iteration.item(), run.epoch)
+    parameters = {}
+    for name, entry in run.catalog.items():
+        parameters[name] = _parameter(run, name, shelves) | {"learning_rate": rates[entry.number]}
+        if name in omitted:
+            parameters[name]["checksum"] = omitted[name]
+        if (row_clocks := run.clocks.row_clocks[name]) is not None:
+            buffers[f"row_clocks/{name}"] = row_clocks
+        if entry.number in sparse_rows:
+            parameters[name]["pending"] = "rows"
+            buffers[f"pending_rows/{name}"] = sparse_rows[entry.number]
+    record = {
+        "config": config,
+        "parameters": parameters,
+        "tied": dict(run.catalog.tied),
+        "iteration": run.iteration.item(),
+        "epoch": run.epoch,
+        "skipped_steps": run.skipped_steps,
+        "learning_rates": [
+            {"match": plain(patterns), "learning_rate": plain(rate)}
+            for patterns, rate in run.tuning.rates.entries.items()
+        ],
+        "plateau": plain(run.tuning.plateau),
+        "accumulation": {
+            name: getattr(run.window, name) for name in ("calls", "gradients", "examples")
+        },
+        "extra": extras.encode(extra, "extra", buffers),
+        "attachments": {
+            name: extras.encode(value, name, buffers) for name, value in attachments.items()
+        },
+    }
+    if fields := run.tuning.fields.entries:
+        record["fields"] = [{"match": plain(key), "fields": plain(x)} for key, x in fields.items()]
+    if _aliases_matter(run):
+        record["aliases"] = dict(run.catalog.aliases)
+    return Snapshot(record, buffers, extents if run.team.size > 1 else {})
+
+
+def _buffers(
+    run: Run, shelves: Shelves, omitted: Collection[str]
+) -> tuple[dict[str, Any], dict[str, list[list[int]]]]:
+    """This process's pieces of each buffer, and where they belong in the whole."""
+    # An empty accumulator is all zeros.
+    names = [x for x in shelves.sizes if run.window.calls or kind_of(x) != "accumulator"]
+    pieces: dict[str, list[Array]] = {buffer: [] for buffer in names}
+    extents: dict[str, list[list[int]]] = {buffer: [] for buffer in names}
+    for name, entry in run.catalog.items():
+        if name in omitted or not run.team.writes(name):
+            continue
+        part = run.buffers.parts[name]
+        for kind, slot, (buffer, start), flat in run.buffers.arrays(name):
+            if entry.is_aside(slot) and entry.geometry.size and 0 not in part.piece:
+                continue  # it goes with the first piece
+            if kind == "params":
+                buffer, start = shelves.spots[name][kind]
+                held = (run.training_weights or {}).get(name, part.held)
+                start, flat = start + part.piece.start, part._replace(held=held).weights
+            if buffer in pieces and flat.size:
+                pieces[buffer].append(flat)
+                if not extents[buffer] or sum(extents[buffer][-1]) != start:
+                    extents[buffer].append([start, 0])
+                extents[buffer][-1][1] += flat.size
+    return {x: Joined(shelves.sizes[x][0], pieces[x]) for x in names}, extents
+
+
+def _parameter(run: Run, name: str, shelves: Shelves) -> dict[str, Any]:
+    entry, history, spots = run.catalog[name], run.clocks.history(name), shelves.spots[name]
+    shift = spots["state"].start - entry.state.start if entry.slots else 0
+    record = {
+        "shape": list(entry.shape),
+        "axes": list(entry.axes),
+        "offset": spots["params"].start if "params" in spots else 0,
+        "slots": {
+            slot: {"shape": list(entry.slots[slot].geometry.shape), "offset": start + shift}
+            for slot, start in entry.slot_starts.items()
+        },
+        "steps": history.counts,
+        "scalars": history.scalars,
+        "pending": "all" if run.window.dense[entry.number] else "none",
+        "updater": entry.updater.type,
+        "frozen": entry.frozen,
+    }
+    if not shelves.is_plain:
+        record["dtype"], record["dormant"] = dtype_name(shelves.dtypes[name]), entry.dormant
+        record["buffers"] = {kind: spot.buffer for kind, spot in spots.items()}
+    is_rounded = any(is_bfloat16(x.dtype) for x in run.buffers.parts[name].slots.values())
+    if is_rounded and name in run.rounding_keys:
+        record["key"] = run.rounding_keys[name]
+    return record
+
+
+def _aliases_matter(run: Run) -> bool:
+    """Whether a pattern reaches a parameter only by its earlier name."""
+    names, aliases = run.catalog.entries, run.catalog.aliases
+    patterns = [*(group.match for group in run.catalog.config.groups), *run.tuning.rates.entries]
+    return bool(aliases) and any(
+        matching(x, names, aliases) != matching(x, names) for x in patterns if x
+    )
