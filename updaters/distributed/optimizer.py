@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 
 from updaters.arrays import Array
+from updaters.checkpoint.snapshot import read
 from updaters.checkpoint.source import Source
 from updaters.distributed.ranks import Ranks
+from updaters.distributed.sharing import Sharing
 from updaters.state.catalog import ConfigLike
 from updaters.state.nesting import Nested
-from updaters.state.values import initial_values
-from updaters.training import rebuilding, restoring, saving
+from updaters.state.values import InitialValues, initial_values
+from updaters.training import rebuilding, restoring, snapshots
 from updaters.training.creating import from_values
 from updaters.training.optimizer import Optimizer, over
 from updaters.training.rebuilding import RebuildReport
 from updaters.training.run import Run
+from updaters.training.team import ALONE
 
 
 class ShardedOptimizer(Optimizer):
@@ -26,12 +29,12 @@ class ShardedOptimizer(Optimizer):
     """
 
     def __init__(self, config: ConfigLike, params: Nested, *, group: Any = None) -> None:
-        team = Ranks(group)
+        team = Sharing(group)
         self.__run__ = from_values(team.together(lambda: initial_values(config, params)), team)
 
     @classmethod
-    def _default_team(cls) -> Ranks:
-        return Ranks(None)
+    def _default_team(cls) -> Sharing:
+        return Sharing(None)
 
     def rebuild(
         self,
@@ -44,29 +47,44 @@ class ShardedOptimizer(Optimizer):
     ) -> tuple["ShardedOptimizer", RebuildReport]:
         """As `Optimizer.rebuild`. For its duration, every rank holds the whole state."""
         old = self.__run__
-        assert isinstance(old.team, Ranks)
-        ranks, wanted = Ranks(old.team.group), self.config if config is None else config
+        assert isinstance(old.team, Sharing)
+        ranks, wanted = Sharing(old.team.group), self.config if config is None else config
         values = ranks.together(lambda: initial_values(wanted, params))
         ranks.together(lambda: rebuilding.check_buffers(old, values, buffers))
         new = over(from_values(values, ranks, buffers), ShardedOptimizer)
-        whole = _gathered(old, old.team)
-        rebuilt, report = old.team.together(
-            lambda: rebuilding.rebuilt(whole, new.params, rename, rows, new.config, None)
-        )
-        restoring.restore(new.__run__, Source.of(saving.snapshot(rebuilt)))
-        return new, report
+        return new, carry_across(old, new.__run__, rename, rows)
 
     def __reduce__(self) -> Any:
         raise TypeError("a ShardedOptimizer cannot be copied or pickled. Use save and restore.")
 
 
+def carry_across(
+    old: Run, new: Run, rename: Mapping[str, str] | None, rows: Mapping[str, Any] | None
+) -> RebuildReport:
+    """Fill a fresh run from one whose pieces are cut otherwise, by way of two whole ones."""
+    whole = _gathered(old, old.team) if isinstance(old.team, Ranks) else old
+    arrays = {
+        name: entry.geometry.view(new.team.whole(name, new.buffers.parts[name].held))
+        for name, entry in new.catalog.items()
+    }
+
+    def make() -> Run:
+        return from_values(InitialValues(new.catalog, arrays), ALONE)
+
+    rebuilt, report = old.team.together(
+        lambda: rebuilding.carried(whole, new.catalog, rename, rows, make)
+    )
+    restoring.restore(new, Source.of(snapshots.snapshot(rebuilt)))
+    return report
+
+
 def _gathered(run: Run, ranks: Ranks) -> Run:
-    snapshot = saving.snapshot(run)
+    snapshot = snapshots.snapshot(run)
     sizes, buffers = Source.of(snapshot).buffers, dict(snapshot.buffers)
     for name, extents in snapshot.extents.items():
         whole, at = np.zeros(sizes[name][1], sizes[name][0]), 0
         for start, count in extents:
-            whole[start : start + count] = buffers[name][at : at + count]
+            whole[start : start + count] = read(buffers[name], at, np.empty(count, whole.dtype))
             at += count
         ranks.merge(whole)
         buffers[name] = whole

@@ -1,17 +1,18 @@
 """Cuts the flat parameters into one range for each rank."""
 
 from bisect import bisect_right
+from contextlib import suppress
 from itertools import accumulate, pairwise
 
 from updaters.config.updater import TensorRule
-from updaters.state.catalog import Catalog
+from updaters.errors import LayoutError
+from updaters.state.catalog import Catalog, Entry
 
 
 def partition(catalog: Catalog, ranks: int) -> list[range]:
     """Ranges with equal shares of the state. A rule of whole tensors gets whole tensors."""
     entries = list(catalog.values())
-    # A stateless rule still has its weights to step.
-    costs = [0 if p.frozen else max(p.state.stop - p.state.start, p.geometry.size) for p in entries]
+    costs = [0 if entry.frozen else _cost(entry) for entry in entries]
     ends = list(accumulate(costs))
     cuts = [0]
     for rank in range(1, ranks):
@@ -27,3 +28,11 @@ def partition(catalog: Catalog, ranks: int) -> list[range]:
         else:
             cuts.append(entry.params.start + size * into // cost)
     return [range(start, stop) for start, stop in pairwise([*cuts, catalog.size])]
+
+
+def _cost(entry: Entry) -> int:
+    """A dormant parameter counts as awake, so that no share moves when it wakes."""
+    with suppress(LayoutError):
+        # A stateless rule still has its weights to step.
+        return max(entry.updater.state_size(entry.shape), entry.geometry.size)
+    return entry.geometry.size

@@ -1,9 +1,9 @@
-"""The collectives that a sharded run needs, on numpy arrays."""
+"""The ranks of a torch.distributed group as a `Team`: how they meet, agree and fail together."""
 
 import json
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -14,15 +14,12 @@ import torch
 import torch.distributed as dist
 
 from updaters import errors
-from updaters.arrays import Array, DType, widened
+from updaters.arrays import Array, DType
 from updaters.config.base import differences
-from updaters.distributed.partition import partition
-from updaters.distributed.reducer import Reducer
 from updaters.errors import ConfigError, LayoutError, UpdatersError, brief, bullets
 from updaters.process import let_signals_in, uninterrupted
 from updaters.state.catalog import Catalog
-from updaters.training.run import Run
-from updaters.training.team import Batch, Team
+from updaters.training.team import Team
 
 T = TypeVar("T")
 
@@ -30,12 +27,12 @@ _CALL_SIZE = 8
 _PATIENCE = 500  # roll calls, a hundredth of a second apart
 
 
-def _bytes(flat: Array) -> torch.Tensor:
+def as_bytes(flat: Array) -> torch.Tensor:
     return torch.from_numpy(flat.view(np.uint8))
 
 
 @contextmanager
-def _talking() -> Iterator[None]:
+def talking() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -54,24 +51,12 @@ class Ranks(Team):
         self.group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.sum = lambda values: self.stack(values).sum(axis=0)
-        self._cut: tuple[Catalog, list[range]] | None = None
-        self._reducer: Reducer | None = None
 
-    def ranges(self, catalog: Catalog) -> list[range]:
-        """Each rank's range of the flat parameters."""
-        if self._cut is None or self._cut[0] is not catalog:
-            self._cut = catalog, partition(catalog, self.size)
-        return self._cut[1]
-
-    def owned(self, catalog: Catalog) -> range:
-        return self.ranges(catalog)[self.rank]
-
-    def check_agreement(self, catalog: Catalog, dtype: DType) -> None:
+    def check_agreement(self, catalog: Catalog, dtypes: Mapping[str, DType]) -> None:
         model = {
-            "dtype": str(dtype),
             "tied": catalog.tied,
             "parameters": {
-                name: f"number {entry.number}, shape {entry.shape}, axes {entry.axes}"
+                name: f"number {entry.number}, shape {entry.shape}, axes {entry.axes}, {dtypes[name]}"
                 for name, entry in catalog.items()
             },
         }
@@ -88,59 +73,17 @@ class Ranks(Team):
             if faults:
                 raise error(f"every rank needs the same {what}, but they differ:{bullets(faults)}")
 
-    def start_alike(self, flat: Array) -> None:
-        self.all_gather(flat, [range(flat.size)])
-
-    def reduced_dtype(self, dtype: DType) -> DType:
-        return widened(dtype)
-
-    def reduce(self, run: Run, prepare: Callable[..., Batch], *arguments: Any) -> Batch:
-        if self._reducer is None or self._reducer.buffers is not run.buffers:
-            self._reducer = Reducer(run, self)
-        return self._reducer.reduce(partial(prepare, *arguments))
-
-    def publish(self, catalog: Catalog, flat: Array) -> None:
-        self.all_gather(flat, self.ranges(catalog))
-
-    # gloo's own all-gather and reduce-scatter need equal shares and copy through a temporary,
-    # which made them three to four times slower than these two.
-
-    def all_gather(self, flat: Array, ranges: Sequence[range]) -> None:
-        """In place: each rank broadcasts its range."""
-        with _talking():
-            pending = [
-                dist.broadcast(
-                    _bytes(flat[at.start : at.stop]),
-                    group=self.group,
-                    async_op=True,
-                    group_src=rank,
-                )
-                for rank, at in enumerate(ranges)
-                if at
-            ]
-            for work in pending:
-                work.wait()
-
-    def pass_along(self, flat: Array, ranges: Sequence[range], shift: int, received: Array) -> None:
-        """Send the rank `shift` ahead its range of `flat`, and receive ours from the one behind."""
-        ahead, behind = (self.rank + shift) % self.size, (self.rank - shift) % self.size
-        sent = flat[ranges[ahead].start : ranges[ahead].stop]
-        sizes_in = [received.nbytes * (rank == behind) for rank in range(self.size)]
-        sizes_out = [sent.nbytes * (rank == ahead) for rank in range(self.size)]
-        with _talking():
-            dist.all_to_all_single(_bytes(received), _bytes(sent), sizes_in, sizes_out, self.group)
-
     def stack(self, values: Array) -> Array:
         """Every rank's small flat array, as the rows of one."""
         rows = np.empty((self.size, values.size), values.dtype)
-        with _talking():
-            dist.all_gather([_bytes(row) for row in rows], _bytes(np.array(values)), self.group)
+        with talking():
+            dist.all_gather([as_bytes(row) for row in rows], as_bytes(np.array(values)), self.group)
         return rows
 
     def merge(self, flat: Array) -> None:
         """Combine arrays that are zero wherever another rank's is not."""
-        with _talking():
-            dist.all_reduce(_bytes(flat), group=self.group)
+        with talking():
+            dist.all_reduce(as_bytes(flat), group=self.group)
 
     def roll_call(self, purpose: str, *numbers: float) -> Array:
         """Each rank's numbers, once all have come for the same purpose. Signals must be held.

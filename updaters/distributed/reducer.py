@@ -13,16 +13,16 @@ from updaters.training.run import Run
 from updaters.training.team import Batch
 
 if TYPE_CHECKING:
-    from updaters.distributed.ranks import Ranks
+    from updaters.distributed.sharing import Sharing
 
 # What each rank tells the others before a step.
 _FAILED, _EXAMPLES, _HAS_ALL, _UNSCALE, _SETTINGS = range(5)
 
 
 class Reducer:
-    def __init__(self, run: Run, ranks: "Ranks") -> None:
+    def __init__(self, run: Run, ranks: "Sharing") -> None:
         self.buffers, self._run, self._ranks = run.buffers, run, ranks
-        dtype, owned = run.buffers.dtype, run.buffers.owned
+        dtype, owned = run.params.flat.dtype, ranks.owned(run.catalog)
         self._sum = allocate(len(owned), widened(dtype))
         self._received = allocate(len(owned), dtype)
         self._staging = allocate(run.catalog.size, dtype)  # untouched while `grads` is used
@@ -84,7 +84,7 @@ class Reducer:
         return self._staging
 
     def _reduce_scatter(self, flat: Array) -> None:
-        owned, total = self.buffers.owned, self._sum
+        owned, total = self._ranks.owned(self.buffers.catalog), self._sum
         own, ranges = flat[owned.start : owned.stop], self._ranks.ranges(self.buffers.catalog)
         if self._ranks.size == 1:
             total[:] = own

@@ -1,0 +1,92 @@
+"""Ranks that all have the whole weights, and each step a share of them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from updaters.arrays import Array, DType, widened
+from updaters.distributed.partition import partition
+from updaters.distributed.ranks import Ranks, as_bytes, talking
+from updaters.distributed.reducer import Reducer
+from updaters.state.catalog import Catalog
+from updaters.state.views import Views
+from updaters.training.run import Run
+from updaters.training.team import Batch
+
+
+class Sharing(Ranks):
+    def __init__(self, group: Any) -> None:
+        super().__init__(group)
+        self._cut: tuple[Catalog, list[range]] | None = None
+        self._reducer: Reducer | None = None
+
+    def ranges(self, catalog: Catalog) -> list[range]:
+        """Each rank's range of the flat parameters."""
+        if self._cut is None or self._cut[0] is not catalog:
+            self._cut = catalog, partition(catalog, self.size)
+        return self._cut[1]
+
+    def owned(self, catalog: Catalog) -> range:
+        return self.ranges(catalog)[self.rank]
+
+    def pieces(self, catalog: Catalog) -> dict[str, range]:
+        owned, pieces = self.owned(catalog), {}
+        for name, entry in catalog.items():
+            start, stop = max(owned.start, entry.params.start), min(owned.stop, entry.params.stop)
+            pieces[name] = range(start - entry.params.start, stop - entry.params.start) or range(0)
+        return pieces
+
+    def start_alike(self, weights: Views) -> None:
+        self.all_gather(weights.flat, [range(weights.flat.size)])
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Give every rank the first one's values."""
+        values = tensor.detach().contiguous()
+        with talking():
+            dist.broadcast(values.view(-1).view(torch.uint8), group=self.group, group_src=0)
+        if not tensor.is_contiguous():
+            tensor.detach().copy_(values)
+
+    def reduced_dtype(self, dtype: DType) -> DType:
+        return widened(dtype)
+
+    def reduce(self, run: Run, prepare: Callable[..., Batch], *arguments: Any) -> Batch:
+        if self._reducer is None or self._reducer.buffers is not run.buffers:
+            self._reducer = Reducer(run, self)
+        return self._reducer.reduce(partial(prepare, *arguments))
+
+    def publish(self, catalog: Catalog, weights: Views) -> None:
+        self.all_gather(weights.flat, self.ranges(catalog))
+
+    # gloo's own all-gather and reduce-scatter need equal shares and copy through a temporary,
+    # which made them three to four times slower than these two.
+
+    def all_gather(self, flat: Array, ranges: Sequence[range]) -> None:
+        """In place: each rank broadcasts its range."""
+        with talking():
+            pending = [
+                dist.broadcast(
+                    as_bytes(flat[at.start : at.stop]),
+                    group=self.group,
+                    async_op=True,
+                    group_src=rank,
+                )
+                for rank, at in enumerate(ranges)
+                if at
+            ]
+            for work in pending:
+                work.wait()
+
+    def pass_along(self, flat: Array, ranges: Sequence[range], shift: int, received: Array) -> None:
+        """Send the rank `shift` ahead its range of `flat`, and receive ours from the one behind."""
+        ahead, behind = (self.rank + shift) % self.size, (self.rank - shift) % self.size
+        sent = flat[ranges[ahead].start : ranges[ahead].stop]
+        sizes_in = [received.nbytes * (rank == behind) for rank in range(self.size)]
+        sizes_out = [sent.nbytes * (rank == ahead) for rank in range(self.size)]
+        with talking():
+            dist.all_to_all_single(
+                as_bytes(received), as_bytes(sent), sizes_in, sizes_out, self.group
+            )
