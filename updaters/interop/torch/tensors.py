@@ -1,28 +1,82 @@
 """Tensors and numpy arrays over the same memory."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from updaters.arrays import Array
 from updaters.backends.torch import TORCH_CPU
 from updaters.errors import LayoutError
 from updaters.step.sparse import SparseRows
 
-
-def as_array(tensor: torch.Tensor, where: str) -> Array:
-    if not tensor.is_cpu:
-        raise LayoutError(
-            f"{where} is on {tensor.device}. updaters runs on the CPU: move it there."
-        )
-    return TORCH_CPU.to_host(tensor)
-
-
 as_tensor = TORCH_CPU.from_host
 
 
-def as_gradient(gradient: torch.Tensor, name: str) -> Array | SparseRows:
-    where = f"the gradient of {name!r}"
-    if gradient.is_sparse and gradient.sparse_dim() == 1:
-        # Only torch's private accessors give the rows of a tensor that is not coalesced.
-        rows, values = gradient._indices()[0], gradient._values()  # noqa: SLF001
-        return SparseRows(as_array(rows, where), as_array(values, where))
-    return as_array(gradient.to_dense(), where)
+def is_dtensor(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")  # its module takes a second to import
+
+
+def obstacle(tensor: Tensor) -> str | None:
+    """Why its values cannot be read as an array, if so."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return "is not initialized yet"
+    if not tensor.is_cpu:
+        return f"is on {tensor.device}. updaters runs on the CPU: move it there"
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, which keeps its values in a form of its own"
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        return "is sparse, quantized or nested. Make it a dense tensor"
+    if getattr(tensor, "_is_flat_param", False) or hasattr(tensor, "_fsdp_flattened"):
+        return "belongs to FullyShardedDataParallel, which hides its shape. Use fully_shard (FSDP2)"
+    return None
+
+
+def guard(examples: Sequence[Tensor]) -> Callable[..., bool]:
+    """Says whether tensors are just like these in all but their values and where those lie.
+
+    That is class, device, layout, dtype, shape, strides and lazy flags. It is torch.compile's own
+    check, which takes a fifth of the time that asking each tensor does. It also fails under another
+    grad mode or autocast, so a failure only calls for a closer look.
+    """
+    guards = TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Autograd gives some zeros no memory, and a storage can be freed under its tensor."""
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    return not tensor.numel() or (
+        tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
+        and tensor.untyped_storage().nbytes() >= needed
+    )
+
+
+def resolved(tensor: Tensor, where: str) -> Tensor:
+    """A plain tensor that holds the values which this one stands for: itself, if it is one."""
+    if why := obstacle(tensor):
+        raise LayoutError(f"{where} {why}.")
+    tensor = tensor.detach().as_subclass(Tensor)
+    if not has_memory(tensor):
+        if not tensor._is_zerotensor():  # noqa: SLF001
+            raise LayoutError(f"{where} has no memory: its storage was freed.")
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
+    return tensor.resolve_conj().resolve_neg()
+
+
+def as_array(tensor: Tensor, where: str) -> Array:
+    """A dtype that numpy lacks, such as an 8-bit float, comes as whole numbers of its size."""
+    plain = resolved(tensor, where)
+    try:
+        return TORCH_CPU.to_host(plain)
+    except TypeError:
+        return plain.view(getattr(torch, f"uint{8 * plain.element_size()}")).numpy()
+
+
+def as_rows(gradient: Tensor, where: str) -> SparseRows:
+    # Only torch's private accessors give the rows of a tensor that is not coalesced.
+    rows, values = gradient._indices()[0], gradient._values()  # noqa: SLF001
+    return SparseRows(as_array(rows, where), as_array(values, where))

@@ -1,0 +1,104 @@
+"""Starts a run on a loan, and keeps it on the tensors when they move, change or are joined."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch.distributed as dist
+
+from updaters.backends.torch import TORCH_CPU
+from updaters.distributed.ranks import Ranks
+from updaters.distributed.replicas import Replicas
+from updaters.distributed.scattering import Scattering
+from updaters.distributed.sharing import Sharing
+from updaters.errors import LayoutError
+from updaters.interop.torch.loan import Loan
+from updaters.interop.torch.naming import Model
+from updaters.state.buffers import Buffers
+from updaters.state.catalog import Catalog, ConfigLike
+from updaters.training import rearranging
+from updaters.training.run import Run
+from updaters.training.team import Team
+
+
+def started(
+    model: Model, config: ConfigLike, sharded: bool, group: Any, awake: Collection[str] = ()
+) -> tuple[Run, Loan]:
+    def survey() -> tuple[Loan, Catalog]:
+        loan = Loan(model)
+        if sharded and (why := loan.why_not_one_array()):
+            raise LayoutError(
+                f"sharded=True needs the parameters in one array, of one dtype, {why}. "
+                "Use DistributedDataParallel or fully_shard instead."
+            )
+        return loan, loan.catalog(config, awake)
+
+    team: Team = Sharing(group) if sharded else Replicas(model.process_group)
+    loan, catalog = team.together(survey)
+    team = _scattering(loan, catalog, group) or team
+    team.check_agreement(catalog, loan.dtypes)
+    run = Run(Buffers(catalog, loan.dtypes, None, team.pieces(catalog), loan.flats), team)
+    run.device = TORCH_CPU
+    if sharded:
+        loan = gathered(run, model, loan)
+        team.start_alike(run.params)
+    run.buffers.initialize()
+    return run, loan
+
+
+def _scattering(loan: Loan, catalog: Catalog, group: Any) -> Scattering | None:
+    if (mesh := loan.mesh()) is None:
+        return None
+    if group is None and mesh.ndim == 1:
+        group = mesh.get_group()
+    elif group is None and mesh.size() < dist.get_world_size():
+        group = dist.new_group(mesh.mesh.flatten().tolist(), use_local_synchronization=True)
+    return Scattering(group, catalog, {name: x.piece for name, x in loan.lent.items()})
+
+
+def gathered(run: Run, model: Model, loan: Loan) -> Loan:
+    """The loan after its tensors have been moved into one array."""
+    flat = loan.gather(run.catalog)
+    loan = Loan(model)
+    run.buffers.borrow(loan.flats, flat)
+    run.set_buffers(run.buffers)
+    return loan
+
+
+def reshaped(old: Loan, new: Loan) -> list[str]:
+    """The parameters whose state no longer fits them."""
+    return [
+        name
+        for name, x in new.lent.items()
+        if name in old.lent
+        and (x.geometry.shape, x.piece) != (old.lent[name].geometry.shape, old.lent[name].piece)
+    ]
+
+
+def follow(run: Run, model: Model, old: Loan, new: Loan, awake: Collection[str]) -> Loan:
+    """Put the run onto another loan, with all the state that still fits."""
+    before = run.catalog
+    catalog = new.catalog(
+        before.config, {*awake, *(x for x in before if not before[x].idle)}, before.aliases
+    )
+    same_model = _outline(before) == _outline(catalog) and not reshaped(old, new)
+    if isinstance(run.team, Sharing) and not (same_model and new.dtypes == old.dtypes):
+        raise LayoutError(
+            "the model's parameters have changed, and with them each rank's share. "
+            "Use optimizer.rebuild(model), which keeps the state."
+        )
+    if not same_model:
+        group = run.team.group if isinstance(run.team, Ranks) else None
+        run.team = _scattering(new, catalog, group) or Replicas(model.process_group)
+    if same_model and (catalog.dormant, new.dtypes) == (before.dormant, old.dtypes):
+        if new is not old:
+            run.buffers.borrow(new.flats)
+            run.set_buffers(run.buffers)
+    else:
+        rearranging.rearrange(run, catalog, new.dtypes, new.flats)
+    if isinstance(run.team, Sharing) and run.buffers.gathered is None:
+        return gathered(run, model, new)
+    return new
+
+
+def _outline(catalog: Catalog) -> object:
+    return [(name, entry.geometry) for name, entry in catalog.items()], catalog.tied
