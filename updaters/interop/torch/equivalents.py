@@ -2,16 +2,18 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import optim
 
 from updaters.config.problems import located
 from updaters.config.regularization import L2
+from updaters.config.schedule import Schedule
 from updaters.config.settings import Settings
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import ConfigError, listed
-from updaters.interop.torch.groups import plain_values
 
 # torch's keys that we spell differently. A pair is split over two fields.
 _FIELDS = {
@@ -24,6 +26,8 @@ _FIELDS = {
     "adjust_lr_fn": ("adjust_learning_rate",),
 }
 _EXECUTION = ("params", "foreach", "fused", "capturable", "differentiable")
+_USUAL = ("betas", "momentum", "weight_decay", "eps")
+RECORD = "updaters"  # the key under which a state dict's first group carries the run's record
 _ADAM = {"m": "exp_avg", "v": "exp_avg_sq", "v_hat": "max_exp_avg_sq"}
 
 
@@ -65,10 +69,8 @@ def _keys(kind: type) -> dict[str, tuple[str, ...]]:
     }
 
 
-def read(
-    kind: type[optim.Optimizer], group: Mapping[str, Any], number: int
-) -> tuple[Settings, Mapping[str, str]]:
-    """A param group's settings, and torch's name for each of our slots."""
+def read(kind: type[optim.Optimizer], group: Mapping[str, Any], number: int) -> Settings:
+    """A param group's settings."""
     if kind not in _TWINS:
         raise ConfigError(
             f"cannot carry over a {kind.__module__}.{kind.__name__}. "
@@ -95,16 +97,15 @@ def read(
     with located(f"{kind.__name__}'s param group {number}"):
         rule = UpdaterConfig.parse({"type": tag, **fields})
     penalties = (L2(coefficient=coupled),) if coupled else ()
-    return Settings(rule, penalties, maximize=maximize, groups=(number,)), _TWINS[kind].slots
+    return Settings(rule, penalties, maximize=maximize, groups=(number,))
 
 
 def write(
     settings: Settings, sparse: bool, name: str, losses: list[str]
-) -> tuple[type[optim.Optimizer], dict[str, Any], Mapping[str, str]]:
-    """torch's class for these settings, its param group's values, and its name for each slot."""
+) -> tuple[type[optim.Optimizer], dict[str, Any]]:
+    """torch's class for these settings, and its param group's values."""
     rule = settings.updater
-    kind = next((kind for kind, twin in _TWINS.items() if rule.type in twin.rules), None)
-    if kind is None:
+    if (kind := twin_of(rule)) is None:
         raise ConfigError(f"{name!r} uses {rule.type}, whose maths no torch optimizer has.")
     fields = {
         "learning_rate": 1.0,
@@ -136,7 +137,7 @@ def write(
         for key, names in keys.items()
         if names[0] in fields
     }
-    return kind, values, _TWINS[kind].slots
+    return kind, values
 
 
 def construct(kind: type[optim.Optimizer], groups: list[dict[str, Any]]) -> optim.Optimizer:
@@ -146,7 +147,52 @@ def construct(kind: type[optim.Optimizer], groups: list[dict[str, Any]]) -> opti
     return kind(groups, **defaults)
 
 
+def twin_of(rule: UpdaterConfig) -> type[optim.Optimizer] | None:
+    return next((kind for kind, twin in _TWINS.items() if rule.type in twin.rules), None)
+
+
+def slot_keys(rule: UpdaterConfig) -> Mapping[str, str]:
+    """torch's name for those of the rule's slots that it has one for."""
+    kind = twin_of(rule)
+    return {} if kind is None else _TWINS[kind].slots
+
+
+def fields_by_key(rule: UpdaterConfig) -> dict[str, tuple[str, ...]]:
+    """The keys of a param group that stand for fields of this rule, other than its rate."""
+    kind = twin_of(rule)
+    keys = {key: _FIELDS.get(key, (key,)) for key in _USUAL} | (_keys(kind) if kind else {})
+    return {
+        key: fields
+        for key, fields in keys.items()
+        if key != "lr" and set(fields) <= type(rule).model_fields.keys()
+    }
+
+
+def hyperparameters(settings: Settings) -> dict[str, Any]:
+    """What a param group shows beside the rate: all that torch's twin needs to go on."""
+    rule, values = settings.updater, {}
+    if (kind := twin_of(rule)) is not None:
+        values = {key: inspect.signature(kind).parameters[key].default for key in _keys(kind)}
+        with suppress(ConfigError):  # the defaults leave out what torch has no place for
+            values |= write(settings, False, "", [])[1]
+    for key, fields in fields_by_key(rule).items():
+        found = tuple(getattr(rule, field) for field in fields)
+        values[key] = found if len(found) > 1 else found[0]
+        if any(isinstance(x, Schedule) for x in found):
+            del values[key]
+    if kind is optim.AdamW:
+        values["decoupled_weight_decay"] = True
+    values.pop("lr", None)
+    return values | {"maximize": settings.maximize}
+
+
+@cache
+def all_keys() -> frozenset[str]:
+    """The hyperparameters of all torch's optimizers."""
+    return frozenset(key for kind in _TWINS for key in _keys(kind))
+
+
 def other_values(group: Mapping[str, Any]) -> dict[str, Any]:
     """What schedulers and users have put into a group beside the hyperparameters."""
-    taken = {*_EXECUTION, *(key for kind in _TWINS for key in _keys(kind))}
-    return {key: value for key, value in plain_values(group).items() if key not in taken}
+    taken = {*_EXECUTION, *all_keys(), "param_names", RECORD}
+    return {key: value for key, value in group.items() if key not in taken}

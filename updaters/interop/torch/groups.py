@@ -1,153 +1,157 @@
-"""Keeps torch's `param_groups`, which its schedulers write to, in step with the run."""
+"""torch's `param_groups`: the groups that the user gave, each split by the config's own."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from operator import is_
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from updaters.config.schedule import Schedule
-from updaters.config.settings import exactly
-from updaters.config.updater import UpdaterConfig
-from updaters.errors import ConfigError, listed, warn
-from updaters.state.catalog import Entry
+from updaters.errors import LayoutError, warn
+from updaters.interop.torch.equivalents import RECORD, all_keys, other_values
+from updaters.interop.torch.group import Group
+from updaters.interop.torch.naming import Model
 from updaters.training.run import Run
 
-# torch's keys beside "lr" that schedulers write, and our fields behind each.
-TUNABLE = {
-    "betas": ("beta1", "beta2"),
-    "momentum": ("momentum",),
-    "weight_decay": ("weight_decay",),
-    "eps": ("epsilon",),
-}
 
-
-def _tunables(rule: UpdaterConfig) -> dict[str, Any]:
-    found = {
-        key: tuple(getattr(rule, field, None) for field in fields)
-        for key, fields in TUNABLE.items()
-    }
-    return {
-        key: values if len(values) > 1 else values[0]
-        for key, values in found.items()
-        if all(isinstance(value, float) for value in values)
-    }
-
-
-class _Group:
-    """The parameters that match the same groups of the config."""
-
-    def __init__(self, places: list[Entry], tensors: list[torch.Tensor]) -> None:
-        self.first, self.patterns = places[0], tuple(exactly(entry.name) for entry in places)
-        self.steers = self.first.updater.has_learning_rate and not self.first.frozen
-        self.configured = _tunables(self.first.updater)
-        self.shown_fields = dict(self.configured)
-        self.shown_rate = 0.0 if self.first.frozen else 1.0
-        self.initial: dict[str, Any] = {"params": tensors, "lr": self.shown_rate, **self.configured}
+def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether they hold the very same objects. `==` would compare tensors' values."""
+    return len(first) == len(second) and all(map(is_, first, second))
 
 
 class Groups:
-    def __init__(self, run: Run, names: Mapping[torch.Tensor, str]) -> None:
-        self._run, self.catalog = run, run.catalog
-        members: defaultdict[tuple[int, ...], list[tuple[Entry, torch.Tensor]]] = defaultdict(list)
-        for tensor, name in names.items():
-            members[self.catalog[name].settings.groups].append((self.catalog[name], tensor))
+    def __init__(self, run: Run, model: Model) -> None:
+        self._run, self._model = run, model
+        self.live: list[Group] = []
+        self.given: list[list[Tensor]] = []
+        """The tensors of each group as the user gave it, those that the config freezes included."""
+        self._members: list[tuple[dict[str, Any], list[Tensor]]] = []
+        self._seen: list[Any] | None = None
+
+    def arrange(self, dicts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The param groups for these. Call `take` to apply what they say."""
+        catalog, names = self._run.catalog, self._model.names
+        tensors = [x for values in dicts for x in values["params"]]
+        if len(set(tensors)) < len(tensors):
+            raise LayoutError("some parameters appear in more than one parameter group.")
+        known = {id(group.values): group for group in self.live}
         # Frozen parameters get no group, as they would in torch; but torch insists on one.
-        trained = [key for key, pairs in members.items() if not pairs[0][0].frozen]
-        self._groups, self.keys = [], sorted(trained or members)
-        for key in self.keys:
-            pairs = sorted(members[key], key=lambda pair: pair[0].number)
-            self._groups.append(
-                _Group([entry for entry, _ in pairs], [tensor for _, tensor in pairs])
-            )
+        trains = any(not catalog[names[x]].frozen for x in tensors)
+        self.live, arranged = [], []
+        for values in dicts:
+            parts: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+            for tensor in values["params"]:
+                if not (trains and catalog[names[tensor]].frozen):
+                    parts[catalog[names[tensor]].settings.groups].append(tensor)
+            if not values["params"]:
+                arranged.append(values)
+            before = known.get(id(values))
+            for number, key in enumerate(sorted(parts), start=1 - len(parts)):
+                arranged.append(own := dict(values) if number else values)
+                self.live.append(self._group(own, parts[key], before))
+        for values in arranged:
+            values.setdefault(RECORD, "")  # get_state_dict can carry only keys that it finds here
+            if self.live and not values["params"]:
+                values.update(self.live[0].shown | values)
+        self._members = [(values, list(values["params"])) for values in arranged]
+        self._seen = None
+        return arranged
 
-    def fresh(self) -> list[dict[str, Any]]:
-        groups = [dict(group.initial) for group in self._groups]
-        self.show_rates(groups)
-        self.show_tunables(groups)
-        return groups
+    def _group(self, values: dict[str, Any], tensors: list[Tensor], before: Group | None) -> Group:
+        if not same(tensors, values["params"]):
+            values["params"] = tensors
+        values["param_names"] = [self._model.names[x] for x in tensors]
+        names = list(dict.fromkeys(self._run.catalog[x].name for x in values["param_names"]))
+        if before is not None and before.values is values and before.names == names:
+            return before
+        group, wanted = (
+            Group(self._run, values, names),
+            {x: values[x] for x in all_keys() & values.keys()},
+        )
+        if before is not None:  # newcomers get the rate and the edits, but keep their own config
+            wanted = {key: wanted[key] for key in before.edited() & wanted.keys()}
+            for key in before.shown:
+                values.pop(key, None)
+        if RECORD in values and group.follows_config:  # it is one of ours, from another time
+            wanted.pop("lr", None)
+        values.pop("lr", None)
+        group.show()
+        values.update(wanted)
+        if before is not None:
+            group.insist_on(wanted)
+        return group
 
-    def inherit(
-        self, shown: Sequence[dict[str, Any]], old: "Groups", old_shown: Sequence[dict[str, Any]]
-    ) -> None:
-        """Take over what was written into another optimizer's groups, under the same config."""
-        earlier = dict(zip(old.keys, old_shown, strict=True))
-        for group, values in zip(self._groups, shown, strict=True):
-            values.update(plain_values(earlier.get(group.first.settings.groups, {})))
+    def regrouped(self, dicts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """For another config. Only what is not a hyperparameter stays."""
+        notes = {x: other_values(values) for values in dicts for x in values["params"]}
+        self.live = []
+        return self.arrange(
+            [
+                {**next((notes[x] for x in tensors if x in notes), {}), "params": list(tensors)}
+                for tensors in self.given
+            ]
+        )
 
-    def show_rates(self, shown: Sequence[dict[str, Any]]) -> None:
-        for group, values in zip(self._groups, shown, strict=True):
-            if group.steers:
-                values["lr"] = group.shown_rate = self._run.rate_of(group.first.name)
+    def is_rearranged(self, dicts: list[dict[str, Any]]) -> bool:
+        if len(dicts) != len(self._members):
+            return True
+        for values, (known, tensors) in zip(dicts, self._members, strict=True):
+            if values is not known or not same(values["params"], tensors):
+                return True
+        return False
 
-    def take_rates(self, shown: Sequence[dict[str, Any]]) -> None:
-        for group, values in zip(self._groups, shown, strict=True):
-            if values["lr"] == group.shown_rate or group.first.frozen:
-                continue
-            rate, name = float(values["lr"]), group.first.name
-            if (
-                isinstance(self._run.tuning.source_of(name), Schedule)
-                or self.catalog.config.plateau
-            ):
-                if rate == values.get("initial_lr"):
-                    continue  # a constant scheduler, such as a trainer insists on
-                raise ConfigError(
-                    f"the rate of {name!r} follows the config's schedule or plateau, but its "
-                    f"param_group's lr was set to {rate} as well. Use one of the two: make the "
-                    "torch scheduler a constant one, or give the config a plain learning_rate."
-                )
-            self._run.tuning.set_rate(
-                rate / (group.first.settings.learning_rate_scale or 1), group.patterns
-            )
-            group.shown_rate = rate
+    def swaps(self, dicts: list[dict[str, Any]]) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor that has left, with the new one that stands in its place."""
+        present = {x for values in dicts for x in values["params"]}
+        return [
+            (old, new)
+            for values, (_, tensors) in zip(dicts, self._members, strict=False)
+            if len(values["params"]) == len(tensors)
+            for old, new in zip(tensors, values["params"], strict=True)
+            if old not in present and isinstance(new, Tensor) and new not in self._model.names
+        ]
 
-    def take_tunables(self, shown: Sequence[dict[str, Any]]) -> None:
-        for group, values in zip(self._groups, shown, strict=True):
-            applied = group.shown_fields
-            if stray := (values.keys() & TUNABLE.keys()) - applied.keys():
-                raise ConfigError(
-                    f"{listed(stray)} was set in the param_group of {group.first.name!r}, but its "
-                    f"{group.first.updater.type} has no such plain field. Change the config, with "
-                    "optimizer.rebuild(model, config=...)."
-                )
-            if any(values[key] != value for key, value in applied.items()):
-                rule = group.first.updater
-                fields = tuned_fields(rule, values).items()
-                changed = {name: x for name, x in fields if x != getattr(rule, name)}
-                self._run.tuning.set_fields(group.patterns, group.first.name, changed)
-                applied.update({key: values[key] for key in applied})
+    def stepped(self) -> set[Tensor]:
+        return {x for _, tensors in self._members for x in tensors}
 
-    def show_tunables(self, shown: Sequence[dict[str, Any]]) -> None:
-        for group, values in zip(self._groups, shown, strict=True):
-            group.shown_fields = _tunables(self._run.tuning.settings_of(group.first.name).updater)
-            values.update(group.shown_fields)
+    def take(self, anyway: bool = False) -> None:
+        if anyway or self._seen is None or not same(self._values(), self._seen):
+            self._seen = None
+            for group in self.live:
+                group.take()
+            self._note()
 
+    def show(self) -> None:
+        for group in self.live:
+            group.show()
+        self._seen = None
 
-def tuned_fields(rule: UpdaterConfig, group: Mapping[str, Any]) -> dict[str, Any]:
-    """The rule's fields as a param group has them now."""
-    fields: dict[str, Any] = {}
-    for key in _tunables(rule):
-        values = group[key] if len(TUNABLE[key]) > 1 else [group[key]]
-        fields.update(zip(TUNABLE[key], values, strict=True))
-    return fields
+    def show_rates(self) -> None:
+        """Directly after `take`, or else an edit of the rate is lost."""
+        changed = False
+        for group in self.live:
+            changed |= group.show_rate()
+        if changed and self._seen is not None:
+            self._seen = self._values()
 
+    def _values(self) -> list[Any]:
+        return [*chain.from_iterable([group.values.values() for group in self.live])]
 
-def plain_values(group: Mapping[str, Any]) -> dict[str, Any]:
-    """What schedulers have written into a group, as far as a checkpoint can hold it."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(plain, value))
-        return float(value) if isinstance(value, float | torch.Tensor) else value
-
-    return {
-        key: plain(value)
-        for key, value in group.items()
-        if key != "lr" and isinstance(value, float | int | str | tuple | torch.Tensor)
-    }
+    def _note(self) -> None:
+        """Unless one can be changed in place, an edit shows as another object."""
+        shown = [group.values[key] for group in self.live for key in group.shown]
+        parts = chain.from_iterable(x if type(x) is tuple else (x,) for x in shown)
+        if all(isinstance(x, float | int | str | tuple | None) for x in parts):
+            self._seen = self._values()
 
 
-def warn_of_scheduler(groups: Sequence[Mapping[str, Any]]) -> None:
+def common_values(dicts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The hyperparameters that all groups have, which schedulers look for in `defaults`."""
+    return {x: dicts[0][x] for x in dicts[0] if x in all_keys() and all(x in d for d in dicts)}
+
+
+def warn_of_scheduler(groups: Iterable[Mapping[str, Any]]) -> None:
     """For calls that return a new optimizer. A scheduler made anew would reset the rate."""
     if any("initial_lr" in group for group in groups):
         warn(
