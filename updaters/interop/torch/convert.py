@@ -1,24 +1,26 @@
 """Moves hyperparameters, groups and state between torch's optimizers and ours."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from updaters.config.schedule import Schedule, evaluate
 from updaters.config.settings import Settings
+from updaters.distributed.sharing import Sharing
 from updaters.errors import ConfigError, LayoutError, listed, warn
 from updaters.interop.named import config_for, left_behind
 from updaters.interop.torch import equivalents
+from updaters.interop.torch.binding import NAME, Binding
 from updaters.interop.torch.groups import warn_of_scheduler
-from updaters.interop.torch.model import Model, ModelLike
+from updaters.interop.torch.lent import Lent
+from updaters.interop.torch.naming import Model, ModelLike
 from updaters.interop.torch.optimizer import Optimizer
-from updaters.interop.torch.tensors import as_array, as_tensor
+from updaters.interop.torch.states import PER_WEIGHT_KEYS, tensors_of
 from updaters.rules.sgd import Momentum, Sgd
 from updaters.state.catalog import Entry
-from updaters.state.clocks import History
 from updaters.step.plan import schedules_of, with_scheduled
-from updaters.training.run import run_of
+from updaters.training.run import Run, run_of
 
 
 def from_torch(
@@ -32,9 +34,9 @@ def from_torch(
     sources = [optimizer] if isinstance(optimizer, torch.optim.Optimizer) else optimizer
     groups = [(source, group) for source in sources for group in source.param_groups]
     settings: dict[str, Settings] = {}
-    states: dict[str, tuple[Mapping[str, Any], Mapping[str, str]]] = {}
+    states: dict[str, Mapping[str, Any]] = {}
     for number, (source, group) in enumerate(groups):
-        own, slots = equivalents.read(type(source), group, number)
+        own = equivalents.read(type(source), group, number)
         for parameter in group["params"]:
             name = found.names.get(parameter)
             if name is None or name in settings:
@@ -42,38 +44,32 @@ def from_torch(
                     f"param group {number} holds a tensor of shape {tuple(parameter.shape)} that is "
                     "not in the model, or is in another group too. Pass the model that it trains."
                 )
-            settings[name], states[name] = own, (source.state.get(parameter, {}), slots)
+            settings[name], states[name] = own, source.state.get(parameter, {})
     _warn_of_differences(found, settings, [group for _, group in groups])
     settings |= {
         name: Settings(Sgd(), frozen=True) for name in found.names.values() if name not in settings
     }
 
     result = Optimizer(found.module or found.parameters, config_for(settings))
-    run, histories = run_of(result), {}
-    for name, (state, slots) in states.items():
+    run, binding = run_of(result), _binding_of(result)
+    binding.foreign = {name for name, own in settings.items() if own.frozen}
+    for name, state in states.items():
         if any(value is not None for value in state.values()):
-            for slot, view in result.inner.state[name].items():
-                view[...] = as_array(state[slots[slot]].to_dense(), name).reshape(view.shape)
-            scalars = {
-                scalar: [float(state[scalar])] for scalar in settings[name].updater.scalars()
-            }
-            histories[name] = History(
-                [int(state.get("step", 1))], scalars
-            )  # SGD and Muon keep no count
-    run.set_histories(histories)
+            # SGD and Muon keep no count.
+            result.state[found.parameters[name]] = {"step": 1, **state}
+    binding.sync()
     run.iteration[0] = run.clocks.counts.max()
     if any(type(source) is torch.optim.SparseAdam for source in sources):
         run.attachments["from SparseAdam"] = True
     for group in result.param_groups:
         if own_groups := settings[found.names[group["params"][0]]].groups:
             group.update(equivalents.other_values(groups[own_groups[0]][1]))
+    binding.resume(False, [])
     return result
 
 
-def _model_of(optimizer: Optimizer) -> Model:
-    companion: Any = run_of(optimizer).companions["torch"]
-    model: Model = companion.model
-    return model
+def _binding_of(optimizer: Optimizer) -> Binding:
+    return cast(Binding, run_of(optimizer).companions[NAME])
 
 
 def _sparse_names(model: Model) -> set[str]:
@@ -108,42 +104,39 @@ def to_torch(
     """
     inner = optimizer.inner
     run = run_of(optimizer)
-    run.check_whole()
+    if isinstance(run.team, Sharing):
+        run.check_whole()
     run.sync()
-    names, sparse = _model_of(optimizer).names, _sparse_names(_model_of(optimizer))
+    binding = _binding_of(optimizer)
+    names, sparse = binding.loan.names, _sparse_names(binding.model)
     losses = left_behind(inner.config)
     wanted = []
     for group in optimizer.param_groups:
         places = [run.catalog[names[parameter]] for parameter in group["params"]]
-        if places[0].frozen:
+        if not places or places[0].frozen:
             continue
         is_sparse = "from SparseAdam" in run.attachments or all(p.name in sparse for p in places)
-        kind, values, slots = equivalents.write(
+        kind, values = equivalents.write(
             _present(optimizer, places[0], losses), is_sparse, places[0].name, losses
         )
         if only in (None, kind):
-            wanted.append(
-                (
-                    kind,
-                    {**equivalents.other_values(group), **values, "params": group["params"]},
-                    slots,
-                )
-            )
-    kinds = {kind for kind, _, _ in wanted}
+            notes = equivalents.other_values(group)
+            wanted.append((kind, {**notes, **values, "params": list(group["params"])}))
+    kinds = {kind for kind, _ in wanted}
     if len(kinds) != 1:
         raise ConfigError(
             f"expected rules that make one torch optimizer, "
             f"got {listed(k.__name__ for k in kinds) or 'none'}. "
             "Call to_torch once for each class, with only=."
         )
-    groups = [group for _, group, _ in wanted]
+    groups = [group for _, group in wanted]
     result = equivalents.construct(kinds.pop(), groups)
-    for kind, group, slots in wanted:
+    for kind, group in wanted:
         for parameter in group["params"]:
-            if state := _torch_state(optimizer, names[parameter], kind, slots):
+            if state := _torch_state(run, binding.loan.lent[names[parameter]], kind):
                 result.state[parameter] = state
     warn_of_scheduler(optimizer.param_groups)
-    if "master" in run.buffers.flat:
+    if run.buffers.of_kind("master"):
         losses.append("the float32 master weights")
     if losses:
         warn(
@@ -171,25 +164,23 @@ def _present(optimizer: Optimizer, entry: Entry, losses: list[str]) -> Settings:
     )
 
 
-def _torch_state(
-    optimizer: Optimizer, name: str, kind: type, slots: Mapping[str, str]
-) -> dict[str, Any]:
-    inner, parameter = optimizer.inner, _model_of(optimizer).parameters[name]
-    history = run_of(optimizer).clocks.history(inner.layout[name].name)
-    if len(history.counts) > 1:
-        raise LayoutError(f"{name!r} has rows with their own step counts, which torch cannot hold.")
-    if not history.counts[0] and kind is not torch.optim.Adagrad:  # the others start their own
-        return {}
-    state: dict[str, Any] = {
-        slots[slot]: as_tensor(view).to(parameter.dtype, copy=True)
-        for slot, view in inner.state[name].items()
-    }
+def _torch_state(run: Run, lent: Lent, kind: type) -> dict[str, Any]:
+    counts = run.clocks.history(lent.name).counts
+    if len(counts) > 1:
+        raise LayoutError(
+            f"{lent.name!r} has rows with their own step counts, which torch cannot hold."
+        )
+    if run.catalog[lent.name].idle or not (counts[0] or kind is torch.optim.Adagrad):
+        return {}  # the others start their own
     scalar_dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-    state |= {
-        key: torch.tensor(values[0], dtype=scalar_dtype) for key, values in history.scalars.items()
+    numbers = ("step", *run.catalog[lent.name].updater.scalars())
+    state: dict[str, Any] = {
+        key: tensor.to(scalar_dtype if key in numbers else lent.tensor.dtype, copy=True)
+        for key, tensor in tensors_of(run, lent).items()
+        if key not in PER_WEIGHT_KEYS.values()
     }
     if kind is torch.optim.SparseAdam:
-        state["step"] = history.counts[0]
-    elif kind not in (torch.optim.SGD, torch.optim.Muon):
-        state["step"] = torch.tensor(history.counts[0], dtype=scalar_dtype)
+        state["step"] = counts[0]
+    elif kind in (torch.optim.SGD, torch.optim.Muon):
+        del state["step"]
     return state

@@ -1,35 +1,43 @@
 """A config as a `torch.optim.Optimizer`."""
 
-import json
+import copy
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch._C._autograd import _profiler_enabled
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from updaters.backends.torch import TORCH_CPU
-from updaters.checkpoint.places import Options
+from updaters.checkpoint.places import Options, locate
 from updaters.checkpoint.storage import PathLike
-from updaters.config.base import differences
-from updaters.errors import ConfigError, LayoutError, listed, warn
+from updaters.distributed.optimizer import ShardedOptimizer, carry_across
+from updaters.distributed.ranks import Ranks
+from updaters.distributed.sharing import Sharing
+from updaters.errors import ConfigError, brief
+from updaters.interop.torch import following, loading
 from updaters.interop.torch import state_dict as state_dicts
-from updaters.interop.torch.groups import Groups, plain_values, warn_of_scheduler
-from updaters.interop.torch.model import Model, ModelLike
-from updaters.interop.torch.tensors import as_array, as_tensor
+from updaters.interop.torch.binding import Binding
+from updaters.interop.torch.groups import common_values, warn_of_scheduler
+from updaters.interop.torch.loan import Loan
+from updaters.interop.torch.naming import Model, ModelLike
+from updaters.interop.torch.scheduler import Reporter
 from updaters.state.catalog import ConfigLike
+from updaters.training import evaluation, rebuilding, saving
 from updaters.training import optimizer as core
-from updaters.training import restoring
 from updaters.training.rebuilding import RebuildReport
 from updaters.training.report import StepReport
 from updaters.training.restoring import Winner
-from updaters.training.run import Run, run_of
+from updaters.training.run import Run
 
 
 class Optimizer(torch.optim.Optimizer):
-    """The model's parameters become views of `inner.params`, and gradients are read where they lie.
+    """Steps a model's tensors where they lie, from gradients where autograd left them.
 
-    With `sharded`, `inner` is a `ShardedOptimizer` on `group`, which averages the gradients
-    itself: do not wrap the model in DistributedDataParallel as well.
+    `model` is the module, or whatever torch's optimizers take. Only the module gives names to all
+    parameters, and lets `save` see buffers. `on_config_change` is the `config=` of loads that
+    pass none. With `sharded`, `inner` is a `ShardedOptimizer` on `group`, which averages the
+    gradients itself: do not wrap the model in DistributedDataParallel as well.
     """
 
     inner: core.Optimizer
@@ -37,33 +45,43 @@ class Optimizer(torch.optim.Optimizer):
     """Of the last step."""
 
     def __init__(
-        self, model: ModelLike, config: ConfigLike, *, sharded: bool = False, group: Any = None
+        self,
+        model: ModelLike,
+        config: ConfigLike,
+        *,
+        sharded: bool = False,
+        group: Any = None,
+        on_config_change: Winner = None,
     ) -> None:
+        if on_config_change not in (None, "current", "saved"):
+            raise ConfigError(
+                f'on_config_change: expected "current" or "saved", got {brief(on_config_change)}.'
+            )
         found = Model(model)
-        if sharded:
-            from updaters.distributed import ShardedOptimizer
-            from updaters.distributed.ranks import Ranks
+        self._bind(found, *following.started(found, config, sharded, group), on_config_change)
 
-            arrays = Ranks(group).together(found.arrays)
-            self._wrap(found, ShardedOptimizer(config, arrays, group=group), sharded)
-        else:
-            self._wrap(found, core.Optimizer(config, found.arrays()), sharded)
+    def _bind(self, model: Model, run: Run, loan: Loan, on_config_change: Winner) -> None:
+        super().__init__([{"params": []}], {})
+        sharded = isinstance(run.team, Sharing)
+        self.__run__, run.default_winner = run, on_config_change
+        self.inner = core.over(run, ShardedOptimizer if sharded else core.Optimizer)
+        self._binding = Binding(self, run, model, loan)
+        self.defaults.update(common_values(self.param_groups))
+        if isinstance(run.team, Sharing):
+            for buffer in [] if model.module is None else model.module.buffers():
+                run.team.broadcast(buffer)
 
-    def _wrap(self, model: Model, inner: core.Optimizer, sharded: bool) -> None:
-        self._model, self.inner, self._sharded = model, inner, sharded
-        self.__run__ = run_of(inner)
-        self.__run__.device = TORCH_CPU
-        self._groups = Groups(self.__run__, self._model.names)
-        groups = self._groups.fresh()
-        common = {
-            key for key in groups[0] if key != "params" and all(key in group for group in groups)
-        }
-        super().__init__(groups, {key: x for key, x in groups[0].items() if key in common})
-        self._model.move_onto(self.inner)
-        self._show_state()
-        self.__run__.companions["torch"] = _ModelState(
-            model, self.__run__, self.param_groups, self._sync, self._resume
-        )
+    @property
+    def state(self) -> defaultdict[torch.Tensor, Any]:
+        """Each trained parameter's live state, under torch's names. Edits reach the run."""
+        self._binding.state_was_seen = True
+        state: defaultdict[torch.Tensor, Any] = self._binding.state
+        return state
+
+    @state.setter
+    def state(self, state: defaultdict[torch.Tensor, Any]) -> None:
+        if hasattr(self, "_binding"):  # torch's constructor sets it before there is one
+            self._binding.state, self._binding.state_was_seen = state, True
 
     def step(
         self,
@@ -73,36 +91,85 @@ class Optimizer(torch.optim.Optimizer):
         grad_scale: float | None = None,
     ) -> Any:
         """Update from each parameter's `.grad`, and return what `closure` returns."""
+        if self._is_watched():
+            given = {"batch_size": batch_size, "grad_scale": grad_scale}
+            options = {name: value for name, value in given.items() if value is not None}
+            step = self.profile_hook_step(Optimizer._step)
+            return step(self, **options) if closure is None else step(self, closure, **options)
+        return self._step(closure, batch_size=batch_size, grad_scale=grad_scale)
+
+    step.hooked = True  # type: ignore[attr-defined]  # or torch would wrap every step in its profiler
+
+    def _is_watched(self) -> bool:
+        """By a step hook or the profiler. torch's wrapper for those costs twice a small step."""
+        return bool(
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or _profiler_enabled()
+        )
+
+    def _step(self, closure: Any = None, *, batch_size: Any = None, grad_scale: Any = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.report = self.__run__.step(self._gradients, batch_size, grad_scale)
-        if self.report.updated:
-            torch.autograd.graph.increment_version(
-                [p for p in self._model.names if p.grad is not None]
-            )
-            self._groups.show_rates(self.param_groups)
+        step = self._binding.step
+        if torch.compiler.is_compiling():
+            step = torch.compiler.disable(step)  # type: ignore[no-untyped-call]
+        self.report = step(batch_size, grad_scale)
         return loss
 
-    def _gradients(self) -> Any:
-        self._model.check_in_place()
-        self._groups.take_rates(self.param_groups)
-        self._groups.take_tunables(self.param_groups)
-        located = self._model.located_gradients()
-        return self._model.named_gradients() if located is None else located
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler asks this, and then calls `step` unless it skips it. There is no other sign."""
+        self.report = StepReport(None, True, self.inner.iteration, False)
+        return False
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         # torch's own misses frozen parameters, and spends longer on its profiler than on the work.
-        for parameter in self._model.names:
+        for parameter in self._binding.to_clear():
             if set_to_none:
                 parameter.grad = None
             elif parameter.grad is not None:
                 parameter.grad = parameter.grad.detach().zero_()
 
-    def save(self, path: PathLike, extra: Any = None, *, storage_options: Options = None) -> None:
-        """Write a checkpoint of the run, with the model's parameters and buffers."""
-        self.inner.save(path, extra, storage_options=storage_options)
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch. A parameter of the model that has had no gradient yet moves to this group."""
+        if hasattr(self, "_binding"):
+            self._binding.add(param_group)
+
+    def eval(self) -> None:
+        """Put a schedule-free rule's evaluation weights into the model. Other rules have none."""
+        run, binding = self.__run__, self._binding
+        if not run.evaluating and any(map(evaluation.trains_elsewhere, run.catalog.values())):
+            binding.in_eval = True
+            evaluation.swap_in(run, by_rule=True)
+
+    def train(self) -> None:
+        """Put the training weights back, after `eval`."""
+        if self._binding.in_eval:
+            evaluation.swap_out(self.__run__)
+            self._binding.in_eval = False
+
+    def scheduler(self) -> torch.optim.lr_scheduler.LRScheduler:
+        """A scheduler for trainers that want one. It sets nothing, and reports the config's rates."""
+        return Reporter(self, self._binding)
+
+    def save(
+        self,
+        path: PathLike,
+        extra: Any = None,
+        *,
+        frozen: bool = True,
+        storage_options: Options = None,
+    ) -> None:
+        """Write a checkpoint of the run, with all that the model's `state_dict` has.
+
+        Without `frozen`, weights that do not train are left out, and only their checksums kept.
+        """
+        saving.save(self.__run__, locate(path, storage_options), extra, frozen)
 
     def restore(
         self, path: PathLike, config: Winner = None, *, storage_options: Options = None
@@ -111,33 +178,23 @@ class Optimizer(torch.optim.Optimizer):
         self.inner.restore(path, config, storage_options=storage_options)
 
     def state_dict(self) -> dict[str, Any]:
-        """The run without the model. When sharded, it holds this rank's share."""
-        self._sync()
-        numbers = iter(range(len(self._model.names)))
-        groups = [
-            {
-                **plain_values(group),
-                "lr": float(group["lr"]),
-                "params": [next(numbers) for _ in group["params"]],
-            }
-            for group in self.param_groups
-        ]
-        return {"state": {}, "param_groups": groups, "updaters": state_dicts.packed(self.__run__)}
+        """The run without the model, in torch's form. With `sharded`, it is this rank's share."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        taken = self.__run__.occupied("save", lambda: state_dicts.taken(self._binding))
+        for after in self._optimizer_state_dict_post_hooks.values():
+            taken = after(self, taken) or taken
+        return taken
 
     def load_state_dict(self, state_dict: Mapping[str, Any], config: Winner = None) -> None:
-        """State is matched by name. `config` settles a differing config, as in `restore`."""
-        source = state_dicts.source_of(state_dict)
-        restoring.restore(self.__run__, source, config, with_params=False)
-        self._resume(
-            source.run.config, [plain_values(group) for group in state_dict["param_groups"]]
-        )
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if "torch" in self.__run__.companions:
-            raise LayoutError(
-                "the flat buffers cannot grow. Use optimizer.rebuild(model), which keeps the state."
-            )
-        super().add_param_group(param_group)
+        """Ours is matched by name, and torch's by position. `config` is as in `restore`."""
+        given = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            given = before(self, given) or given
+        with self.__run__.turns.lock:
+            loading.load(self._binding, given, config or self.__run__.default_winner)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def rebuild(
         self,
@@ -148,93 +205,58 @@ class Optimizer(torch.optim.Optimizer):
         config: ConfigLike | None = None,
     ) -> tuple["Optimizer", RebuildReport]:
         """An optimizer for a changed model, with this one's state. See `updaters.Optimizer.rebuild`."""
-        self._sync()
-        changed = Model(model)
-        inner, report = self.inner.rebuild(
-            changed.arrays(), rename=rename, rows=rows, config=config
+        old, changed, wanted = (
+            self.__run__,
+            Model(model),
+            self.inner.config if config is None else config,
         )
+        group = old.team.group if isinstance(old.team, Ranks) else None
+        with self._binding.as_it_was():
+            renamed = {
+                (rename or {}).get(x, x) for x, entry in old.catalog.items() if not entry.idle
+            }
+            run, loan = following.started(
+                changed, wanted, isinstance(old.team, Sharing), group, renamed
+            )
+            if isinstance(old.team, Ranks) or isinstance(run.team, Ranks):
+                report = carry_across(old, run, rename, rows)
+            else:
+                report = rebuilding.carried(old, run.catalog, rename, rows, lambda: run)[1]
         new: Optimizer = Optimizer.__new__(Optimizer)
-        new._wrap(changed, inner, self._sharded)
-        if inner.config == self.inner.config:
-            new._groups.inherit(new.param_groups, self._groups, self.param_groups)
+        new._bind(changed, run, loan, old.default_winner)
+        if run.catalog.config == old.catalog.config:
+            new._binding.inherit(self._binding)
         warn_of_scheduler(self.param_groups)
         return new, report
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("this optimizer cannot be copied or pickled. Use state_dict, or save.")
-
-    def _sync(self) -> None:
-        with suppress(ConfigError):  # the next step reports it; it must not prevent a save
-            self._groups.take_rates(self.param_groups)
-            self._groups.take_tunables(self.param_groups)
-
-    def _show_state(self) -> None:
-        for parameter, name in self._model.names.items():
-            self.state[parameter] = {
-                slot: as_tensor(x) for slot, x in self.inner.state[name].items()
-            }
-
-    def _resume(self, saved_config: object, saved_groups: list[dict[str, Any]]) -> None:
-        if self._groups.catalog is not self.__run__.catalog:
-            self._groups = Groups(self.__run__, self._model.names)
-            self.param_groups[:] = self._groups.fresh()
-        self._groups.show_tunables(self.param_groups)
-        if saved_config == self.inner.config.to_dict():
-            for group, saved in zip(self.param_groups, saved_groups, strict=False):
-                group.update(plain_values(saved))
-        self._groups.show_rates(self.param_groups)
-        self._show_state()
-
-
-class _ModelState:
-    """What a checkpoint holds beside the run: the model's buffers, and the param_groups."""
-
-    def __init__(
-        self,
-        model: Model,
-        run: Run,
-        groups: list[dict[str, Any]],
-        sync: Callable[[], None],
-        resume: Any,
-    ) -> None:
-        self.model, self._run, self._groups = model, run, groups
-        self._sync, self._resume = sync, resume
-
-    def sync(self) -> None:
-        self._sync()
-
-    def capture(self) -> dict[str, Any]:
-        self.model.check_in_place()
-        if added := [name for name in self.model.current() if name not in self.model.parameters]:
-            warn(
-                f"{listed(added)} joined the model later, and are not saved. Use optimizer.rebuild(model)."
-            )
+    def __getstate__(self) -> dict[str, Any]:
+        """As with torch's, a copy has the parameters, but neither the module nor the hooks."""
+        if isinstance(self.__run__.team, Sharing):
+            raise TypeError("a sharded optimizer cannot be copied or pickled. Use save.")
+        state = self.__run__.occupied("copy", lambda: state_dicts.taken(self._binding))
         return {
-            "buffers": {
-                name: as_array(x, f"buffer {name!r}") for name, x in self.model.buffers().items()
-            },
-            "config": self._run.catalog.config.to_json(),
-            "groups": [plain_values(group) for group in self._groups],
+            "model": self._binding.model.detached(self.param_groups),
+            "config": self.inner.config,
+            "state_dict": state,
+            "on_config_change": self.__run__.default_winner,
+            "foreign": self._binding.foreign,
         }
 
-    def check(self, saved: Any) -> list[str]:
-        self.model.check_in_place()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "state_dict" not in state:  # torch's way to replace the state and the groups
+            self.state, self.param_groups = state["state"], state["param_groups"]
+            return
+        model, started = (
+            state["model"],
+            following.started(state["model"], state["config"], False, None),
+        )
+        self._bind(model, *started, state["on_config_change"])
+        self._binding.foreign = state["foreign"]
+        self.load_state_dict(state["state_dict"])
 
-        def described(arrays: Mapping[str, Any]) -> dict[str, str]:
-            return {name: f"{x.dtype} of shape {x.shape}" for name, x in arrays.items()}
-
-        here = described({name: as_array(x, name) for name, x in self.model.buffers().items()})
-        there = described(saved["buffers"] if saved else {})
-        return [
-            f"the buffer {name!r} is {now or 'absent'} in the model, and {then or 'absent'} in the checkpoint"
-            for name, now, then in differences(here, there)
-        ]
-
-    def restore(self, saved: Any) -> None:
-        with torch.no_grad():
-            for name, buffer in self.model.buffers().items():
-                buffer.copy_(as_tensor(saved["buffers"][name]))
-        self._resume(*((json.loads(saved["config"]), saved["groups"]) if saved else (None, [])))
-
-    def weights_changed(self) -> None:
-        torch.autograd.graph.increment_version(list(self.model.names))
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Optimizer":
+        new = memo[id(self)] = type(self).__new__(type(self))
+        state = copy.deepcopy(self.__getstate__(), memo)
+        state["model"].module = memo.get(id(self._binding.model.module))  # if it was copied first
+        new.__setstate__(state)
+        return new

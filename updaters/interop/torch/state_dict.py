@@ -1,58 +1,77 @@
-"""A run as tensors and plain values alone, which `torch.load(weights_only=True)` accepts."""
+"""A run in the form of torch's own state dicts, which `torch.load(weights_only=True)` accepts."""
 
-from collections.abc import Mapping
+from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 
-from updaters.checkpoint import container
-from updaters.checkpoint.records import VERSIONS, dtype_name, named_dtype, version_for
-from updaters.checkpoint.snapshot import Snapshot
-from updaters.checkpoint.source import Source
-from updaters.errors import CheckpointError
-from updaters.training import saving
+from updaters.distributed.sharing import Sharing
+from updaters.interop.torch import record
+from updaters.interop.torch.binding import Binding
+from updaters.interop.torch.equivalents import RECORD
+from updaters.interop.torch.holding import COPIED_BELOW
+from updaters.interop.torch.states import tensors_of
+from updaters.training.evaluation import trains_elsewhere
 from updaters.training.run import Run
 
-
-def packed(run: Run) -> dict[str, Any]:
-    """Everything but the parameters, which are the model's. Like torch's, it shares live memory."""
-    run.check_training("take the state_dict")
-    record, buffers, extents = saving.local_snapshot(run, run.extra, run.attachments)
-    buffers["params"] = buffers["params"][:0].copy()
-    manifest = {
-        "run": record,
-        "extents": {**extents, "params": []},
-        "dtypes": {name: dtype_name(flat.dtype) for name, flat in buffers.items()},
-    }
-    return {
-        "version": version_for(record),
-        "manifest": torch.frombuffer(bytearray(container.pack(manifest)), dtype=torch.uint8),
-        "buffers": {
-            name: torch.from_numpy(np.require(flat.view(np.uint8), requirements="W"))
-            for name, flat in buffers.items()
-        },
-    }
+TRAINING_WEIGHTS = "training_weights"
 
 
-def source_of(state_dict: Mapping[str, Any]) -> Source:
-    name = "the state_dict"
-    if "updaters" not in state_dict:
-        raise CheckpointError(
-            f"{name} is not from an updaters optimizer. Load it into the torch optimizer that "
-            "wrote it, and pass that to from_torch."
+def taken(binding: Binding) -> dict[str, Any]:
+    binding.sync()
+    run, owner, loan = binding.run, binding.owner, binding.loan
+    if not binding.in_eval:
+        run.check_training("take the state_dict")
+    if share_of(run):
+        binding.warn_once(
+            "with sharded=True, state_dict() is only this rank's share. Keep one for each rank, "
+            "or use optimizer.save, which restores on any number of ranks."
         )
-    try:
-        saved = state_dict["updaters"]
-        if saved["version"] not in VERSIONS:
-            raise CheckpointError(
-                f"{name} has format version {saved['version']}. Upgrade updaters."
-            )
-        manifest = container.unpack(saved["manifest"].numpy().tobytes(), name)
-        buffers = {
-            buffer: np.frombuffer(saved["buffers"][buffer].numpy(), named_dtype(dtype))
-            for buffer, dtype in manifest["dtypes"].items()
-        }
-        return Source.of(Snapshot(manifest["run"], buffers, manifest["extents"]), name)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise CheckpointError(f"{name} is incomplete or was altered: {error!r}.") from None
+    is_small = sum(flat.nbytes for flat in run.buffers.flat.values()) < COPIED_BELOW
+    prepare: Any = np.copy if is_small else lambda array: array if array.ndim else array.copy()
+    tensors = [tensor for values in owner.param_groups for tensor in values["params"]]
+    state: dict[Any, Any] = {key: x for key, x in binding.state.items() if not torch.is_tensor(key)}
+    for number, tensor in enumerate(tensors):
+        name, own = loan.names[tensor], {}
+        if not run.catalog[name].idle:
+            own = tensors_of(run, loan.lent[name], prepare)
+            own["step"] = own["step"].float()
+            if trains_elsewhere(run.catalog[name]):  # in eval mode, the model has other weights
+                weights = (run.training_weights or {}).get(name, loan.lent[name].flat)
+                own[TRAINING_WEIGHTS] = loan.lent[name].shaped(prepare(weights))
+            binding.held.watch(() if is_small else own.values())
+        if own := own | binding.states.notes(binding.state, tensor):
+            state[number] = own
+    numbers = count()
+    groups = [
+        {key: _copied(x) for key, x in values.items() if key != "params"}
+        | {"params": [next(numbers) for _ in values["params"]]}
+        for values in owner.param_groups
+    ]
+    groups[0][RECORD] = record_of(binding)
+    return {"state": state, "param_groups": groups}
+
+
+def record_of(binding: Binding) -> str:
+    groups, shown = binding.owner.param_groups, {id(x.values): x.shown for x in binding.groups.live}
+    return record.packed(
+        binding.run,
+        names=[binding.loan.names[tensor] for values in groups for tensor in values["params"]],
+        shown=[shown.get(id(values), {}) for values in groups],
+        share=share_of(binding.run),
+        in_eval=binding.in_eval,
+    )
+
+
+def share_of(run: Run) -> list[int]:
+    is_share = isinstance(run.team, Sharing) and run.team.size > 1
+    return [run.team.rank, run.team.size] if is_share else []
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, np.generic):  # a scheduler's, which weights_only would refuse
+        return value.item()
+    if type(value) in (tuple, list):
+        return type(value)(map(_copied, value))
+    return value.detach().clone() if torch.is_tensor(value) else value

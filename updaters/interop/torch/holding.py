@@ -1,0 +1,37 @@
+"""Keeps a state dict as it was taken, without copying a large one that is only being written out."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from updaters.interop.torch.tensors import is_dtensor
+
+COPIED_BELOW = 64 * 2**20  # bytes
+
+
+class Held(list[weakref.ref[Tensor]]):
+    """Tensors over the run's own memory. Those that still exist when it is to change get a copy."""
+
+    def watch(self, tensors: Iterable[Tensor]) -> None:
+        self.extend(weakref.ref(_local(x)) for x in tensors)
+
+    def forget(self, tensors: Iterable[Any]) -> list[Tensor]:
+        """Returns those of these that were watched."""
+        given = {id(_local(x)) for x in tensors}
+        found = [x for reference in self if (x := reference()) is not None and id(x) in given]
+        self[:] = [reference for reference in self if id(reference()) not in given]
+        return found
+
+    def let_go(self) -> None:
+        for reference in self:
+            if (tensor := reference()) is not None:
+                tensor.data = tensor.clone()
+        self.clear()
+
+
+@torch.no_grad()
+def _local(tensor: Any) -> Any:
+    return tensor.to_local() if is_dtensor(tensor) else tensor

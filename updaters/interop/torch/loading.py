@@ -1,0 +1,222 @@
+"""Loads a state dict: one of ours, the first release's, or that of torch's own optimizer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from updaters.config.fields import to_number
+from updaters.errors import CheckpointError, ConfigError, LayoutError, brief, listed
+from updaters.interop.torch import equivalents, record
+from updaters.interop.torch.binding import Binding
+from updaters.interop.torch.equivalents import RECORD
+from updaters.interop.torch.group import check_given, plain
+from updaters.interop.torch.naming import same_name
+from updaters.interop.torch.state_dict import TRAINING_WEIGHTS, record_of, share_of
+from updaters.interop.torch.states import PER_WEIGHT_KEYS, arrays_of, assignment
+from updaters.training import restoring
+from updaters.training.restoring import Restoration, Winner
+from updaters.training.run import Run
+from updaters.training.window import Window
+
+
+def load(binding: Binding, state_dict: Mapping[str, Any], winner: Winner) -> None:
+    run = binding.run
+    match state_dict:
+        case {"updaters": saved, "param_groups": [*groups]}:
+            source = record.first_form(saved)
+            restoring.restore(run, source, winner, restoring.WITHOUT_WEIGHTS)
+            binding.resume(source.run.config == run.catalog.config.to_dict(), groups)
+        case {"state": Mapping() as state, "param_groups": [_, *_] as groups} if all(
+            isinstance(x, Mapping) and isinstance(x.get("params"), list) for x in groups
+        ):
+            # What is being loaded needs no copy of its own, though it may be the run's memory.
+            given = [x for own in state.values() if isinstance(own, Mapping) for x in own.values()]
+            spared, evaluation = binding.held.forget(given), run.training_weights
+            try:
+                run.team.together(binding.sync)
+                loader = run.team.together(lambda: _Loader(binding, state, groups, winner))
+                if binding.in_eval:  # the model's weights are the caller's to load
+                    run.training_weights = None
+                restoring.restore(
+                    run, loader.record.source, winner, (), loader.prepare, loader.used
+                )
+            except BaseException:
+                run.training_weights = evaluation
+                raise
+            finally:
+                binding.held.watch(spared)
+        case _:
+            raise CheckpointError(
+                f'expected an optimizer\'s state dict, with "state" and "param_groups", '
+                f"got {brief(state_dict)}."
+            )
+
+
+@dataclass
+class _Saved:
+    state: Mapping[str, Any]
+    group: int
+
+
+class _Loader:
+    def __init__(
+        self, binding: Binding, state: Mapping[Any, Any], groups: Any, winner: Winner
+    ) -> None:
+        self._binding, self._groups, self._winner = binding, groups, winner
+        text = next((values[RECORD] for values in groups if values.get(RECORD)), None)
+        self._is_torchs = text is None
+        self.record = record.unpacked(text or record_of(binding))
+        if self.record.share not in ([], share_of(binding.run)):
+            rank, ranks = self.record.share
+            raise CheckpointError(
+                f"the state_dict holds another rank's share: that of rank {rank} of {ranks}. "
+                "To change the number of ranks, use save and restore."
+            )
+        keys = [(key, number) for number, values in enumerate(groups) for key in values["params"]]
+        self._saved = {
+            name: _Saved(state.get(key) or {}, number)
+            for name, (key, number) in zip(self._names([key for key, _ in keys]), keys, strict=True)
+        }
+        self.used = [name for name, saved in self._saved.items() if _count(saved.state)]
+
+    def _names(self, keys: list[Any]) -> list[str]:
+        """Our name for each saved parameter."""
+        binding, groups = self._binding, self._groups
+        names, catalog = binding.loan.names, binding.run.catalog
+        ours = {same_name(x): catalog[x].name for x in (*catalog.tied, *catalog)}
+        theirs = [name for values in groups for name in values.get("param_names", ())]
+        if not self._is_torchs and keys == list(range(len(self.record.names))):
+            # A name that is not ours is the restore's to report.
+            return [
+                x if x in catalog.entries else ours.get(same_name(x), x) for x in self.record.names
+            ]
+        # set_state_dict gives names of its own as keys, and has put them in our order.
+        by_name = len(theirs) == len(keys) and all(isinstance(key, int) for key in keys)
+        if by_name and all(same_name(name) in ours for name in theirs):
+            return [ours[same_name(name)] for name in theirs]
+        live = [values["params"] for values in binding.owner.param_groups]
+        for option in (live, binding.groups.given):
+            for tensors in (option, [[x for x in xs if x.requires_grad] for xs in option]):
+                if [*map(len, tensors)] == [len(values["params"]) for values in groups]:
+                    return [names[x] for xs in tensors for x in xs]
+        raise CheckpointError(
+            f"the state_dict has groups of {[len(values['params']) for values in groups]} parameters "
+            f"without our names, and this optimizer has {[*map(len, live)]}. Give it the same groups, "
+            "or load it into the torch optimizer that wrote it, and pass that to from_torch."
+        )
+
+    def prepare(self, restoration: Restoration) -> Callable[[], None]:
+        binding, buffers = self._binding, restoration.buffers
+        assignments, training_weights, advances = [], {}, []
+        for name, entry in buffers.catalog.items():
+            saved, lent = self._saved.get(name), binding.loan.lent[name]
+            if entry.idle:
+                continue
+            # A parameter that is in no group is in no state dict.
+            values = self._values(restoration, name, saved.state if saved else {})
+            try:
+                assignments.append(assignment(buffers, lent, values))
+                if saved and self._is_torchs and self._winner != "current":
+                    check_given(entry, self._groups[saved.group])
+                if self.record.in_eval and TRAINING_WEIGHTS in values:
+                    where = f"the training weights of {name!r}"
+                    weights = lent.flattened(values[TRAINING_WEIGHTS], where)
+                    training_weights[name] = weights.astype(lent.flat.dtype)
+            except (ConfigError, LayoutError) as error:
+                raise CheckpointError(
+                    f"the state_dict does not fit, so nothing was loaded: {error}"
+                ) from None
+            recorded = restoration.saved.histories[restoration.sources[name]].counts[0]
+            advances.append(_count(values) - (0 if self._is_torchs else recorded))
+        if self.record.in_eval and not self._is_torchs and not training_weights:
+            raise CheckpointError(
+                "the state_dict was taken in eval mode, but lacks the training weights."
+            )
+        return lambda: self._finish(assignments, training_weights, max(advances, default=0))
+
+    def _values(
+        self, restoration: Restoration, name: str, state: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        entry = restoration.buffers.catalog[name]
+        slots = [key for key, (slot, _) in arrays_of(restoration.buffers, name).items() if slot]
+        values = dict.fromkeys(["step", *slots, *entry.updater.scalars()]) | dict(state)
+        others = {key for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
+        missing = [key for key in slots if values[key] is None]
+        if (missing and others) or (
+            self._is_torchs and not slots and others - {*PER_WEIGHT_KEYS.values()}
+        ):
+            raise CheckpointError(
+                f"the state_dict has {listed(state)} for {name!r}, but its {entry.updater.type} keeps "
+                f"{listed(slots) or 'nothing'}. Load it into the torch optimizer that wrote it, and "
+                "pass that to from_torch."
+            )
+        recorded = restoration.saved.histories[restoration.sources[name]].counts[0]
+        count = _count(state)
+        is_rounded = not self._is_torchs and recorded > 2**24 and abs(count / recorded - 1) < 2**-23
+        return values | {"step": recorded if is_rounded else count}
+
+    def _finish(
+        self,
+        assignments: list[Callable[[Run], None]],
+        training_weights: dict[str, Any],
+        advance: int,
+    ) -> None:
+        binding, run = self._binding, self._binding.run
+        for assign in assignments:
+            assign(run)
+        # torch may have gone on with a dict of ours, and left the record as it was.
+        run.iteration[0] = advance if self._is_torchs else run.iteration[0] + max(advance, 0)
+        if self._is_torchs:
+            run.window = Window.empty(len(run.catalog))
+        if not run.window.calls:
+            for sums in run.buffers.of_kind("accumulator"):
+                sums[:] = 0
+        if not any(PER_WEIGHT_KEYS["average"] in x.state for x in self._saved.values()):
+            run.buffers.restart_average()
+        binding.in_eval, run.training_weights = bool(training_weights), training_weights or None
+        binding.resume(False, [])
+        for name, lent in binding.loan.lent.items():
+            own = self._saved[name].state if name in self._saved else {}
+            notes = (
+                binding.states.notes({lent.tensor: own}, lent.tensor)
+                if not run.catalog[name].idle
+                else {}
+            )
+            for key in (TRAINING_WEIGHTS, *PER_WEIGHT_KEYS.values()):
+                notes.pop(key, None)
+            binding.states.set_notes(binding.state, lent.tensor, notes)
+        self._edit_groups()
+        binding.states.show(binding.state, binding.loan)
+
+    def _edit_groups(self) -> None:
+        """As in torch, the saved values win: here, those that the record does not account for."""
+        same_config = self.record.source.run.config == self._binding.run.catalog.config.to_dict()
+        for group in self._binding.groups.live:
+            if (saved := self._saved.get(group.names[0])) is None:
+                continue
+            values, shown = self._groups[saved.group], {}
+            if not self._is_torchs and saved.group < len(self.record.shown):
+                shown = self.record.shown[saved.group]
+            if same_config:
+                group.values.update(equivalents.other_values(values))
+            if self._winner == "current" and (self._is_torchs or not same_config):
+                continue
+            for key in equivalents.all_keys() & values.keys():
+                if plain(values[key]) != plain(shown.get(key)) and not (
+                    key == "lr" and group.follows_config
+                ):
+                    group.values[key] = plain(values[key])
+
+
+def _count(state: Mapping[str, Any]) -> int:
+    """torch's SGD and Muon keep none, and need only to know that they have begun."""
+    try:
+        if state.get("step") is None:
+            return int(any(isinstance(value, Tensor) for value in state.values()))
+        return int(to_number(state["step"]))
+    except (ValueError, OverflowError, AttributeError):
+        raise CheckpointError(
+            f"the state_dict has no usable step count in {brief(state)}."
+        ) from None

@@ -1,0 +1,84 @@
+"""All of a run but its large arrays, as one string that rides in a state dict's `param_groups`.
+
+That is the only form which torch.distributed.checkpoint loads whole into a fresh optimizer's dict.
+"""
+
+import base64
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from updaters.checkpoint import container
+from updaters.checkpoint.records import VERSIONS, dtype_name, named_dtype, version_for
+from updaters.checkpoint.snapshot import Snapshot
+from updaters.checkpoint.source import Source
+from updaters.errors import CheckpointError
+from updaters.state.shelves import KINDS, kind_of
+from updaters.training.run import Run
+from updaters.training.snapshots import local_snapshot
+
+_NAME = "the state_dict"
+
+
+class Record(NamedTuple):
+    source: Source
+    names: list[str]
+    """Of each parameter, by its number in the state dict."""
+    shown: list[dict[str, Any]]
+    """Each param group's hyperparameters, as the run had them."""
+    share: list[int]
+    """The rank and the number of ranks, if the state is one rank's share."""
+    in_eval: bool
+
+
+def packed(run: Run, **details: Any) -> str:
+    """`details` are the fields of a `Record` that the run does not have."""
+    record, buffers, _ = local_snapshot(run, run.extra, run.attachments, {})
+    arrays = {
+        name: [dtype_name(flat.dtype), b"" if kind_of(name) in KINDS else flat.tobytes()]
+        for name, flat in buffers.items()
+    }
+    content = {"version": version_for(record), "run": record, "buffers": arrays, **details}
+    return base64.b64encode(zlib.compress(container.pack(content))).decode()
+
+
+def unpacked(text: str) -> Record:
+    with _reading():
+        data = zlib.decompressobj().decompress(base64.b64decode(text), container.MAX_MANIFEST)
+        content = container.unpack(data, _NAME)
+        _check_version(content["version"])
+        buffers = {
+            name: np.frombuffer(values, named_dtype(dtype))
+            for name, (dtype, values) in content["buffers"].items()
+        }
+        extents: dict[str, list[list[int]]] = {x: [] for x in buffers if kind_of(x) in KINDS}
+        source = Source.of(Snapshot(content["run"], buffers, extents), _NAME)
+        return Record(source, *(content[field] for field in Record._fields[1:]))
+
+
+def first_form(saved: Mapping[str, Any]) -> Source:
+    """The first release kept the whole run, as bytes, under a key of its own."""
+    with _reading():
+        _check_version(saved["version"])
+        manifest = container.unpack(saved["manifest"].cpu().numpy().tobytes(), _NAME)
+        buffers = {
+            buffer: np.frombuffer(saved["buffers"][buffer].cpu().numpy(), named_dtype(dtype))
+            for buffer, dtype in manifest["dtypes"].items()
+        }
+        return Source.of(Snapshot(manifest["run"], buffers, manifest["extents"]), _NAME)
+
+
+def _check_version(version: object) -> None:
+    if version not in VERSIONS:
+        raise CheckpointError(f"{_NAME} has format version {version}. Upgrade updaters.")
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, zlib.error) as error:
+        raise CheckpointError(f"{_NAME} is incomplete or was altered: {error!r}.") from None
