@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: demo test test-slow test-dl4j test-s3 bench-s3 bench schemas surface
+.PHONY: demo test test-slow test-trainers test-dl4j test-s3 bench-s3 bench schemas surface
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -17,6 +17,9 @@ test: .venv/dev
 test-slow: .venv/dev
 	$(BIN)/pytest -q -m slow
 
+test-trainers: .venv/trainers
+	$(BIN)/pytest -q -m trainers
+
 test-dl4j: .venv/dev
 	$(BIN)/pytest -q -m java
 
@@ -28,7 +31,7 @@ bench-s3: .venv/s3
 	PYTHONPATH=tests $(BIN)/python benchmarks/uploads.py
 
 # `make bench ONLY="adamw sparse"` runs some sections.
-bench: .venv/dev
+bench: .venv/trainers
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 schemas: .venv/demo
@@ -49,6 +52,6 @@ $(BIN)/uv:
 	$(INSTALL) --editable ".[torch,optax,safetensors,storage,plot]" --group dev
 	touch $@
 
-.venv/s3: .venv/dev
-	$(INSTALL) --group s3
+.venv/s3 .venv/trainers: .venv/%: .venv/dev
+	$(INSTALL) --group $*
 	touch $@

@@ -174,6 +174,7 @@ def check_the_torch_adapter():
     torch.manual_seed(0)
     ours, theirs = torch.nn.Linear(5, 3).double(), torch.nn.Linear(5, 3).double()
     theirs.load_state_dict(ours.state_dict())
+    ours.register_buffer("projection", torch.tensor(RANK), persistent=False)
     optimizer, reference = (
         ut.Optimizer(ours, up.AdamW(), sharded=True),
         torch.optim.AdamW(theirs.parameters()),
@@ -183,12 +184,17 @@ def check_the_torch_adapter():
             each.zero_grad()
             model(x).square().mean().backward()
             each.step()
-        state, optimizer = optimizer.state_dict(), ut.Optimizer(ours, up.AdamW(), sharded=True)
+        with pytest.warns(up.UpdatersWarning, match="this rank's share"):
+            state = optimizer.state_dict()
+        optimizer = ut.Optimizer(ours, up.AdamW(), sharded=True)
         optimizer.load_state_dict(state)
+        ours.bias.data = ours.bias.data.clone()
+        optimizer, _ = optimizer.rebuild(ours)
+    assert ours.projection == 0
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-13)
     if RANK == 1:
         ours.float()
-    with pytest.raises(up.LayoutError, match="moved off"):
+    with pytest.raises(up.LayoutError, match="each rank's share"):
         optimizer.step()
 
 

@@ -101,6 +101,7 @@ def unbroken():
         return torchrun(2, ROOT / "examples" / "sharded.py", folder).stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_the_example_survives_a_killed_rank_under_torchrun(tmp_path):
     example = ROOT / "examples" / "sharded.py"
     killed = tmp_path / "killed.py"
@@ -123,6 +124,7 @@ Reducer.reduce = reduce
 """
 
 
+@pytest.mark.slow
 def test_the_example_stops_cleanly_when_one_rank_is_told_to(tmp_path):
     example, signalled = ROOT / "examples" / "sharded.py", tmp_path / "signalled.py"
     signalled.write_text(SIGNAL_IN_STEP + f"runpy.run_path({str(example)!r}, run_name='__main__')")

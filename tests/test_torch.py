@@ -4,57 +4,13 @@ import io
 import numpy as np
 import pytest
 from helpers import fingerprint
+from torch_models import Lookup, Net, assert_same, fit
 
 import updaters as up
 
 torch = pytest.importorskip("torch")
 nn, optim = torch.nn, torch.optim
 ut = pytest.importorskip("updaters.interop.torch")
-
-
-class Net(nn.Module):
-    """It has channels-last weights, batch norm, tied weights and a layer that is never used."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.conv, self.norm = nn.Conv2d(2, 4, 2, bias=False), nn.BatchNorm2d(4)
-        self.first, self.second, self.unused = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(2, 2)
-        self.second.weight = self.first.weight
-        self.double().to(memory_format=torch.channels_last)
-
-    def forward(self, step):
-        x = torch.randn(5, 2, 3, 3, generator=torch.Generator().manual_seed(step)).to(
-            self.conv.weight.dtype
-        )
-        return (
-            (self.second(self.first(self.norm(self.conv(x)).amax((2, 3))).tanh()) - 1)
-            .square()
-            .mean()
-        )
-
-
-class Lookup(nn.Embedding):
-    def __init__(self):
-        torch.manual_seed(0)
-        super().__init__(9, 3, sparse=True, dtype=torch.float64)
-
-    def forward(self, step):
-        return super().forward(torch.tensor([step % 9, 2, 2, 7])).sin().sum()
-
-
-def fit(model, optimizer, steps, scheduler=None):
-    for step in steps:
-        optimizer.zero_grad()
-        model(step).backward()
-        optimizer.step()
-        if scheduler:
-            scheduler.step()
-    return model
-
-
-def assert_same(model, expected, tolerance=1e-12):
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("clear", ["optimizer", "optimizer in place", "model", "model in place"])
@@ -77,7 +33,7 @@ def test_it_is_a_drop_in_for_adamw(clear, backend):
     assert (
         isinstance(optimizer, optim.Optimizer) and optimizer.inner.step_count("unused.weight") == 0
     )
-    assert ours.conv.weight.data_ptr() == optimizer.inner.params.flat.ctypes.data
+    assert optimizer.inner.params.flat.ctypes.data == ours.conv.weight.data_ptr()
     assert ours.conv.weight.stride() == theirs.conv.weight.stride()
 
 
@@ -159,33 +115,30 @@ def test_state_dicts_match_by_name_and_never_silently_change_the_config():
     other.load_state_dict(optimizer.state_dict(), config="saved")
     assert fingerprint(other.inner) == fingerprint(optimizer.inner)
     with pytest.raises(up.CheckpointError, match="from_torch"):
-        other.load_state_dict(optim.Adam(model.parameters()).state_dict())
+        fit(model, theirs := optim.Adagrad(model.parameters()), [0])
+        other.load_state_dict(theirs.state_dict())
 
 
 @pytest.mark.parametrize(
-    "move",
+    "replace",
     [
-        lambda model: model.float(),
-        lambda model: setattr(model.first.bias, "data", model.first.bias.data.clone()),
         lambda model: model.load_state_dict(Net().state_dict(), assign=True),
-        lambda model: setattr(model, "unused", nn.Linear(2, 2)),
+        lambda model: setattr(model, "conv", Net().conv),
     ],
 )
-def test_a_parameter_that_left_the_buffer_is_an_error(move, path):
-    optimizer = ut.Optimizer(model := Net(), up.Adam())
-    for parameter in model.parameters():
-        parameter.grad = torch.ones_like(parameter)
-    move(model)
-    for action in (optimizer.step, lambda: optimizer.save(path)):
-        with pytest.raises(up.LayoutError, match="off the optimizer's buffer"):
+def test_a_replaced_parameter_is_an_error(replace, path):
+    fit(model := Net(), optimizer := ut.Optimizer(model, up.Adam()), [0])
+    replace(model)
+    for action in (lambda: fit(model, optimizer, [1]), lambda: optimizer.save(path)):
+        with pytest.raises(up.LayoutError, match="'conv.weight' has been replaced"):
             action()
 
 
-def test_other_devices_and_nameless_parameters_are_refused():
+def test_other_devices_and_swapped_arguments_are_refused():
     with pytest.raises(up.LayoutError, match="'weight' is on meta"):
         ut.Optimizer(nn.Linear(2, 2, device="meta"), up.Adam())
     with pytest.raises(up.LayoutError, match="the model itself"):
-        ut.Optimizer(Net().parameters(), up.Adam())
+        ut.Optimizer({"type": "Adam"}, Net())
 
 
 def test_autograd_learns_that_a_step_changed_the_weights():

@@ -1,0 +1,79 @@
+"""With a stop and a resume, each trainer ends where it does on torch's AdamW (make test-trainers)."""
+
+import pytest
+import torch
+from helpers import torchrun
+from torch import nn
+
+import updaters as up
+from updaters.interop import torch as ut
+
+pytestmark = pytest.mark.trainers
+
+
+def test_trainer_with_a_lora_on_a_bfloat16_base(tmp_path):
+    from trainer_worker import compare, plain, train
+
+    # In float32 adapters the last bit can tip a bfloat16 activation, so only float64 can be held tight.
+    compare(tmp_path, torch.float64)
+    train(tmp_path / "stopped", plain, torch.float32, stop=True)
+    resumed = train(tmp_path / "stopped", plain, torch.float32, resume=True)
+    unbroken = train(tmp_path / "unbroken", plain, torch.float32)
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+def test_trainer_on_two_processes(tmp_path):
+    torchrun(2, "tests/trainer_worker.py", tmp_path)
+    assert (tmp_path / "plain" / "checkpoint-6" / "optimizer.pt").exists()
+
+
+@pytest.mark.parametrize("stop", [1, 3])
+def test_lightning_with_base_finetuning(tmp_path, stop):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self, make):
+            super().__init__()
+            torch.manual_seed(0)
+            self.backbone, self.head, self.make = nn.Linear(3, 4), nn.Linear(4, 1), make
+            self.double()
+
+        def training_step(self, batch):
+            return (self.head(self.backbone(batch).tanh()) - 1).square().mean()
+
+        def configure_optimizers(self):
+            optimizer = self.make(x for x in self.parameters() if x.requires_grad)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+    class Unfreeze(lightning.pytorch.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.backbone)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 2:
+                self.unfreeze_and_add_param_group(module.backbone, optimizer)
+            elif epoch > 2:  # on resuming, Lightning restores the group but leaves it frozen
+                self.make_trainable(module.backbone)
+
+    def fit(make, epochs, resume=None):
+        trainer = lightning.Trainer(
+            max_epochs=epochs, callbacks=[Unfreeze()], gradient_clip_val=0.5, accelerator="cpu",
+            logger=False, enable_checkpointing=False, enable_progress_bar=False, default_root_dir=tmp_path,
+        )  # fmt: skip
+        batches = torch.utils.data.DataLoader(torch.arange(24.0).double().view(8, 3).sin(), 4)
+        trainer.fit(module := Module(make), batches, ckpt_path=resume)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return module.state_dict()
+
+    def ours(params):
+        return ut.Optimizer(params, up.AdamW(learning_rate=0.05))
+
+    expected = fit(lambda params: torch.optim.AdamW(params, 0.05), 5)
+    fit(ours, stop)
+    torch.testing.assert_close(fit(ours, 5, tmp_path / "last.ckpt"), expected, rtol=0, atol=1e-12)
+
+
+def test_ddp_and_fsdp2_end_where_torchs_adamw_does(tmp_path):
+    for ranks in (2, 3):
+        torchrun(ranks, "tests/fsdp_worker.py", tmp_path)
+    assert up.load(tmp_path / "fsdp.ckpt").iteration == 3
