@@ -10,6 +10,7 @@ import optax
 import torch
 
 import updaters as up
+from updaters.interop import torch as ut
 
 THREADS = up.get_num_threads()
 torch.set_num_threads(THREADS)  # XLA takes every CPU that the process may use, as we do
@@ -35,6 +36,11 @@ def torchs(make, weights, gradients, clip=False):
 
     step.params = params
     return step
+
+
+def adapted(config, weights, gradients):
+    """Ours as a torch user runs it."""
+    return torchs(lambda params: ut.Optimizer(params, config), weights, gradients)
 
 
 def optaxs(transformation, weights, gradients):

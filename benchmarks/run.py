@@ -4,6 +4,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import adapter
 import files
 import loops
 import scaling
@@ -31,7 +32,8 @@ def adamw():
 
 
 SECTIONS = [
-    adamw, steps.rules, steps.zero_gradients, steps.sparse, loops.whole_loop, loops.precision,
+    adapter.adapter, adapter.lora, adamw, steps.rules,
+    steps.zero_gradients, steps.sparse, loops.whole_loop, loops.precision,
     scaling.growth, scaling.start_up, files.checkpoints, sharding.sharded,
 ]  # fmt: skip
 

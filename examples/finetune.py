@@ -37,7 +37,7 @@ class StopAfterSaving(hf.TrainerCallback):
         control.should_training_stop = True
 
 
-def trainer(model, optimizer, folder, callbacks=(), **options):
+def trainer(model, optimizers, folder, callbacks=(), **options):
     arguments = hf.TrainingArguments(
         folder, max_steps=SCHEDULE.total_steps, per_device_train_batch_size=BATCH, logging_steps=1,
         save_steps=SCHEDULE.total_steps // 2, use_cpu=True, report_to="none", **options,
@@ -46,7 +46,7 @@ def trainer(model, optimizer, folder, callbacks=(), **options):
         model,
         arguments,
         train_dataset=DATA,
-        optimizers=(optimizer, None),
+        optimizers=optimizers,
         callbacks=list(callbacks),
     )
     made.remove_callback(hf.ProgressCallback)
@@ -57,9 +57,7 @@ def ours(folder, callbacks=()):
     # The config has the schedule and the clipping, so the Trainer's own are turned off.
     model = new_model()
     optimizer = ut.Optimizer(model, CONFIG)
-    return trainer(
-        model, optimizer, folder, callbacks, lr_scheduler_type="constant", max_grad_norm=0
-    )
+    return trainer(model, (optimizer, optimizer.scheduler()), folder, callbacks, max_grad_norm=0)
 
 
 def torchs(folder):
@@ -70,7 +68,7 @@ def torchs(folder):
     ]
     optimizer = torch.optim.AdamW(groups, SCHEDULE.peak, weight_decay=CONFIG.updater.weight_decay)
     return trainer(
-        model, optimizer, folder, lr_scheduler_type="cosine", warmup_steps=SCHEDULE.warmup_steps,
+        model, (optimizer, None), folder, lr_scheduler_type="cosine", warmup_steps=SCHEDULE.warmup_steps,
         max_grad_norm=CONFIG.clip.max_norm, save_strategy="no",
     )  # fmt: skip
 
