@@ -185,10 +185,18 @@ def family_of(cls: type[Tagged]) -> str:
     return cls._family
 
 
+class Later:
+    """Marks a field that the first release lacked. At its default it is left out, so that can read it."""
+
+
 def fields_of(config: Config) -> dict[str, Any]:
-    """Without the nulls that go without saying."""
+    """Without the nulls, and the defaults of later fields, that go without saying."""
     known = type(config).model_fields
-    return {name: x for name, x in config if x is not None or known[name].default is not None}
+    return {
+        name: x
+        for name, x in config
+        if not ((x is None or Later in known[name].metadata) and x == known[name].default)
+    }
 
 
 def plain(value: Any) -> Any:

@@ -1,12 +1,13 @@
-"""Clipping and normalization of gradients: DL4J's five, and one over the whole model."""
+"""Clipping and normalization of gradients: DL4J's five, one over the model, and one by unit."""
 
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from updaters.config.base import Tagged
-from updaters.config.fields import Limit
-from updaters.config.registry import register
+from updaters.config.fields import Integer, Limit, NonNegative
+from updaters.config.registry import register, register_later
+from updaters.errors import LayoutError
 
 Threshold = Annotated[Limit, Field(description="The largest size that passes unchanged.")]
 
@@ -54,3 +55,21 @@ class ClipElementWiseAbsoluteValue(Clip):
     """Clamps each element of the gradient to [-threshold, threshold]."""
 
     threshold: Threshold = 1.0
+
+
+@register_later
+class AdaptiveClip(Clip):
+    """Bounds each unit's gradient by the norm of that unit's weights (arXiv 2102.06171)."""
+
+    threshold: NonNegative = 0.01
+    """The largest norm of a unit's gradient, as a share of its weights'."""
+    epsilon: NonNegative = 1e-3
+    """A floor on the weights' norm, so that weights of zero can move."""
+    axis: Integer = 0
+    """The axis along which the units lie: 0 in torch, and -1 in flax. A vector is one unit."""
+
+
+def axes_within_a_unit(clip: AdaptiveClip, ndim: int) -> tuple[int, ...]:
+    if ndim > 1 and not -ndim <= clip.axis < ndim:
+        raise LayoutError(f"it has {ndim} axes, so AdaptiveClip cannot take the axis {clip.axis}.")
+    return tuple(axis for axis in range(ndim) if ndim < 2 or axis != clip.axis % ndim)

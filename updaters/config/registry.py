@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from updaters.errors import ConfigError, brief, suggest
+from updaters.errors import ConfigError, brief, suggest, warn
 
 if TYPE_CHECKING:
     from updaters.config.base import Tagged
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound="type[Tagged]")
 
 _types: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+_later: set[object] = set()
 
 
 def register(cls: T) -> T:
@@ -21,16 +22,25 @@ def register(cls: T) -> T:
         )
     if cls.__abstractmethods__:
         raise ConfigError(f"{cls.__name__} must define {', '.join(cls.__abstractmethods__)}.")
-    for name, taken in _types[cls._family].items():
+    for name, taken in list(_types[cls._family].items()):
         # Running a notebook cell again defines the same class anew.
         redefined = (taken.__module__, taken.__qualname__) == (cls.__module__, cls.__qualname__)
-        if name.lower() == cls.__name__.lower() and not redefined:
+        if name.lower() == cls.__name__.lower() and taken in _later:
+            warn(f"updaters now has a {name} of its own. In this process, configs get yours.")
+            del _types[cls._family][name]
+        elif name.lower() == cls.__name__.lower() and not redefined:
             raise ConfigError(
                 f"the {cls._family} type {name!r} is already registered by {taken.__module__}. "
                 "Saved runs rely on its meaning: give the class another name."
             )
     _types[cls._family][cls.__name__] = cls
     return cls
+
+
+def register_later(cls: T) -> T:
+    """For a type that the first release lacked. A user's class may have its name, and then wins."""
+    _later.add(cls)
+    return register(cls)
 
 
 def types_of(family: str) -> dict[str, Any]:

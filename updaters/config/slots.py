@@ -50,14 +50,21 @@ class Slot(NamedTuple):
 def slots_of(rule: UpdaterConfig, geometry: Geometry) -> dict[str, Slot]:
     """A slot shaped like its parameter lies in memory like it too."""
     initial, shapes = rule.slots(), rule.slot_shapes(geometry.shape)
-    if not isinstance(rule, TensorRule) and [*shapes.items()] != [
-        (name, geometry.shape) for name in initial
-    ]:
-        raise ConfigError(f"{rule.type} gives its slots other shapes. Derive it from TensorRule.")
+    for name, shape in () if isinstance(rule, TensorRule) else shapes.items():
+        pairs = zip(shape, geometry.shape, strict=False)
+        if len(shape) > len(geometry.shape) or any(own not in (1, length) for own, length in pairs):
+            raise ConfigError(
+                f"{rule.type} gives its slot {name!r} the shape {shape}, which is not the parameter's "
+                f"{geometry.shape} with some axes cut to 1. Derive it from TensorRule."
+            )
     return {
         name: Slot(initial[name], geometry if shape == geometry.shape else Geometry.ordered(shape))
         for name, shape in shapes.items()
     }
+
+
+def needs_shape(rule: UpdaterConfig) -> bool:
+    return isinstance(rule, TensorRule) or type(rule).slot_shapes is not UpdaterConfig.slot_shapes
 
 
 def row_axes(rule: UpdaterConfig, shape: Shape, slot: str) -> list[int]:

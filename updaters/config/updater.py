@@ -77,7 +77,8 @@ class UpdaterConfig(Tagged):
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         """The amount to subtract from the weight `w`, given its gradient `g`.
 
-        Use operators, numpy ufuncs and `np.where`. Scheduled fields hold this step's value.
+        Use operators, numpy ufuncs, `np.where`, `np.sum`, `np.mean` and `np.linalg.norm`.
+        Scheduled fields hold this step's value.
         What does not depend on `w`, `g` or a slot is computed once per step, in float64.
         To assign a weight, return `w - new_weight`: the new weight is then stored exactly.
         """
@@ -138,6 +139,27 @@ class TensorRule(UpdaterConfig):
 
     Override `slot_shapes` if a slot is not shaped like the parameter, or to refuse a shape.
     """
+
+
+def gets_arrays(rule: UpdaterConfig) -> bool:
+    """Whether its `update` takes real arrays. That of our own tensor rules can be traced instead."""
+    return isinstance(rule, TensorRule) and not is_ours(rule)
+
+
+def is_ours(rule: UpdaterConfig) -> bool:
+    return type(rule).update.__module__.startswith("updaters.")
+
+
+def sum_over_parameters(value: Value) -> Value:
+    """Inside a rule: the sum of all of a value, over all parameters that have that type of rule.
+
+    Those without a gradient are left out. The scalars of such a rule are the same for them all.
+    """
+    if not hasattr(value, "sum_over_parameters"):
+        raise ConfigError(
+            "sum_over_parameters takes a value of the step, inside a rule that is no TensorRule."
+        )
+    return value.sum_over_parameters()
 
 
 def rate_of(rule: UpdaterConfig) -> float | Schedule:

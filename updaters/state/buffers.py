@@ -8,6 +8,7 @@ import numpy as np
 
 from updaters.arrays import Array, DType, allocate, check_disjoint, flat_view
 from updaters.config.slots import initialize_slots
+from updaters.config.updater import TensorRule
 from updaters.errors import LayoutError
 from updaters.state.catalog import Catalog, Entry
 from updaters.state.shelves import PER_WEIGHT, Shelves, Spot, kind_of
@@ -146,8 +147,9 @@ class Buffers:
 def _lengths(entry: Entry, piece: range, held: int | None) -> dict[str, dict[str, int]]:
     """Of each of its arrays in this process, by kind."""
     size = entry.geometry.size
-    # Each rank of a DTensor takes part in its step, even one without any of its rows.
-    takes_part = bool(piece) or not size or (held is not None and held < size)
+    # Only where ranks have all the weights does a rule of whole tensors fall to one of them.
+    is_one_ranks = isinstance(entry.updater, TensorRule) and held in (None, size)
+    takes_part = bool(piece) or not size or not is_one_ranks
     return {
         "params": {"": size},
         "state": {

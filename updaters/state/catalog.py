@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from updaters.arrays import Geometry, Order, Shape, as_shape
+from updaters.config.clipping import AdaptiveClip, axes_within_a_unit
 from updaters.config.settings import Settings, resolve
 from updaters.config.slots import Slot, slots_of
 from updaters.config.training import TrainingConfig
@@ -150,11 +151,10 @@ class Catalog(Mapping[str, Entry]):
 
     def _append(self, name: str, geometry: Geometry, settings: Settings) -> Entry:
         try:
-            slots = (
-                {}
-                if settings.frozen or name in self.dormant
-                else slots_of(settings.updater, geometry)
-            )
+            idle = settings.frozen or name in self.dormant
+            slots = {} if idle else slots_of(settings.updater, geometry)
+            if isinstance(settings.clip, AdaptiveClip) and not idle:
+                axes_within_a_unit(settings.clip, len(geometry.shape))
         except LayoutError as error:
             raise LayoutError(f"parameter {name!r}: {error}") from None
         starts, state_start = {}, self.state_size

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from updaters.arrays import Array
-from updaters.config.updater import FROM_WEIGHTS
+from updaters.config.updater import FROM_WEIGHTS, is_ours
 from updaters.errors import LayoutError, warn
 from updaters.state.catalog import Entry
 
@@ -33,6 +33,6 @@ def check_possible(entry: Entry, slots: Mapping[str, Array]) -> None:
                 "[m(W) | v(W) | m(b) | v(b)]: use layout.instantiate(layer, view). Or the buffer is "
                 "from another config, or was never initialised."
             )
-            if type(entry.updater).update.__module__.startswith("updaters."):
+            if is_ours(entry.updater):
                 raise LayoutError(message)
             return warn(message)  # a user's own maths may have another use for an inherited slot

@@ -6,18 +6,21 @@ import numpy as np
 
 from updaters.arrays import FLOAT64
 from updaters.config.clipping import (
+    AdaptiveClip,
     ClipElementWiseAbsoluteValue,
     ClipL2PerLayer,
     ClipL2PerParamType,
     GlobalNorm,
     RenormalizeL2PerLayer,
     RenormalizeL2PerParamType,
+    axes_within_a_unit,
 )
 from updaters.config.updater import Value
 from updaters.errors import GradientError, listed
 from updaters.step.plan import GRADIENT, LARGEST_FLOAT32, Outcome, Recipe, Target
 
 _ZERO_NORM = 1e-5  # what DL4J divides by when a norm is exactly 0
+_LEAST_UNIT_NORM = 1e-6
 
 
 def passes(norm: Value, scale: Value, largest: float) -> Value:
@@ -57,7 +60,7 @@ def _scope(target: Target) -> object:
     return None
 
 
-def clipped(g: Value, recipe: Recipe, scale: Value, norm: Value) -> Value:
+def clipped(g: Value, w: Value, recipe: Recipe, scale: Value, norm: Value) -> Value:
     clip = recipe.settings.clip
     match clip:
         case (
@@ -73,4 +76,9 @@ def clipped(g: Value, recipe: Recipe, scale: Value, norm: Value) -> Value:
     g = g * (-scale if recipe.settings.maximize else scale)
     if isinstance(clip, ClipElementWiseAbsoluteValue):
         return np.clip(g, -clip.threshold, clip.threshold)
+    if isinstance(clip, AdaptiveClip):
+        within = axes_within_a_unit(clip, g.ndim)
+        weights, size = (np.linalg.norm(x, axis=within, keepdims=True) for x in (w, g))
+        limit = clip.threshold * np.maximum(weights, clip.epsilon)
+        return g * np.where(size < limit, 1.0, limit / np.maximum(size, _LEAST_UNIT_NORM))
     return g

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from updaters.arrays import Array, Footprint, Geometry
+from updaters.config.clipping import AdaptiveClip
 from updaters.config.updater import TensorRule
 from updaters.errors import GradientError
-from updaters.step.plan import DeviceArray, Target
+from updaters.step.plan import DeviceArray, Plan
 from updaters.step.sparse import SparseRows, as_gradient, checked_rows
+from updaters.step.trace import trace
 
 
 class Gradients(NamedTuple):
@@ -21,25 +23,27 @@ class Gradients(NamedTuple):
 
 
 def checked(
-    targets: Sequence[Target], given: Iterable[tuple[int, object]], written: Footprint | None = None
+    plan: Plan, given: Iterable[tuple[int, object]], written: Footprint | None = None
 ) -> Gradients:
     """Gradients on the host, from the user's by target index.
 
     An array that lies in memory as its parameter does is not copied, unless it is `written`.
     """
-    arrays: list[Array | None] = [None] * len(targets)
+    arrays: list[Array | None] = [None] * len(plan.targets)
     rows = {}
     for index, gradient in given:
-        target = targets[index]
+        target = plan.targets[index]
         geometry, where = target.geometry, f"the gradient of {target.name!r}"
         if isinstance(gradient, SparseRows):
             listed, array = checked_rows(gradient, target.dtype, geometry.shape, where)
             if target.settings.frozen:
                 continue
-            if isinstance(target.settings.updater, TensorRule):
+            if not _takes_rows(plan, index):
+                clip = " with AdaptiveClip" * isinstance(target.settings.clip, AdaptiveClip)
                 raise GradientError(
-                    f"{where}: {target.settings.updater.type} needs the whole tensor, got "
-                    "SparseRows. Pass a dense gradient, or give this parameter an elementwise rule."
+                    f"{where}: {target.settings.updater.type}{clip} needs the whole tensor, got "
+                    "SparseRows. Pass a dense gradient, or give this parameter a rule that takes no "
+                    "sum across rows."
                 )
             rows[index], geometry = listed, Geometry.ordered(array.shape)
         elif gradient is None:
@@ -50,3 +54,13 @@ def checked(
             array = geometry.view(geometry.flatten(array).copy())
         arrays[index] = array
     return Gradients(arrays, rows)
+
+
+def _takes_rows(plan: Plan, index: int) -> bool:
+    if index not in plan.takes_rows:
+        target = plan.targets[index]
+        recipe, shape = plan.recipe(target, target.settings), target.geometry.shape
+        plan.takes_rows[index] = not isinstance(target.settings.updater, TensorRule) and (
+            shape[0] == 1 or trace(recipe, shape).keeps_rows_apart
+        )
+    return plan.takes_rows[index]

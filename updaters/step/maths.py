@@ -13,6 +13,7 @@ from updaters.config.regularization import L1, L2, WeightDecay
 from updaters.config.training import Ema
 from updaters.config.updater import Clock, RuleState, UpdaterConfig, Value
 from updaters.errors import ConfigError
+from updaters.step.axes import fits
 from updaters.step.clipping import clipped
 from updaters.step.plan import (
     AVERAGE,
@@ -57,9 +58,10 @@ def step(
     if MASTER in loaded:
         # A 16-bit weight that is no longer its master's rounding was set by the user, and wins.
         rounded = w.computed(f"round_to_{recipe.dtypes[WEIGHTS]}", loaded[MASTER])
+        rounded.axes = w.axes
         w = np.where(rounded == w, loaded[MASTER], w)
 
-    g = clipped(loaded[GRADIENT], recipe, now.scale, now.norm)
+    g = clipped(loaded[GRADIENT], w, recipe, now.scale, now.norm)
     for penalty in settings.regularization:
         if isinstance(penalty, L1 | L2):
             g = g + penalty.coefficient * (np.sign(w) if isinstance(penalty, L1) else w)
@@ -82,9 +84,15 @@ def step(
             stores[AVERAGE] = _averaged(recipe.ema, loaded[AVERAGE], w, now.clock.t)
     for stream, name in slots.items():
         stores[stream] = _flushed(w.lift(getattr(state, name)), recipe.dtypes[stream])
+    for stream, value in stores.items():
+        if not fits(value.axes, loaded[stream].axes):
+            what = f"state.{slots[stream]}" if stream in slots else "the weights"
+            raise ConfigError(
+                f"a value of the shape {value.shape} does not fit {what}, of {loaded[stream].shape}."
+            )
     scalars = [w.lift(getattr(state, name)) for name in rule.scalars()]
     if any(scalar.varies for scalar in scalars):
-        raise ConfigError("a scalar cannot depend on w, g or a slot. Make it a slot.")
+        raise ConfigError("a scalar can depend on w, g or a slot only by a sum. Make it a slot.")
     return stores, scalars
 
 

@@ -1,12 +1,15 @@
 """What a rule computes with. numpy's calls on it become a few operations that all back ends have."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from updaters.arrays import FLOAT64, DType, Shape
 from updaters.errors import ConfigError, brief, listed
+from updaters.step.axes import Axes, Frame, broadcast, chosen_axes, domain_of, indexed
 
 # By numpy's names. Beside these there are `where`, and `round_to_` with a dtype's name.
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
@@ -19,7 +22,10 @@ OPERATIONS = frozenset(
     ]
 )  # fmt: skip
 
-_ADVICE = "Use operators, numpy ufuncs and np.where, or derive from TensorRule for whole arrays."
+_ADVICE = (
+    "Use operators, numpy ufuncs, np.where, np.sum, np.mean and np.linalg.norm, or derive from "
+    "TensorRule for all of numpy."
+)
 _EXACT_POWERS: dict[float, Callable[..., Any]] = {
     0: lambda x: 1.0,
     1: lambda x: x,
@@ -47,8 +53,10 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
 class Operand(NDArrayOperatorsMixin):
     """A truth value is 0 or 1."""
 
+    frame: Frame
     varies = False
     """Whether it differs between elements. If not, it is computed once, in float64."""
+    axes: Axes = ()
     difference: "tuple[Operand, ...]" = ()
     """The two sides, if it came from a subtraction."""
     overwritten = False
@@ -59,6 +67,62 @@ class Operand(NDArrayOperatorsMixin):
 
     def computed(self, operation: str, *operands: Self) -> Self:
         raise NotImplementedError
+
+    def summed(self, axes: tuple[int, ...], squared: bool, shared: int | None) -> Self:
+        """Over some of its own axes, which are kept. A sum over all no longer varies.
+
+        A `shared` sum, which has that number, also runs over all parameters with this rule.
+        """
+        raise NotImplementedError
+
+    def rearranged(self, axes: Axes) -> Self:
+        """The same values, with axes of length 1 added or taken out."""
+        raise NotImplementedError
+
+    def _applied(self, operation: str, *operands: Self) -> Self:
+        result = self.computed(operation, *operands)
+        result.axes = broadcast(*(operand.axes for operand in operands))
+        return result
+
+    @property
+    def shape(self) -> Shape:
+        return self.frame.shape_of(self.axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.frame.work_dtype if self.varies else FLOAT64
+
+    def sum(self, axis: Any = None, *, keepdims: bool = False, squared: bool = False) -> Self:
+        chosen = chosen_axes(axis, self.ndim)
+        kept = tuple(None if number in chosen else x for number, x in enumerate(self.axes))
+        result = self.lift(self)
+        if self.varies and (kept != self.axes or not domain_of(kept)):
+            result = result.summed(chosen, squared, None)
+            result.axes = kept
+        elif squared:
+            result = result * result
+        left = tuple(x for number, x in enumerate(kept) if keepdims or number not in chosen)
+        return result if left == kept else result.rearranged(left)
+
+    def mean(self, axis: Any = None, *, keepdims: bool = False) -> Any:
+        count = math.prod(self.shape[number] for number in chosen_axes(axis, self.ndim))
+        return self.sum(axis, keepdims=keepdims) * (1 / max(count, 1))
+
+    def sum_over_parameters(self) -> Self:
+        number = self.frame.shared_sums
+        self.frame.shared_sums += 1
+        return self.lift(self).summed(tuple(range(self.ndim)), False, number).rearranged(())
+
+    def __getitem__(self, key: Any) -> Self:
+        return self.lift(self).rearranged(indexed(self.axes, key, self.ndim))
 
     def lift(self, value: Any) -> Self:
         if isinstance(value, type(self)):
@@ -78,7 +142,7 @@ class Operand(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name = ufunc.__name__
         if method != "__call__":
-            raise ConfigError(f"np.{name}.{method} does not work on one element. {_ADVICE}")
+            raise ConfigError(f"np.{name}.{method} cannot be compiled. {_ADVICE}")
         if options:
             if options.keys() - {"out"}:
                 raise ConfigError(f"np.{name} takes no {listed(options)} here. {_ADVICE}")
@@ -94,24 +158,34 @@ class Operand(NDArrayOperatorsMixin):
             return _COMPOSED[name](*operands)
         if name not in OPERATIONS:
             raise ConfigError(f"np.{name} cannot be compiled. Write it with simpler ufuncs.")
-        result = self.computed(name, *operands)
+        result = self._applied(name, *operands)
         if name == "subtract":
             result.difference = operands
         return result
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if function is np.where and len(args) == 3:
-            return self.computed("where", *map(self.lift, args))
+            return self._applied("where", *map(self.lift, args))
         if function is np.clip and len(args) == 3:
             return _COMPOSED["clip"](*args)
+        if (
+            function in (np.sum, np.mean)
+            and len(args) <= 2
+            and options.keys() <= {"axis", "keepdims"}
+        ):
+            return getattr(self, function.__name__)(*args[1:], **options)
+        if function is np.linalg.norm:
+            return _norm(*args, **options)
+        if function in (np.shape, np.ndim, np.size) and len(args) == 1 and not options:
+            return getattr(self, function.__name__)
         raise ConfigError(
-            f"{function.__module__}.{function.__name__} does not work on one element. {_ADVICE}"
+            f"{function.__module__}.{function.__name__} cannot be compiled like this. {_ADVICE}"
         )
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):  # numpy and Python look for their protocols
             raise AttributeError(name)
-        raise ConfigError(f".{name} does not work on one element. {_ADVICE}")
+        raise ConfigError(f".{name} cannot be compiled. {_ADVICE}")
 
     def __bool__(self) -> NoReturn:
         raise ConfigError(
@@ -121,3 +195,12 @@ class Operand(NDArrayOperatorsMixin):
 
     def __float__(self) -> NoReturn:
         raise ConfigError(f"float() and the math module cannot take a value of the step. {_ADVICE}")
+
+
+def _norm(x: Operand, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    is_vector = len(chosen_axes(axis, x.ndim)) == 1
+    if ord == 1 and is_vector:
+        return abs(x).sum(axis, keepdims=keepdims)
+    if ord not in (None, 2 if is_vector else "fro"):
+        raise ConfigError(f"np.linalg.norm cannot be compiled with ord={brief(ord)}. {_ADVICE}")
+    return np.sqrt(x.sum(axis, keepdims=keepdims, squared=True))

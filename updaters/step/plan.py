@@ -1,16 +1,19 @@
 """The records that pass between a run and a back end."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from updaters.arrays import FLOAT32, FLOAT64, Array, DType, Geometry, widened
+from updaters.arrays import FLOAT32, FLOAT64, Array, DType, Geometry, Shape, widened
 from updaters.config.schedule import Schedule, with_values
 from updaters.config.settings import Settings
+from updaters.config.slots import slots_of
 from updaters.config.training import Ema
-from updaters.config.updater import Value
+from updaters.config.updater import TensorRule, Value
+from updaters.step.axes import Axes, axes_of
+from updaters.step.rounding import STREAM_STRIDE
 
 DeviceArray: TypeAlias = Any
 
@@ -45,7 +48,9 @@ class Target(NamedTuple):
     key: str = ""
     """What keys its rounding noise, if not its name."""
     gather: Callable[[Array], Array] | None = None
-    """If other processes hold the rest of its weights: gives the whole array from this piece."""
+    """If all processes step it together: gives a whole array from each one's piece."""
+    speaks: bool = True
+    """Whether this piece counts in sums over the processes. Another may hold the same."""
 
     def arrays(self) -> tuple[DeviceArray, ...]:
         """By stream, with None for one that is absent or arrives with each step."""
@@ -84,8 +89,23 @@ class Recipe(NamedTuple):
     def work_dtype(self) -> DType:
         return FLOAT64 if any(x is not None and x == FLOAT64 for x in self.dtypes) else FLOAT32
 
+    def geometries(self, geometry: Geometry) -> list[Geometry]:
+        """Of each stream, for a parameter of this one."""
+        slots = slots_of(self.settings.updater, geometry)
+        return [geometry] * FIRST_SLOT + [slots[name].geometry for name in self.slots]
 
-class Plan(NamedTuple):
+    def axes(self, shape: Shape) -> list[Axes]:
+        return [axes_of(x.shape) for x in self.geometries(Geometry.ordered(shape))]
+
+    def noise_offset(self, stream: int) -> int:
+        """What is added to the seed of a stream's rounding noise."""
+        if isinstance(self.settings.updater, TensorRule):  # their stored runs go on with these
+            return ((stream << 56) + FIRST_SLOT * STREAM_STRIDE) % 2**64
+        return stream * STREAM_STRIDE % 2**64
+
+
+@dataclass(frozen=True)
+class Plan:
     """What stays the same from step to step. An engine works on its arrays in place."""
 
     targets: Sequence[Target]
@@ -95,9 +115,15 @@ class Plan(NamedTuple):
     """Whether a step needs the verdict."""
     writes_update: bool = False
     """Write the update over the gradient, and leave the weights alone."""
+    takes_rows: dict[int, bool] = field(default_factory=dict)
+    """Whether a target can have a sparse gradient, for those that have been given one."""
 
     def recipe(self, target: Target, settings: Settings) -> Recipe:
         return Recipe(settings, self.ema, tuple(target.slots), target.dtypes(), self.writes_update)
+
+    def counted(self, squares: Array) -> Array:
+        """This process's part of a number for each target, in a sum over the processes."""
+        return np.where([target.speaks for target in self.targets], squares, 0.0)
 
     def largest(self) -> float:
         """The largest number that the arithmetic of every target can hold."""

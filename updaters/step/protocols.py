@@ -1,13 +1,14 @@
 """The two things that a back end provides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from updaters.arrays import Array, DType
+from updaters.config.settings import Settings
 from updaters.step.gradients import Gradients
 from updaters.step.plan import DeviceArray, Outcome, Plan, Values
 
-# Adds up each process's sums of squares.
+# Adds a small float64 array up over the processes.
 Reduce: TypeAlias = Callable[[Array], Array]
 
 
@@ -16,6 +17,9 @@ class Engine(Protocol):
 
     indivisible: bool
     """Whether a step changes everything in one compiled call, which no signal can split."""
+
+    def ready(self, settings: Sequence[Settings]) -> None:
+        """Get ready to step by these, which decides `indivisible`."""
 
     def step(self, gradients: Gradients, values: Values, reduce: Reduce | None = None) -> Outcome:
         """Measure the gradients, ask the verdict, then step each target that has one.

@@ -16,9 +16,9 @@ def seed_of(name: str) -> int:
     return zlib.crc32(name.encode()) >> 8 << 32
 
 
-def key_of(seed: int, stream: int) -> int:
+def key_of(seed: int) -> int:
     """Consecutive seeds get unrelated keys."""
-    key = (seed + stream * STREAM_STRIDE) % 2**64
+    key = seed % 2**64
     for shift, factor in MIXERS:
         key = (key ^ key >> shift) * factor % 2**64
     return key >> 32

@@ -1,38 +1,77 @@
-"""Records what `maths.step` does, as two straight-line programs.
+"""Records what `maths.step` does, as straight-line programs: one pass, and more if it takes sums.
 
-Whatever depends on no array element goes into the prelude, which runs once per step in float64.
-The rest is the loop's body. Python numbers become inputs of the prelude, so a setting changes the
+In a pass, whatever depends on no array element goes into the prelude, which runs in float64. The
+rest is the loop's body. Python numbers become inputs of the prelude, so a setting changes the
 programs only where a rule branches on it.
+
+Nothing is stored before all sums are known. So each pass computes what it needs from the arrays
+as they were, and none needs a temporary.
 """
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from updaters.arrays import Shape
+from updaters.config.slots import needs_shape
 from updaters.config.updater import Clock
+from updaters.errors import ConfigError
 from updaters.step import maths
+from updaters.step.axes import Axes, Domain, Frame, domain_of
 from updaters.step.operand import Operand
 from updaters.step.plan import Recipe, schedules_of
 
 # An operation's name, then its operands: positions of earlier instructions, or a leaf's detail.
 Instruction = tuple[Any, ...]
-LEAVES = ("input", "scheduled", "argument", "scalar", "load", "coefficient", "constant")
+LEAVES = ("input", "scheduled", "argument", "scalar", "total", "load", "coefficient", "constant")
+
+# When a pass can run: after how many rounds of shared sums, and after how many sums since. It is
+# the same for parameters whose own sums differ, so that they reach a shared sum together.
+Phase = tuple[int, int]
+LAST = 2**16
 
 
 class Expression(Operand):
     """A number that is not known yet."""
 
-    def __init__(self, operation: str, *operands: Any) -> None:
-        self.operation, self.operands = operation, operands
-        self.varies = operation == "load" or (
-            operation not in LEAVES and any(operand.varies for operand in operands)
-        )
+    def __init__(
+        self, frame: "_Recording", operation: str, *operands: Any, axes: Axes = ()
+    ) -> None:
+        self.frame: _Recording = frame
+        self.operation, self.operands, self.axes = operation, operands, axes
+        inner = () if operation in LEAVES else operands
+        self.varies = operation == "load" or any(operand.varies for operand in inner)
+        self.known_from: Phase = max((operand.known_from for operand in inner), default=(0, 0))
 
     def number(self, value: float, *, fixed: bool = False) -> "Expression":
-        return Expression("constant" if fixed else "input", value)
+        return Expression(self.frame, "constant" if fixed else "input", value)
 
     def computed(self, operation: str, *operands: "Expression") -> "Expression":
-        return Expression(operation, *operands)
+        return Expression(self.frame, operation, *operands)
+
+    def summed(self, axes: tuple[int, ...], squared: bool, shared: int | None) -> "Expression":
+        frame, (rounds, depth) = self.frame, self.known_from
+        kept = domain_of(tuple(x for number, x in enumerate(self.axes) if number not in axes))
+        phase = (rounds, depth if shared is None else LAST)
+        result = Expression(frame, "load" if kept else "total", len(frame.domains))
+        result.known_from = (rounds, depth + 1) if shared is None else (rounds + 1, 0)
+        frame.sums.append(
+            (Sum(len(frame.domains), domain_of(self.axes), phase, shared), self, squared)
+        )
+        frame.domains.append(kept)
+        return result
+
+    def rearranged(self, axes: Axes) -> "Expression":
+        result = Expression(self.frame, self.operation, *self.operands, axes=axes)
+        result.known_from = self.known_from
+        return result
+
+    def __repr__(self) -> str:
+        return "<a placeholder>"
+
+    def __format__(self, form: str) -> str:
+        return repr(self)
 
 
 class Code(NamedTuple):
@@ -42,34 +81,114 @@ class Code(NamedTuple):
     results: tuple[tuple[Instruction, int], ...]
 
 
-class Trace(NamedTuple):
+class Sum(NamedTuple):
+    array: int
+    """Its number. Sums are float64 arrays that follow the streams."""
+    over: Domain
+    """That of what is summed."""
+    phase: Phase
+    shared: int | None
+
+
+class Pass(NamedTuple):
+    """A loop over a domain. Its body's results are to "store", or to add as a "sum" or as "squares"."""
+
+    phase: Phase
+    domain: Domain
     prelude: Code
     body: Code
+    wide: bool
+    """Whether it sums a number that does not vary, and so is in float64."""
+
+
+class Trace(NamedTuple):
+    passes: tuple[Pass, ...]
+    """In order. The last one's prelude has the rule's new scalars."""
+    sums: tuple[Sum, ...]
+    domains: tuple[Domain, ...]
+    """Of each stream, and then of each sum."""
     inputs: tuple[float, ...]
+    reads_shape: bool
+
+    @property
+    def is_elementwise(self) -> bool:
+        return len(self.passes) == 1 and len(set(self.domains)) == 1
+
+    @property
+    def keeps_rows_apart(self) -> bool:
+        """Whether some rows can be stepped without the others."""
+        return all(0 in domain for domain in self.domains) or self.is_elementwise
+
+    def loads(self, stream: int) -> bool:
+        return any(("load", stream) in each.body.instructions for each in self.passes)
 
 
-def trace(recipe: Recipe, masked: bool = False) -> Trace:
-    """The prelude's arguments are t, the iteration, the scale, the norm, and which clock it is.
+class _Recording(Frame):
+    sums: list[tuple[Sum, Expression, bool]]
+    domains: list[Domain]
+
+
+def trace(recipe: Recipe, shape: Shape, masked: bool = False) -> Trace:
+    """A prelude's arguments are t, the iteration, the scale, the norm, and which clock it is.
 
     With `masked`, a further stream has each element's clock, and only this clock's elements change.
     """
-    settings = recipe.settings
-    t, iteration, scale, norm, clock = (Expression("argument", index) for index in range(5))
-    scheduled = [Expression("scheduled", i) for i in range(1 + len(schedules_of(settings)))]
-    stores, scalars = maths.step(
-        recipe,
-        {s: Expression("load", s) for s, dtype in enumerate(recipe.dtypes) if dtype is not None},
-        [Expression("scalar", index) for index in range(len(settings.updater.scalars()))],
-        maths.Moment(Clock(t, iteration), scheduled, scale, norm),
+    rule, frame, axes = (
+        recipe.settings.updater,
+        _Recording(shape, recipe.work_dtype),
+        recipe.axes(shape),
     )
+    frame.sums, frame.domains = [], [*map(domain_of, axes)]
+    frame.reads_shape = needs_shape(rule)
 
-    if masked:
-        is_own = Expression("load", len(recipe.dtypes)) == clock
-        stores = {s: np.where(is_own, x, Expression("load", s)) for s, x in stores.items()}
+    def leaves(kind: str, count: int) -> list[Expression]:
+        return [Expression(frame, kind, index) for index in range(count)]
 
+    t, iteration, scale, norm, clock = leaves("argument", 5)
+    scheduled = leaves("scheduled", 1 + len(schedules_of(recipe.settings)))
+    loaded = {
+        stream: Expression(frame, "load", stream, axes=axes[stream])
+        for stream, dtype in enumerate(recipe.dtypes)
+        if dtype is not None
+    }
+    now = maths.Moment(Clock(t, iteration), scheduled, scale, norm)
+    try:
+        stores, scalars = maths.step(recipe, loaded, leaves("scalar", len(rule.scalars())), now)
+    except ConfigError as error:
+        raise ConfigError(f"{rule.type}.update: {error}") from error
+    if masked and not frame.sums:
+        is_own = Expression(frame, "load", len(recipe.dtypes)) == clock
+        stores = {s: np.where(is_own, x, Expression(frame, "load", s)) for s, x in stores.items()}
+
+    wanted: defaultdict[tuple[Phase, Domain, bool], list[tuple[Instruction, Expression]]] = (
+        defaultdict(list)
+    )
+    for total, value, squared in frame.sums:
+        kind = "squares" if squared else "sum"
+        wanted[total.phase, total.over, not value.varies].append(((kind, total.array), value))
+    for stream, value in stores.items():
+        # A larger domain is stored first, since it may read a smaller one's slots.
+        domain = frame.domains[stream]
+        wanted[(LAST, -len(domain)), domain, False].append((("store", stream), value))
+    if scalars and len(wanted) > 1:  # all other preludes need the old ones
+        wanted[(LAST, LAST), (), True] = []
+
+    inputs: list[float] = []
+    keys = sorted(wanted)
+    passes = [
+        Pass(*key[:2], *_split(wanted[key], scalars if key == keys[-1] else [], inputs), key[2])
+        for key in keys
+    ]
+    sums = tuple(total for total, _, _ in frame.sums)
+    return Trace(tuple(passes), sums, tuple(frame.domains), tuple(inputs), frame.reads_shape)
+
+
+def _split(
+    results: list[tuple[Instruction, Expression]], scalars: list[Expression], inputs: list[float]
+) -> tuple[Code, Code]:
+    """The prelude and the body for these results. Their numbers are added to `inputs`."""
     prelude: list[Instruction] = []
     body: list[Instruction] = []
-    inputs: list[float] = []
     coefficients: list[tuple[Instruction, int]] = []
     placed: dict[tuple[int, bool], int] = {}  # by identity, as `==` builds an expression
 
@@ -91,8 +210,6 @@ def trace(recipe: Recipe, masked: bool = False) -> Trace:
             code.append(instruction)
         return placed[id(node), in_body]
 
-    stored = tuple((("store", stream), place(x, True)) for stream, x in stores.items())
+    stored = tuple((result, place(x, True)) for result, x in results)
     kept = [(("scalar", index), place(x, False)) for index, x in enumerate(scalars)]
-    return Trace(
-        Code(tuple(prelude), (*coefficients, *kept)), Code(tuple(body), stored), tuple(inputs)
-    )
+    return Code(tuple(prelude), (*coefficients, *kept)), Code(tuple(body), stored)

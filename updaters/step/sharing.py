@@ -1,0 +1,28 @@
+"""Scalars that belong to all the parameters of a rule, since it sums over them all."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from updaters.step.plan import Plan
+
+
+def clocks_sharing(plan: Plan, rule_type: str) -> list[int]:
+    return [
+        clock
+        for target in plan.targets
+        if target.settings.updater.type == rule_type and not target.settings.frozen
+        for clock in target.clocks
+    ]
+
+
+def hand_to_newcomers(plan: Plan, clocks: list[int]) -> None:
+    """Before a step: one that has just joined takes the scalars of the one that has stepped most."""
+    counts, scalars, _ = plan.counters
+    scalars[clocks] = scalars[clocks[np.argmax(counts[clocks])]]
+
+
+def hand_to_the_idle(plan: Plan, clocks: list[int], stepped: Collection[int]) -> None:
+    """After a step: those that had no gradient keep up."""
+    if (first := next((clock for clock in clocks if clock in stepped), None)) is not None:
+        plan.counters.scalars[clocks] = plan.counters.scalars[first]
