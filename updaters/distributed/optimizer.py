@@ -64,7 +64,7 @@ def carry_across(
     """Fill a fresh run from one whose pieces are cut otherwise, by way of two whole ones."""
     whole = _gathered(old, old.team) if isinstance(old.team, Ranks) else old
     arrays = {
-        name: entry.geometry.view(new.team.whole(name, new.buffers.parts[name].held))
+        name: entry.geometry.view(new.team.whole(entry, new.buffers.parts[name]))
         for name, entry in new.catalog.items()
     }
 

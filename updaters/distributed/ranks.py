@@ -18,7 +18,7 @@ from updaters.arrays import Array, DType
 from updaters.config.base import differences
 from updaters.errors import ConfigError, LayoutError, UpdatersError, brief, bullets
 from updaters.process import let_signals_in, uninterrupted
-from updaters.state.catalog import Catalog
+from updaters.state.catalog import Catalog, Entry
 from updaters.training.team import Team
 
 T = TypeVar("T")
@@ -84,6 +84,13 @@ class Ranks(Team):
         """Combine arrays that are zero wherever another rank's is not."""
         with talking():
             dist.all_reduce(as_bytes(flat), group=self.group)
+
+    def gather(self, entry: Entry, piece: range, values: Array) -> Array:
+        whole = np.zeros(entry.geometry.size, values.dtype)
+        if self.writes(entry.name):
+            whole[piece.start : piece.stop] = values
+        self.merge(whole)
+        return whole
 
     def roll_call(self, purpose: str, *numbers: float) -> Array:
         """Each rank's numbers, once all have come for the same purpose. Signals must be held.

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from updaters.arrays import Array
 from updaters.distributed.ranks import Ranks
 from updaters.errors import LayoutError
-from updaters.state.catalog import Catalog
+from updaters.state.buffers import Part
+from updaters.state.catalog import Catalog, Entry
 from updaters.training.run import Run
 from updaters.training.team import Batch
 
@@ -24,9 +23,9 @@ class Scattering(Ranks):
             raise LayoutError(
                 "the ranks hold different parameters. Pass group=, of those that share these."
             )
-        self._sizes = {name: entry.geometry.size for name, entry in catalog.items()}
         self._speaks, self._scattered = {}, set()
-        for name, size in self._sizes.items():
+        for name, entry in catalog.items():
+            size = entry.geometry.size
             held = [range(*theirs[name]) for theirs in everyone]
             if sum(map(len, set(held))) != size:
                 raise LayoutError(
@@ -35,8 +34,6 @@ class Scattering(Ranks):
             self._speaks[name] = held.index(pieces[name]) == self.rank
             if any(len(piece) < size for piece in held):
                 self._scattered.add(name)
-        self._counted = np.array([self._speaks[name] for name in catalog])
-        self.sum = lambda values: self.stack(np.where(self._counted, values, 0)).sum(axis=0)
 
     def pieces(self, catalog: Catalog) -> dict[str, range]:
         return self._pieces
@@ -44,17 +41,11 @@ class Scattering(Ranks):
     def writes(self, name: str) -> bool:
         return self._speaks[name]
 
-    def scatters(self, name: str) -> bool:
-        return name in self._scattered
+    def cuts(self, entry: Entry) -> bool:
+        return entry.name in self._scattered
 
-    def whole(self, name: str, held: Array) -> Array:
-        if name not in self._scattered:
-            return held
-        whole, piece = np.zeros(self._sizes[name], held.dtype), self._pieces[name]
-        if self._speaks[name]:
-            whole[piece.start : piece.stop] = held
-        self.merge(whole)
-        return whole
+    def whole(self, entry: Entry, part: Part) -> Array:
+        return self.gather(entry, part.piece, part.held) if self.cuts(entry) else part.held
 
     def reduce(self, run: Run, prepare: Callable[..., Batch], *arguments: Any) -> Batch:
         return self.together(lambda: prepare(*arguments))

@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 from updaters.arrays import Array, DType, widened
+from updaters.config.updater import TensorRule
 from updaters.distributed.partition import partition
 from updaters.distributed.ranks import Ranks, as_bytes, talking
 from updaters.distributed.reducer import Reducer
-from updaters.state.catalog import Catalog
+from updaters.state.catalog import Catalog, Entry
 from updaters.state.views import Views
 from updaters.training.run import Run
 from updaters.training.team import Batch
@@ -38,6 +39,9 @@ class Sharing(Ranks):
             start, stop = max(owned.start, entry.params.start), min(owned.stop, entry.params.stop)
             pieces[name] = range(start - entry.params.start, stop - entry.params.start) or range(0)
         return pieces
+
+    def cuts(self, entry: Entry) -> bool:
+        return self.size > 1 and not isinstance(entry.updater, TensorRule)
 
     def start_alike(self, weights: Views) -> None:
         self.all_gather(weights.flat, [range(weights.flat.size)])

@@ -28,8 +28,9 @@ class Bare:
     def reads_weights(self) -> bool:
         return any(
             isinstance(target.settings.updater, TensorRule)
-            or ("load", WEIGHTS)
-            in trace(self.plan.recipe(target, target.settings)).body.instructions
+            or trace(self.plan.recipe(target, target.settings), target.geometry.shape).loads(
+                WEIGHTS
+            )
             for target in self.plan.targets
             if not target.settings.frozen
         )
@@ -45,6 +46,7 @@ class Bare:
         iteration = to_whole_number(iteration, "iteration", least=0)
         scheduled = self._timetable.at(iteration, to_whole_number(epoch, "epoch", least=0))
         self.plan.counters.counts[:] = self.plan.counters.iteration[0] = iteration
+        self._engine.ready(self._settings)
         with nullcontext() if self._engine.indivisible else uninterrupted():
             outcome = self._engine.step(
                 gradients, Values(self._settings, scheduled, weights=weights)

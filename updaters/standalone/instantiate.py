@@ -7,8 +7,8 @@ import numpy as np
 
 from updaters import arrays
 from updaters.arrays import FLOAT16, Array, Geometry, Order, is_float
-from updaters.config.slots import initialize_slots, slots_of
-from updaters.config.updater import FROM_WEIGHTS, TensorRule, UpdaterConfig
+from updaters.config.slots import initialize_slots, needs_shape, slots_of
+from updaters.config.updater import FROM_WEIGHTS, UpdaterConfig
 from updaters.errors import LayoutError, listed
 from updaters.standalone.updater import GradientUpdater
 
@@ -31,7 +31,7 @@ def instantiate(
         geometry = (
             Geometry.ordered(np.shape(params), order) if stated else Geometry.of(np.asarray(params))
         )
-    elif isinstance(rule, TensorRule):
+    elif needs_shape(rule):
         raise LayoutError(f"{rule.type} needs the parameter's shape. Pass shape=.")
     elif isinstance(view, Mapping) and isinstance(
         first := next(iter(view.values()), None), np.ndarray

@@ -15,6 +15,7 @@ from updaters.config.slots import initialize_slots
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.errors import GradientError, LayoutError, brief, suggest, warn
+from updaters.rules.prodigy import Prodigy
 from updaters.standalone.bare import Bare
 from updaters.standalone.updater import GradientUpdater
 from updaters.state.catalog import Catalog, Entry
@@ -112,7 +113,7 @@ class LayerUpdater(GradientUpdater):
             gradient = {self._entries[0].short_name: gradient}
         if isinstance(gradient, Mapping):
             given = [(self._index_of(name), x) for name, x in gradient.items()]
-            gradients = checked(bare.plan.targets, given, written)
+            gradients = checked(bare.plan, given, written)
         else:
             where = f"the gradient of the layer {self._layer!r}"
             dense = np.require(
@@ -262,6 +263,9 @@ def _left_to_an_optimizer(config: TrainingConfig, entries: list[Entry]) -> list[
         ),
         "accumulate": config.accumulate > 1,
         "ema": config.ema,
+        "Prodigy's sums over other layers": any(
+            isinstance(x.updater, Prodigy) and not x.frozen for x in entries
+        ),
         "plateau": config.plateau,
         'on_nonfinite "skip" (it raises instead)': config.on_nonfinite == "skip",
     }

@@ -58,5 +58,6 @@ def apply_sgd(
         target = Target(name, geometry, settings, dtype, dtype, range(geometry.size))
         targets.append(target._replace(weights=flats[name]))
     check_disjoint(flats)
-    gradients = checked(targets, enumerate(updates), Footprint(flats.values()))
-    Bare(Plan(targets, Counters.unread())).step(gradients)
+    plan = Plan(targets, Counters.unread())
+    gradients = checked(plan, enumerate(updates), Footprint(flats.values()))
+    Bare(plan).step(gradients)

@@ -8,8 +8,8 @@ import numpy as np
 from updaters import arrays
 from updaters.arrays import FLOAT32, FLOAT64, Array, DType, Footprint, Geometry
 from updaters.config.settings import Settings
-from updaters.config.slots import slots_of
-from updaters.config.updater import TensorRule, UpdaterConfig
+from updaters.config.slots import needs_shape, slots_of
+from updaters.config.updater import UpdaterConfig
 from updaters.errors import GradientError, LayoutError
 from updaters.standalone.bare import Bare
 from updaters.step.gradients import checked
@@ -73,9 +73,7 @@ class GradientUpdater:
         elif engine.reads_weights:
             raise LayoutError(f"{self._config.type} reads the weights. Pass them as params=.")
         arrays.check_disjoint({"the gradient": flat, **self._slots})
-        engine.step(
-            checked(engine.plan.targets, [(0, geometry.view(flat))]), iteration, epoch, weights
-        )
+        engine.step(checked(engine.plan, [(0, geometry.view(flat))]), iteration, epoch, weights)
         self._note_counts(engine.plan.counters.counts, iteration)
         if not geometry.describes(gradient):
             gradient[...] = geometry.view(flat)
@@ -91,9 +89,7 @@ class GradientUpdater:
         arrays.check_disjoint({"params": flat, **self._slots})
         engine = self._engine(geometry, params.dtype, writes_update=False)
         written = Footprint([flat, *self._slots.values()])
-        engine.step(
-            checked(engine.plan.targets, [(0, gradient)], written), iteration, epoch, [flat]
-        )
+        engine.step(checked(engine.plan, [(0, gradient)], written), iteration, epoch, [flat])
         self._note_counts(engine.plan.counters.counts, iteration)
 
     def _note_counts(self, counts: Array, iteration: int) -> None:
@@ -118,7 +114,7 @@ class GradientUpdater:
         if self._geometry is not None:
             if array.shape == self._geometry.shape:
                 return self._geometry
-            if array.shape != (self._geometry.size,) or isinstance(self._config, TensorRule):
+            if array.shape != (self._geometry.size,) or needs_shape(self._config):
                 raise error(
                     f"{what}: expected the shape {self._geometry.shape}, got {array.shape}."
                 )

@@ -41,7 +41,7 @@ class Intake:
         return Gradients(on_device, buffer=grads.flat), [grads.flat]
 
     def by_name(self, grads: Mapping[str, Any], plan: Plan) -> Gradients:
-        found = checked(plan.targets, self._by_index(grads).items(), self._written)
+        found = checked(plan, self._by_index(grads).items(), self._written)
         arrays = [None if x is None else self._device.from_host(x) for x in found.arrays]
         return Gradients(arrays, found.rows)
 

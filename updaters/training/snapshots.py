@@ -39,7 +39,7 @@ def snapshot(run: Run, extra: Any = None, idle_weights: bool = True) -> Snapshot
 def weights_checksum(run: Run, name: str) -> int:
     """Of the values in row-major order, however they lie."""
     entry = run.catalog[name]
-    values = entry.geometry.view(run.team.whole(name, run.buffers.parts[name].held))
+    values = entry.geometry.view(run.team.whole(entry, run.buffers.parts[name]))
     return xxhash.xxh3_64_intdigest(np.ravel(values).view(np.uint8).data)
 
 

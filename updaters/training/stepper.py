@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from updaters.config.settings import Settings
 from updaters.errors import GradientError
 from updaters.process import uninterrupted
 from updaters.step.clipping import refusal
@@ -25,6 +26,7 @@ class Stepper:
     def __init__(self, run: "Run") -> None:
         self._run, self._intake = run, Intake(run)
         self._cohorts: Cohorts | None = None
+        self._settings: list[Settings] = []
         self._accumulator: Accumulator | None = None
         self.indivisible = False
         """Whether all that a step changes is changed in one compiled call."""
@@ -69,16 +71,19 @@ class Stepper:
     def _ready(self) -> None:
         """Make the engines, and evaluate the schedules, which must fail before anything changes."""
         run = self._run
-        cohorts, self._settings, timetable = run.tuning.resolved()
+        cohorts, settings, timetable = run.tuning.resolved()
         if cohorts is not self._cohorts:
             self._plan = update_plan(run, cohorts.of)
             self._engine = run.device.engine(self._plan)
             if run.catalog.config.accumulate > 1 and self._accumulator is None:
                 self._accumulator = Accumulator(run)
+            self._cohorts, self._settings = cohorts, []
+        if settings is not self._settings:
+            self._engine.ready(settings)
+            self._settings = settings
             self.indivisible = (
                 self._engine.indivisible and self._accumulator is None and run.team.sum is None
             )
-            self._cohorts = cohorts
         self._scheduled = timetable.at(run.iteration.item(), run.epoch)
 
     def _advance(self, batch: Batch, zero: bool) -> StepReport:

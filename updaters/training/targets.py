@@ -41,7 +41,10 @@ def update_plan(run: "Run", cohorts: list[int]) -> Plan:
                 slots={slot: device.from_host(x) for slot, x in part.slots.items()},
                 state_dtype=next((x.dtype for x in part.slots.values()), None),
                 key=run.rounding_keys.get(name, ""),
-                gather=partial(run.team.whole, name) if run.team.scatters(name) else None,
+                gather=partial(run.team.gather, entry, part.piece)
+                if run.team.cuts(entry)
+                else None,
+                speaks=run.team.writes(name),
             )
         )
     counters = Counters(clocks.counts, clocks.scalars, run.iteration)
@@ -62,6 +65,7 @@ def adding_plan(run: "Run") -> Plan:
                 gradient_dtype=run.team.reduced_dtype(dtype),
                 piece=part.piece,
                 cohort=int(entry.idle),
+                speaks=run.team.writes(name),
                 weights=None
                 if entry.idle
                 else run.device.from_host(part.per_weight["accumulator"]),

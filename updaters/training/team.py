@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from updaters.arrays import Array, DType
-from updaters.state.catalog import Catalog
+from updaters.state.buffers import Part
+from updaters.state.catalog import Catalog, Entry
 from updaters.state.views import Views
 from updaters.step.gradients import Gradients
 from updaters.step.protocols import Reduce
@@ -45,13 +46,17 @@ class Team:
         """Whether this process speaks for its piece of a parameter, which others may hold too."""
         return True
 
-    def scatters(self, name: str) -> bool:
-        """Whether each process has only its piece of this parameter's weights."""
+    def cuts(self, entry: Entry) -> bool:
+        """Whether all processes take part in a parameter's step, each with a piece or none."""
         return False
 
-    def whole(self, name: str, held: Array) -> Array:
-        """All of an array laid out like a parameter's weights, from what each process holds."""
-        return held
+    def gather(self, entry: Entry, piece: range, values: Array) -> Array:
+        """All of an array laid out like a parameter that is cut, from each process's piece."""
+        return values
+
+    def whole(self, entry: Entry, part: Part) -> Array:
+        """All of a parameter's weights, flat."""
+        return part.held
 
     def once(self, topic: str, write: Callable[[], T], is_here: Callable[[T], bool]) -> T:
         """Have one of the processes that hold copies of the whole run write it."""

@@ -1,4 +1,5 @@
 """The plan as plain array API calls. It compiles nothing, and defines what the others must do.
 
-`engine` takes a step, `target` steps one parameter in it, and `computed` is what rules see.
+`engine` takes a step, `targets` steps the parameters in it, `streams` loads and stores their arrays,
+`computed` is what rules see, and `whole` calls the rules that take arrays.
 """

@@ -1,10 +1,13 @@
 """Operands that hold their numbers, so that a breakpoint in a rule shows them."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from updaters.arrays import FLOAT32, DType, float_dtype
+from updaters.step.axes import Axes, Frame
 from updaters.step.operand import Operand
 from updaters.step.protocols import Device
 
@@ -14,20 +17,40 @@ _STANDARD_NAMES = {
 }  # fmt: skip
 
 
+class NeedsWhole(Exception):
+    """A rule has taken a sum of a value of which only a piece is here."""
+
+
+class AwaitsOthers(Exception):
+    """A rule has come to a shared sum. It is called again once all have come to it."""
+
+    def __init__(self, own: Any) -> None:
+        self.own = own
+
+
+@dataclass
+class Call(Frame):
+    device: Device = field(kw_only=True)
+    is_piece: bool = False
+    shared: Sequence[Any] = ()
+    """The shared sums that are known so far."""
+
+
 class Computed(Operand):
     """An array on the device if it varies, and else a float64 on the host."""
 
-    def __init__(self, value: Any, device: Device, work_dtype: DType, varies: bool) -> None:
-        self.value, self.device, self.work_dtype, self.varies = value, device, work_dtype, varies
+    def __init__(self, value: Any, frame: Call, varies: bool, axes: Axes = ()) -> None:
+        self.frame: Call = frame
+        self.value, self.device, self.varies, self.axes = value, frame.device, varies, axes
 
     def number(self, value: float, *, fixed: bool = False) -> "Computed":
-        return Computed(np.float64(value), self.device, self.work_dtype, varies=False)
+        return Computed(np.float64(value), self.frame, varies=False)
 
     def on_device(self) -> Any:
         """Its numbers as floats that the device can compute with."""
-        xp, dtype = self.device.namespace, self.device.dtype(self.work_dtype)
+        xp, dtype = self.device.namespace, self.device.dtype(self.frame.work_dtype)
         if not self.varies:
-            return self.device.from_host(np.asarray(self.value, self.work_dtype))
+            return self.device.from_host(np.asarray(self.value, self.frame.work_dtype))
         return xp.astype(self.value, dtype) if self.value.dtype == xp.bool else self.value
 
     def computed(self, operation: str, *operands: "Computed") -> "Computed":
@@ -41,7 +64,35 @@ class Computed(Operand):
             value = xp.where(mask, *(choice.on_device() for choice in choices))
         else:
             value = self._elementwise(operation, *(operand.on_device() for operand in operands))
-        return Computed(value, self.device, self.work_dtype, varies)
+        return Computed(value, self.frame, varies)
+
+    def summed(self, axes: tuple[int, ...], squared: bool, shared: int | None) -> "Computed":
+        frame, xp, total = self.frame, self.device.namespace, self.value
+        if frame.is_piece:
+            raise NeedsWhole
+        if shared is not None and shared < len(frame.shared):
+            return self.number(frame.shared[shared])
+        if self.varies:
+            wide = xp.astype(self.value, xp.float64)
+            wide = wide * wide if squared else wide
+            if any(x is not None for number, x in enumerate(self.axes) if number not in axes):
+                # Counted from the end, as a batch has another axis in front.
+                total = xp.sum(wide, axis=tuple(x - len(self.axes) for x in axes), keepdims=True)
+                return Computed(xp.astype(total, self.device.dtype(frame.work_dtype)), frame, True)
+            total = float(xp.sum(wide))
+        if shared is not None:
+            raise AwaitsOthers(total)
+        return self.number(total)
+
+    def rearranged(self, axes: Axes) -> "Computed":
+        if self.frame.is_piece:
+            raise NeedsWhole
+        value = self.value
+        if self.varies:  # of a sparse gradient, only some rows are here
+            lengths = dict(zip(self.axes[::-1], value.shape[::-1], strict=False))
+            shape = tuple(1 if axis is None else lengths.get(axis, 1) for axis in axes)
+            value = self.device.namespace.reshape(value, shape)
+        return Computed(value, self.frame, self.varies, axes)
 
     def _elementwise(self, operation: str, *x: Any) -> Any:
         xp = self.device.namespace

@@ -1,0 +1,185 @@
+"""Steps parameters: load their streams, run `maths.step`, and store what comes back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from updaters.arrays import Array
+from updaters.backends.reference import whole
+from updaters.backends.reference.computed import AwaitsOthers, Call, Computed, NeedsWhole
+from updaters.backends.reference.streams import Streams
+from updaters.config.clipping import AdaptiveClip
+from updaters.config.matrix import takes_batches
+from updaters.config.updater import Clock, TensorRule, gets_arrays
+from updaters.errors import ConfigError
+from updaters.step import maths, sharing
+from updaters.step.axes import axes_of
+from updaters.step.plan import FIRST_SLOT, GRADIENT, WEIGHTS, DeviceArray, Plan, Values
+from updaters.step.protocols import Device, Reduce
+
+_BATCH = 2**19  # values. More would leave the cache, and cost fresh pages for each temporary.
+
+
+@dataclass
+class Step:
+    """The counters already count it."""
+
+    plan: Plan
+    device: Device
+    values: Values
+    norms: Sequence[Any]
+    """Each target's, of the gradients that are clipped together with its own."""
+    before_storing: Callable[[], None] = lambda: None
+
+    def take(
+        self, live: Mapping[int, tuple[DeviceArray, Array | None]], reduce: Reduce | None
+    ) -> None:
+        """A dense gradient is flat. A sparse one is shaped, and comes with its distinct rows."""
+        waiting = self._batches(live)
+        shared: dict[str, list[Any]] = {}
+        while waiting:
+            parts: defaultdict[str, list[Any]] = defaultdict(list)
+            waiting = [batch for batch in waiting if not self._try(batch, shared, parts)]
+            for kind, each in parts.items():
+                if kind in shared:
+                    shared[kind].append(sum(each))
+                else:  # only now is it known to share its scalars, so it starts again with those
+                    sharing.hand_to_newcomers(self.plan, sharing.clocks_sharing(self.plan, kind))
+                    shared[kind] = []
+        stepped = {clock for index in live for clock in self.plan.targets[index].clocks}
+        for kind in shared:
+            sharing.hand_to_the_idle(self.plan, sharing.clocks_sharing(self.plan, kind), stepped)
+        if reduce is not None:
+            self._hand_scalars_to_other_ranks(reduce)
+
+    def _batches(
+        self, live: Mapping[int, tuple[DeviceArray, Array | None]]
+    ) -> list[list[tuple[int, Streams]]]:
+        plan, values, batches = self.plan, self.values, []
+        known: dict[object, Any] = {}
+        growing: dict[object, list[tuple[int, Streams]]] = {}
+        for index, (gradient, rows) in live.items():
+            target = plan.targets[index]
+            kind = target.cohort, target.geometry, target.dtype, target.gradient_dtype
+            if kind not in known:
+                recipe = plan.recipe(target, values.settings[target.cohort])
+                known[kind] = recipe, recipe.geometries(target.geometry)
+            recipe, geometries = known[kind]
+            rule, size = recipe.settings.updater, target.geometry.size
+            if isinstance(rule, TensorRule) and not (size and (target.piece or target.gather)):
+                continue
+            weights = target.weights if values.weights is None else values.weights[index]
+            streams = Streams(target, recipe, self.device, gradient, rows, weights, geometries)
+            streams.is_piece &= not isinstance(rule, TensorRule) and len(set(geometries)) == 1
+            key: object = index
+            if takes_batches(rule) and not isinstance(recipe.settings.clip, AdaptiveClip):
+                key = kind, plan.counters.counts.item(target.clocks.start), self.norms[index]
+            if key not in growing or len(growing[key]) * size >= _BATCH:
+                growing[key] = []
+                batches.append(growing[key])
+            growing[key].append((index, streams))
+        return batches
+
+    def _try(self, batch: list[tuple[int, Streams]], shared: Any, parts: Any) -> bool:
+        """False if it has to wait for a shared sum, to whose `parts` it has then added its own."""
+        first = batch[0][1]
+        kind = first.recipe.settings.updater.type
+        try:
+            self._step(batch, shared.get(kind, ()))
+        except NeedsWhole:
+            first.is_piece = False
+            return self._try(batch, shared, parts)
+        except AwaitsOthers as waiting:
+            parts[kind].append(waiting.own)
+            return False
+        except ConfigError as error:
+            raise ConfigError(f"{kind}.update: {error}") from error
+        return True
+
+    def _step(self, batch: list[tuple[int, Streams]], shared: Sequence[Any]) -> None:
+        (index, first), xp, counters = batch[0], self.device.namespace, self.plan.counters
+        target, recipe, rule = first.target, first.recipe, first.recipe.settings.updater
+        frame = Call(
+            target.geometry.shape,
+            recipe.work_dtype,
+            device=self.device,
+            is_piece=first.is_piece,
+            shared=shared,
+        )
+        work, batched = self.device.dtype(recipe.work_dtype), takes_batches(rule)
+        loaded = {}
+        for stream in first.arrays:
+            each = [streams.load(stream) for _, streams in batch]
+            array = each[0] if not batched else xp.stack(each) if len(each) > 1 else each[0][None]
+            # Slots are copied, since a rule may assign one to another. The rest is only read.
+            array = xp.astype(array, work, copy=stream >= FIRST_SLOT and not batched)
+            axes = axes_of(first.geometries[stream].shape)
+            loaded[stream] = Computed(array, frame, True, axes)
+        loaded.setdefault(WEIGHTS, loaded[GRADIENT])  # absent only if the rule does not read them
+
+        number, scalars = loaded[GRADIENT].number, counters.scalars[:, : len(rule.scalars())]
+        call = (whole.on_batch,) if batched else (whole.on_host,) if gets_arrays(rule) else ()
+        results: dict[int, DeviceArray] = {}
+        new_scalars = {}
+        for own, clock in enumerate(target.clocks):
+            now = maths.Moment(
+                Clock(number(counters.counts.item(clock)), number(counters.iteration.item() - 1)),
+                [number(value) for value in self.values.scheduled[target.cohort]],
+                number(self.values.scale_of(target)),
+                number(self.norms[index]),
+            )
+            stores, new_scalars[clock] = maths.step(
+                recipe, loaded, [*map(number, scalars[clock])], now, *call
+            )
+            for stream, value in stores.items():
+                new = value.on_device()
+                if own:
+                    follows = self.device.from_host(np.asarray(_clocks_of(first, stream) == own))
+                    new = xp.where(follows, new, results[stream])
+                results[stream] = new
+
+        self.before_storing()
+        for clock, new in new_scalars.items():
+            scalars[clock] = [scalar.value for scalar in new]
+        for place, (_, streams) in enumerate(batch):
+            for stream, new in reversed(results.items()):  # a slot may be given w or g as it lies
+                counts = counters.counts[
+                    streams.target.clocks.start + _clocks_of(streams, stream, flat=True)
+                ]
+                streams.store(stream, new[place] if batched else new, counts)
+
+    def _hand_scalars_to_other_ranks(self, reduce: Reduce) -> None:
+        """Those of the rules that only one rank steps."""
+        targets = [
+            x
+            for x in self.plan.targets
+            if gets_arrays(rule := x.settings.updater)
+            and rule.scalars()
+            and x.gather is None
+            and x.geometry.size
+        ]
+        if clocks := [target.clocks.start for target in targets]:
+            scalars, owned = (
+                self.plan.counters.scalars,
+                [[bool(x.piece) and x.speaks] for x in targets],
+            )
+            scalars[clocks] = reduce(np.where(owned, scalars[clocks], 0).ravel()).reshape(
+                len(clocks), -1
+            )
+
+
+def _clocks_of(streams: Streams, stream: int, flat: bool = False) -> Any:
+    """Which of its parameter's clocks each value follows, as it is loaded or as it is stored."""
+    target, geometry = streams.target, streams.geometries[stream]
+    if target.row_clocks is None or geometry.shape[:1] != target.geometry.shape[:1]:
+        return 0
+    by_row = target.row_clocks.reshape(-1, *[1] * (len(geometry.shape) - 1))
+    if streams.rows is not None:
+        return by_row[streams.rows]
+    if not (flat or streams.is_piece):
+        return by_row
+    piece = target.piece if geometry == target.geometry else range(geometry.size)
+    return geometry.flatten(np.broadcast_to(by_row, geometry.shape))[piece.start : piece.stop]

@@ -1,0 +1,58 @@
+"""Calls the rules that take arrays in place of operands: a matrix rule, or a user's `TensorRule`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from updaters.backends.reference.computed import Computed
+from updaters.config.matrix import Kit, update_batch
+from updaters.config.updater import Clock, RuleState, UpdaterConfig
+
+
+def on_batch(rule: UpdaterConfig, w: Computed, g: Computed, state: RuleState, clock: Clock) -> Any:
+    def update(plain: UpdaterConfig, *arguments: Any) -> Any:
+        return update_batch(plain, Kit(w.device.namespace), *arguments)
+
+    return _call(update, lambda x: x.on_device(), lambda x, like: x, rule, w, g, state, clock)
+
+
+def on_host(rule: UpdaterConfig, w: Computed, g: Computed, state: RuleState, clock: Clock) -> Any:
+    """It gets numpy arrays, whatever the device."""
+
+    def array(x: Computed) -> Any:
+        values = np.asarray(x.device.to_host(x.on_device())).view()
+        values.flags.writeable = x is not w  # a rule returns its update
+        return values
+
+    def back(x: Any, like: Computed) -> Any:
+        values = np.asarray(x, np.result_type(x, w.frame.work_dtype))
+        return w.device.from_host(np.broadcast_to(values, like.value.shape))
+
+    return _call(type(rule).update, array, back, rule, w, g, state, clock)
+
+
+def _call(
+    update: Callable[..., Any],
+    array: Callable[[Computed], Any],
+    back: Callable[[Any, Computed], Any],
+    rule: UpdaterConfig,
+    w: Computed,
+    g: Computed,
+    state: RuleState,
+    clock: Clock,
+) -> Computed | None:
+    def plain(x: Computed) -> Any:
+        return array(x) if x.varies else float(x.value)
+
+    def operand(x: Any, like: Computed) -> Computed:
+        return (
+            Computed(back(x, like), w.frame, True, like.axes) if like.varies else w.number(float(x))
+        )
+
+    fields = {name: plain(x) for name, x in rule if isinstance(x, Computed)}
+    own = RuleState({name: plain(x) for name, x in vars(state).items()})
+    now = Clock(*(int(x.value) for x in clock))
+    result = update(rule.model_copy(update=fields), plain(w), plain(g), own, now)
+    vars(state).update({name: operand(x, getattr(state, name)) for name, x in vars(own).items()})
+    return None if result is None else operand(result, w)
