@@ -11,15 +11,16 @@ from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from updaters.arrays import FLOAT16, FLOAT32, DType
+from updaters.arrays import FLOAT16, FLOAT32, FLOAT64, DType
 from updaters.backends.cpu import codegen
 from updaters.backends.cpu.caching import c_function
-from updaters.errors import ConfigError, LayoutError
+from updaters.errors import LayoutError
 from updaters.step.plan import Recipe
-from updaters.step.trace import trace
+from updaters.step.trace import Pass, Trace
 
-PRELUDE = types.void(*[types.int64] * 4, *[types.float64] * 5)
+PRELUDE = types.void(*[types.int64] * 5, *[types.float64] * 5)
 BODY = types.void(*[types.int64] * 7)
+RUNS = types.void(*[types.int64] * 5)
 SUM_OF_SQUARES = types.float64(*[types.int64] * 3)
 
 _lock = threading.Lock()
@@ -35,20 +36,26 @@ class Kernel(NamedTuple):
     coefficients: int
 
 
-def kernel(recipe: Recipe, masked: bool) -> Kernel:
-    """Traced anew each time, since a function that the rule calls may have been redefined."""
-    try:
-        prelude, body, inputs = trace(recipe, masked)
-    except ConfigError as error:
-        raise ConfigError(f"{recipe.settings.updater.type}.update: {error}") from error
-    return Kernel(
-        _compile(_prelude, PRELUDE, codegen.prelude, prelude),
-        _compile(
-            _body, BODY, codegen.body, body, recipe.dtypes + (FLOAT32,) * masked, recipe.work_dtype
-        ),
-        inputs,
-        len(prelude.results),
-    )
+def kernel(recipe: Recipe, traced: Trace, masked: bool) -> Kernel:
+    """For an elementwise trace."""
+    (only,) = traced.passes
+    loop = _loop(recipe, only, recipe.dtypes + (FLOAT32,) * masked)
+    body = _compile(_body, BODY, codegen.body, loop)
+    return Kernel(prelude(only), body, traced.inputs, len(only.prelude.results))
+
+
+def prelude(each: Pass) -> int:
+    return _compile(_prelude, PRELUDE, codegen.prelude, each.prelude)
+
+
+def runs(recipe: Recipe, traced: Trace, each: Pass, standing: tuple[int, ...]) -> int:
+    loop = _loop(recipe, each, recipe.dtypes + (FLOAT64,) * len(traced.sums))
+    return _compile(_runs, RUNS, codegen.runs, loop._replace(standing=standing))
+
+
+def _loop(recipe: Recipe, each: Pass, dtypes: tuple[DType | None, ...]) -> codegen.Loop:
+    offsets = tuple(map(recipe.noise_offset, range(len(recipe.dtypes))))
+    return codegen.Loop(each.body, dtypes, FLOAT64 if each.wide else recipe.work_dtype, offsets)
 
 
 @cache
@@ -85,10 +92,10 @@ _generated: Any = None  # each copy of a template below has its own
 
 
 def _prelude(
-    inputs: int, scheduled: int, scalars: int, out: int, t: float, i: float, scale: float,
-    norm: float, clock: float,
+    inputs: int, scheduled: int, scalars: int, out: int, totals: int, t: float, i: float,
+    scale: float, norm: float, clock: float,
 ) -> None:  # fmt: skip
-    _generated((inputs, scheduled, scalars, out, t, i, scale, norm, clock))
+    _generated((inputs, scheduled, scalars, out, totals, t, i, scale, norm, clock))
 
 
 def _body(
@@ -101,6 +108,10 @@ def _body(
     ahead: int,
 ) -> None:
     _generated((streams, coefficients, start, gradient_start, length, key, ahead))
+
+
+def _runs(places: int, coefficients: int, length: int, count: int, key: int) -> None:
+    _generated((places, coefficients, length, count, key))
 
 
 def _sum_of_squares(base: int, start: int, length: int) -> Any:

@@ -19,6 +19,7 @@ from updaters.backends.cpu.intrinsics import (
     call_body,
     call_prelude,
     call_sum_of_squares,
+    call_task,
     call_yield,
     clear,
     fetch_add,
@@ -58,7 +59,7 @@ ARGUMENTS = types.Tuple(
 )
 
 # What a call does.
-MEASURE, APPLY, CHECK, ZERO_GRADIENTS, HELPER = 1, 2, 4, 8, 16
+MEASURE, APPLY, CHECK, ZERO_GRADIENTS, HELPER, CALL = 1, 2, 4, 8, 16, 32
 # The counters through which threads share a call, each on a cache line of its own.
 _BEGUN, _TO_MEASURE, _MEASURED, _DECIDERS, _VERDICT, _TO_APPLY, _APPLIED, _NORM = range(0, 64, 8)
 SYNC_SIZE = 64
@@ -75,17 +76,17 @@ def index_of(*arrays: Array) -> Array:
 
 
 @compiled
-def _list(row: Array, dtype: Any) -> Any:
+def list_at(row: Array, dtype: Any) -> Any:
     return numba.carray(pointer_to(row[0]), (row[1],), dtype)
 
 
 @compiled
-def _table(row: Array, dtype: Any) -> Any:
+def table_at(row: Array, dtype: Any) -> Any:
     return numba.carray(pointer_to(row[0]), (row[1], row[2]), dtype)
 
 
 @compiled
-def _row(table: Array, index: int) -> int:
+def row_of(table: Array, index: int) -> int:
     return int(np.int64(table.ctypes.data)) + index * table.strides[0]
 
 
@@ -137,10 +138,11 @@ def _advance_clocks(
             counts[clock] += 1
             if target["prelude"]:
                 rows = (
-                    _row(inputs, target["recipe"]),
-                    _row(scheduled, target["cohort"]),
-                    _row(scalars, clock),
-                    _row(coefficients, clock),
+                    row_of(inputs, target["recipe"]),
+                    row_of(scheduled, target["cohort"]),
+                    row_of(scalars, clock),
+                    row_of(coefficients, clock),
+                    0,
                 )
                 now = (counts[clock], iteration[0], scale, math.sqrt(norms[target["scope"]]))
                 call_prelude(target["prelude"], rows + now + (clock - target["first_clock"],))
@@ -166,14 +168,26 @@ def _apply(
                 else (target["first_clock"], target["end_clock"])
             )
             for clock in range(first, end):
-                rows = (_row(streams, index), _row(coefficients, clock))
+                rows = (row_of(streams, index), row_of(coefficients, clock))
                 where = (start, gradient_start, length, target["seed"] + counts[clock], ahead)
                 call_body(target["body"], rows + where)
         elif target["sum_of_squares"]:
-            continue  # a rule of whole tensors has yet to read this gradient
+            continue  # a rule that is not elementwise has yet to read this gradient
         if zero:
             itemsize = target["gradient_itemsize"]
             clear(gradient + gradient_start * itemsize, length * itemsize)
+
+
+@compiled
+def _call_for_each_task(
+    sync: Array, function: int, data: int, count: int, yield_address: int
+) -> None:
+    task = fetch_add(sync, _TO_APPLY, 1)
+    while task < count:
+        call_task(function, (data, task))
+        fetch_add(sync, _APPLIED, 1)
+        task = fetch_add(sync, _TO_APPLY, 1)
+    _await(sync, _APPLIED, count, yield_address)
 
 
 @compiled
@@ -184,15 +198,19 @@ def step(
     """Returns the gradients' norm, and whether the step was applied.
 
     All counters advance in here, and no helper begins before the caller. So Python, where signal
-    handlers run, never sees half a step.
+    handlers run, never sees half a step. With CALL, the threads only share out another function's
+    tasks.
     """
-    spans, tasks = _table(index[0], np.int64), _list(index[1], np.int64)
-    partials = _list(index[2], np.float64)
-    targets, streams = _list(index[3], TARGET), _table(index[4], np.int64)
-    squares, norms = _list(index[5], np.float64), _list(index[6], np.float64)
-    inputs, coefficients = _table(index[7], np.float64), _table(index[8], np.float64)
-    counts, scalars = _list(index[9], np.int64), _table(index[10], np.float64)
-    iteration, yield_address = _list(index[11], np.int64), index[12, 0]
+    if flags & CALL:
+        _call_for_each_task(sync, index[0, 0], index[0, 1], index[0, 2], index[1, 0])
+        return 0.0, True
+    spans, tasks = table_at(index[0], np.int64), list_at(index[1], np.int64)
+    partials = list_at(index[2], np.float64)
+    targets, streams = list_at(index[3], TARGET), table_at(index[4], np.int64)
+    squares, norms = list_at(index[5], np.float64), list_at(index[6], np.float64)
+    inputs, coefficients = table_at(index[7], np.float64), table_at(index[8], np.float64)
+    counts, scalars = list_at(index[9], np.int64), table_at(index[10], np.float64)
+    iteration, yield_address = list_at(index[11], np.int64), index[12, 0]
 
     if not flags & HELPER:
         fetch_add(sync, _BEGUN, 1)

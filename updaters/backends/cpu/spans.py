@@ -31,12 +31,17 @@ class Work(NamedTuple):
 
 def bundle(tables: Sequence[Array]) -> Work:
     spans = tables[0] if len(tables) == 1 else np.concatenate([np.empty((0, 5), np.int64), *tables])
-    ends = np.cumsum(spans[:, _LENGTH])
+    tasks, helpers = tasks_of(spans[:, _LENGTH])
+    return Work(spans, tasks, np.empty(len(spans)), helpers)
+
+
+def tasks_of(costs: Array) -> tuple[Array, int]:
+    """Where each task begins and the last one ends, and how many helpers are worth waking."""
+    ends = np.cumsum(costs)
     total = int(ends[-1]) if len(ends) else 0
     size = min(max(total // _TASKS, _SMALLEST_TASK), _LARGEST_TASK)
     cuts = np.searchsorted(ends, np.arange(size, total, size), side="right")
-    tasks = np.concatenate([[0], cuts, [len(spans)]]).astype(np.int64)
-    return Work(spans, tasks, np.empty(len(spans)), total // _ELEMENTS_PER_HELPER)
+    return np.concatenate([[0], cuts, [len(costs)]]).astype(np.int64), total // _ELEMENTS_PER_HELPER
 
 
 def is_masked(target: Target) -> bool:

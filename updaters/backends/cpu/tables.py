@@ -1,72 +1,82 @@
 """What the driver needs to know of a plan, as arrays of numbers and addresses."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from updaters import arrays
-from updaters.arrays import Array
+from updaters.arrays import Array, Shape
 from updaters.backends.cpu import compiler, driver
 from updaters.backends.cpu.intrinsics import YIELD_ADDRESS
 from updaters.backends.cpu.spans import Work, is_masked, mask_of
+from updaters.config.matrix import takes_batches
 from updaters.config.settings import Settings
-from updaters.config.updater import TensorRule
+from updaters.config.slots import slots_of
+from updaters.config.updater import gets_arrays
 from updaters.step.clipping import scopes_of
-from updaters.step.plan import FIRST_SLOT, DeviceArray, Plan, Target
+from updaters.step.plan import FIRST_SLOT, DeviceArray, Plan, Recipe, Target
 from updaters.step.rounding import seed_of
+from updaters.step.trace import Trace, trace
 
 Address = Callable[[DeviceArray], int]
+
+
+class Traced(NamedTuple):
+    indices: list[int]
+    recipe: Recipe
+    trace: Trace | None
+    """None for a rule that takes arrays."""
 
 
 class Tables:
     def __init__(self, plan: Plan, address: Address) -> None:
         self._plan = plan
-        self._examples: list[Target] = []  # a target of each recipe
-        recipes: dict[object, int] = {}
-        rows = []
-        for target, scope in zip(plan.targets, scopes_of(plan.targets), strict=True):
-            key = (
-                target.cohort,
-                target.settings.frozen,
-                target.dtypes(),
-                tuple(target.slots),
-                is_masked(target),
-            )
-            if key not in recipes:
-                recipes[key] = len(recipes)
-                self._examples.append(target)
-            rows.append(_row(target, recipes[key], scope))
-        self.targets = np.array(rows, driver.TARGET)
+        kinds: defaultdict[object, list[int]] = defaultdict(list)
+        for index, x in enumerate(plan.targets):
+            if not x.settings.frozen:
+                kinds[x.cohort, x.dtypes(), tuple(x.slots), is_masked(x)].append(index)
+        self._kinds = list(kinds.values())
+        """Targets that share a recipe."""
+        self.targets = np.array([*map(_row, plan.targets, scopes_of(plan.targets))], driver.TARGET)
         self.streams = _addresses(plan.targets, address)
         self._masks = {i: mask_of(x) for i, x in enumerate(plan.targets) if is_masked(x)}
         for index, mask in self._masks.items():
             target = plan.targets[index]
             start = arrays.address(mask) - target.piece.start * mask.itemsize
             self.streams[index, len(target.arrays())] = start
-        self.squares = np.zeros(len(rows))
+        self.squares = np.zeros(len(plan.targets))
         self.norms = np.zeros(self.targets["scope"].max() + 1)
         self.settings: Sequence[Settings] = ()
-        self._kernels: dict[int, tuple[Settings, compiler.Kernel]] = {}
+        self._traces: dict[int, tuple[Settings, list[Traced]]] = {}
 
-    def compile(self, settings: Sequence[Settings]) -> None:
-        """Point each target at the code for its cohort's settings."""
-        for recipe, target in enumerate(self._examples):
-            own = settings[target.cohort]
-            if target.settings.frozen or isinstance(own.updater, TensorRule):
+    def compile(self, settings: Sequence[Settings]) -> list[Traced]:
+        """Point the elementwise targets at the code for their settings, and return the others."""
+        traces: list[Traced] = []
+        for kind, indices in enumerate(self._kinds):
+            own = settings[self._plan.targets[indices[0]].cohort]
+            if kind not in self._traces or self._traces[kind][0] is not own:
+                self._traces[kind] = own, self._traced(indices, own)
+            traces += self._traces[kind][1]
+        kernels: list[compiler.Kernel] = []
+        others = []
+        for each in traces:
+            indices, recipe, traced = each
+            if traced is None or not traced.is_elementwise:
+                self.targets["prelude"][indices] = self.targets["body"][indices] = 0
+                others.append(each)
                 continue
-            if recipe not in self._kernels or self._kernels[recipe][0] is not own:
-                self._kernels[recipe] = (
-                    own,
-                    compiler.kernel(self._plan.recipe(target, own), is_masked(target)),
-                )
-        kernels = {recipe: kernel for recipe, (_, kernel) in self._kernels.items()}
-        code = np.zeros((len(self._examples), 2), np.int64)
-        inputs = np.zeros((len(code), max((len(k.inputs) for k in kernels.values()), default=0)))
-        for recipe, kernel in kernels.items():
-            code[recipe] = kernel.prelude, kernel.body
-            inputs[recipe, : len(kernel.inputs)] = kernel.inputs
-        self.targets["prelude"], self.targets["body"] = code[self.targets["recipe"]].T
-        width = max((kernel.coefficients for kernel in kernels.values()), default=0)
+            kernel = compiler.kernel(recipe, traced, is_masked(self._plan.targets[indices[0]]))
+            self.targets["prelude"][indices], self.targets["body"][indices] = kernel[:2]
+            self.targets["recipe"][indices] = len(kernels)
+            kernels.append(kernel)
+        inputs = np.zeros(
+            (len(kernels), max((len(kernel.inputs) for kernel in kernels), default=0))
+        )
+        for row, kernel in zip(inputs, kernels, strict=True):
+            row[: len(kernel.inputs)] = kernel.inputs
+        width = max((kernel.coefficients for kernel in kernels), default=0)
         coefficients = np.zeros((len(self._plan.counters.counts), width))
         self._arrays = (
             self.targets, self.streams, self.squares, self.norms, inputs, coefficients,
@@ -74,18 +84,35 @@ class Tables:
         )  # fmt: skip
         self._index = np.vstack([driver.index_of(*self._arrays), [YIELD_ADDRESS, 0, 0]])
         self.settings = settings
+        return others
+
+    def _traced(self, indices: list[int], settings: Settings) -> list[Traced]:
+        """Traced anew for each plan, since a function that the rule calls may have been redefined."""
+        first = self._plan.targets[indices[0]]
+        recipe, masked = self._plan.recipe(first, settings), is_masked(first)
+        if gets_arrays(settings.updater) or takes_batches(settings.updater):
+            return [Traced(indices, recipe, None)]
+        traces = {first.geometry.shape: trace(recipe, first.geometry.shape, masked)}
+        if not traces[first.geometry.shape].reads_shape:
+            return [Traced(indices, recipe, *traces.values())]
+        by_shape: defaultdict[Shape, list[int]] = defaultdict(list)
+        for index in indices:
+            by_shape[self._plan.targets[index].geometry.shape].append(index)
+        return [
+            Traced(own, recipe, traces.get(shape) or trace(recipe, shape, masked))
+            for shape, own in by_shape.items()
+        ]
 
     def index(self, work: Work) -> Array:
         """The driver's `index`. It holds addresses, so `work` must outlive its use."""
         return np.concatenate([driver.index_of(*work[:3]), self._index])
 
 
-def _row(target: Target, recipe: int, scope: int) -> tuple[int, ...]:
+def _row(target: Target, scope: int) -> tuple[int, ...]:
     """A row of `driver.TARGET`, before its code is compiled."""
     frozen, dtype = target.settings.frozen, target.gradient_dtype
     fields = {
         "sum_of_squares": 0 if frozen else compiler.sum_of_squares(dtype),
-        "recipe": recipe,
         "cohort": target.cohort,
         "first_clock": target.clocks.start,
         "end_clock": target.clocks.stop,
@@ -102,8 +129,14 @@ def _addresses(targets: Sequence[Target], address: Address) -> Array:
     width = FIRST_SLOT + max(len(target.slots) for target in targets) + 1  # and one for a mask
     table = np.zeros((len(targets), width), np.int64)
     for row, target in zip(table, targets, strict=True):
-        streams = target.arrays()
+        streams, starts = target.arrays(), [target.piece.start] * len(target.arrays())
+        if target.piece.start and target.slots:  # a slot of another shape is whole
+            slots = slots_of(target.settings.updater, target.geometry).values()
+            starts[FIRST_SLOT:] = [
+                target.piece.start * (x.geometry == target.geometry) for x in slots
+            ]
         row[: len(streams)] = [
-            0 if x is None else address(x) - target.piece.start * x.itemsize for x in streams
+            0 if x is None else address(x) - start * x.itemsize
+            for x, start in zip(streams, starts, strict=True)
         ]
     return table
