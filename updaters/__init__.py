@@ -2,6 +2,7 @@
 
 from updaters import moved  # noqa: F401
 from updaters.config.clipping import (
+    AdaptiveClip,
     Clip,
     ClipElementWiseAbsoluteValue,
     ClipL2PerLayer,
@@ -36,7 +37,7 @@ from updaters.config.schedules import (
     WarmupStableDecay,
 )
 from updaters.config.training import Ema, TrainingConfig
-from updaters.config.updater import FROM_WEIGHTS, TensorRule, UpdaterConfig
+from updaters.config.updater import FROM_WEIGHTS, TensorRule, UpdaterConfig, sum_over_parameters
 from updaters.errors import (
     CheckpointError,
     ConfigError,
@@ -50,7 +51,7 @@ from updaters.errors import (
 from updaters.process import get_num_threads, set_num_threads
 from updaters.rules.adadelta import AdaDelta, TorchAdadelta
 from updaters.rules.adafactor import Adafactor
-from updaters.rules.adagrad import AdaGrad, OptaxAdagrad, TorchAdagrad
+from updaters.rules.adagrad import AdaGrad, OptaxAdagrad, RowWiseAdagrad, TorchAdagrad
 from updaters.rules.adam import AdaBelief, Adam, AdamW, AMSGrad
 from updaters.rules.adamax import AdaMax, TorchAdamax
 from updaters.rules.adan import Adan
@@ -59,10 +60,13 @@ from updaters.rules.layerwise import Lamb, Lars
 from updaters.rules.lion import Lion
 from updaters.rules.muon import Muon
 from updaters.rules.nadam import Nadam, RAdam, TorchNAdam
+from updaters.rules.prodigy import Prodigy
 from updaters.rules.proximal import AdagradDA, Ftrl, ProximalAdagrad
 from updaters.rules.rmsprop import OptaxRMSprop, RmsProp, TorchRMSprop
 from updaters.rules.schedule_free import ScheduleFreeAdamW
 from updaters.rules.sgd import Momentum, Nesterovs, NoOp, Sgd
+from updaters.rules.soap import SOAP
+from updaters.rules.stable_adamw import StableAdamW
 from updaters.standalone.legacy_adagrad import LegacyAdaGrad
 from updaters.standalone.sgd import apply_sgd
 from updaters.standalone.updater import GradientUpdater
@@ -79,6 +83,7 @@ __all__ = [
     "FROM_WEIGHTS",
     "L1",
     "L2",
+    "SOAP",
     "AMSGrad",
     "AdEMAMix",
     "AdaBelief",
@@ -90,6 +95,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adan",
+    "AdaptiveClip",
     "CheckpointError",
     "Checkpoints",
     "Clip",
@@ -131,6 +137,7 @@ __all__ = [
     "Plateau",
     "Poly",
     "Polynomial",
+    "Prodigy",
     "ProximalAdagrad",
     "RAdam",
     "Ramp",
@@ -140,6 +147,7 @@ __all__ = [
     "RenormalizeL2PerLayer",
     "RenormalizeL2PerParamType",
     "RmsProp",
+    "RowWiseAdagrad",
     "Schedule",
     "ScheduleFreeAdamW",
     "Scheduled",
@@ -147,6 +155,7 @@ __all__ = [
     "Sgd",
     "Sigmoid",
     "SparseRows",
+    "StableAdamW",
     "Step",
     "StepReport",
     "TensorRule",
@@ -167,4 +176,5 @@ __all__ = [
     "load",
     "register",
     "set_num_threads",
+    "sum_over_parameters",
 ]

@@ -6,17 +6,17 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from updaters.arrays import Array, Shape
+from updaters.arrays import Shape
 from updaters.config.fields import Finite, NonNegative, NonPositive
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import MeanSquare
 from updaters.config.updater import Clock, RuleState, Slots, TensorRule, Value
-from updaters.rules.common import DecoupledDecay, decayed, mix, norm
+from updaters.rules.common import DecoupledDecay, decayed, mix
 
 
-def _rms(x: Array) -> float:
-    return norm(x) / math.sqrt(x.size)
+def _rms(x: Value) -> Value:
+    return np.linalg.norm(x) / math.sqrt(x.size)
 
 
 @register
@@ -53,6 +53,6 @@ class Adafactor(TensorRule):
             overall = np.maximum(state.row.mean(axis=-2, keepdims=True), floor)
             variance = state.row / overall * state.column
         direction = g / np.sqrt(np.maximum(variance, floor * floor))
-        size = max(self.min_scale, _rms(w)) * min(self.learning_rate, clock.t**-0.5)
-        step = size / max(1.0, _rms(direction) / self.clip_threshold) * direction
+        size = np.maximum(self.min_scale, _rms(w)) * np.minimum(self.learning_rate, clock.t**-0.5)
+        step = size / np.maximum(1.0, _rms(direction) / self.clip_threshold) * direction
         return decayed(step, w, self.weight_decay, self.learning_rate)

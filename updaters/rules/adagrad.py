@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from updaters.arrays import Shape
 from updaters.config.fields import NonNegative
-from updaters.config.registry import register
+from updaters.config.registry import register, register_later
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import SumOfSquares
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
@@ -61,3 +62,22 @@ class OptaxAdagrad(UpdaterConfig):
         state.squares = state.squares + g * g
         step = self.learning_rate * g / np.sqrt(state.squares + self.epsilon)
         return np.where(state.squares == 0, 0.0, step)
+
+
+@register_later
+class RowWiseAdagrad(UpdaterConfig):
+    """torchrec's Adagrad for embedding tables, which keeps one value for each row."""
+
+    learning_rate: LearningRate = 0.01
+    epsilon: Epsilon = 1e-10
+    initial_accumulator: InitialAccumulator = 0.0
+
+    def slots(self) -> Slots:
+        return {"squares": SumOfSquares(self.initial_accumulator)}
+
+    def slot_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return {"squares": shape[:1] + (1,) * (len(shape) - 1)}
+
+    def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
+        state.squares = state.squares + np.mean(g * g, tuple(range(1, g.ndim)), keepdims=True)
+        return self.learning_rate / (np.sqrt(state.squares) + self.epsilon) * g

@@ -1,7 +1,10 @@
 """Adam, and the rules that differ from it in one line."""
 
+from typing import Annotated
+
 import numpy as np
 
+from updaters.config.base import Later
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import Mean, MeanSquare, SumOfSquares
@@ -78,16 +81,21 @@ class AdamW(AdamMoments):
     weight_decay: DecoupledDecay = 0.01
     amsgrad: bool = False
     """Divide by the largest second moment so far, at the cost of a third slot."""
+    cautious: Annotated[bool, Later] = False
+    """Move only the weights whose mean gradient agrees in sign with this one (arXiv 2411.16085)."""
 
     def slots(self) -> Slots:
         return {**super().slots(), **({"v_hat": SumOfSquares(0)} if self.amsgrad else {})}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         self._track(g, state)
-        v = state.v
+        m, v = state.m, state.v
+        if self.cautious:
+            agrees = np.where(m * g > 0, 1.0, 0.0)
+            m = 1 / np.maximum(np.mean(agrees), 1e-3) * agrees * m
         if self.amsgrad:
             v = state.v_hat = np.maximum(state.v_hat, v)
-        step = self._adam_step(state.m, v, clock.t, "corrected")
+        step = self._adam_step(m, v, clock.t, "corrected")
         return decayed(step, w, self.weight_decay, self.learning_rate)
 
 

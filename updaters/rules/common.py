@@ -2,10 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from pydantic import Field
 
-from updaters.arrays import Array
 from updaters.config.fields import AnyCase, Decay, NonNegative
 from updaters.config.schedule import ScheduledDecay
 from updaters.config.updater import Value
@@ -43,9 +41,3 @@ def mix(mean: Value, sample: Value, decay: Value) -> Value:
 def decayed(value: Value, w: Value, weight_decay: float, rate: Value = 1.0) -> Value:
     """`value + rate * weight_decay * w`. Without decay the weights are not even read."""
     return value + rate * weight_decay * w if weight_decay else value
-
-
-def norm(x: Array) -> float:
-    """The 2-norm, summed in float64 and without BLAS, whose sums depend on its thread count."""
-    flat = np.ravel(x)
-    return float(np.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64)))

@@ -5,23 +5,22 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from updaters.arrays import Array
 from updaters.config.fields import NonNegative, Positive
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import Mean
 from updaters.config.updater import Clock, RuleState, Slots, TensorRule, Value
 from updaters.rules.adam import AdamMoments
-from updaters.rules.common import Epsilon, EpsilonRoot, MomentumFactor, Nesterov, decayed, norm
+from updaters.rules.common import Epsilon, EpsilonRoot, MomentumFactor, Nesterov, decayed
 
 InnerDecay = Annotated[
     NonNegative, Field(description="weight_decay * w is added before the trust ratio is taken.")
 ]
 
 
-def _trust_ratio(w: Array, step: Array, coefficient: float = 1.0, epsilon: float = 0.0) -> float:
-    weights, steps = norm(w), norm(step)
-    return coefficient * weights / (steps + epsilon) if weights and steps else 1.0
+def _trust_ratio(w: Value, step: Value, coefficient: float = 1.0, epsilon: float = 0.0) -> Value:
+    weights, steps = np.linalg.norm(w), np.linalg.norm(step)
+    return np.where((weights != 0) & (steps != 0), coefficient * weights / (steps + epsilon), 1.0)
 
 
 @register
@@ -34,8 +33,8 @@ class Lamb(AdamMoments, TensorRule):
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         self._track(g, state)
-        size = np.sqrt(state.v / (1 - self.beta2**clock.t) + self.epsilon_root) + self.epsilon
-        step = decayed(state.m / (1 - self.beta1**clock.t) / size, w, self.weight_decay)
+        size = np.sqrt(1 / (1 - self.beta2**clock.t) * state.v + self.epsilon_root) + self.epsilon
+        step = decayed(1 / (1 - self.beta1**clock.t) * state.m / size, w, self.weight_decay)
         return self.learning_rate * _trust_ratio(w, step) * step
 
 

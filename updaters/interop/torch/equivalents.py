@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import optim
 
+from updaters.config.base import Later, fields_of
 from updaters.config.problems import located
 from updaters.config.regularization import L2
 from updaters.config.schedule import Schedule
@@ -107,6 +108,12 @@ def write(
     rule = settings.updater
     if (kind := twin_of(rule)) is None:
         raise ConfigError(f"{name!r} uses {rule.type}, whose maths no torch optimizer has.")
+    if later := [x for x in fields_of(rule) if Later in type(rule).model_fields[x].metadata]:
+        raise ConfigError(f"torch's {kind.__name__} has no {later[0]}, which {name!r} sets.")
+    if kind is optim.Muon and not isinstance(dict(rule)["ns_coefficients"][0], float):
+        raise ConfigError(
+            f"torch's Muon takes one triple of coefficients, and {name!r} has several."
+        )
     fields = {
         "learning_rate": 1.0,
         "amsgrad": rule.type == "AMSGrad",

@@ -1,0 +1,140 @@
+"""SOAP (arXiv 2409.11321)."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from updaters.arrays import Shape
+from updaters.config.fields import Count, PositiveCount
+from updaters.config.matrix import Kit, MatrixRule
+from updaters.config.registry import register_later
+from updaters.config.schedule import LearningRate
+from updaters.config.slots import Sum
+from updaters.config.updater import Clock, RuleState, Slots, Value
+from updaters.rules.adam import AdamMoments
+from updaters.rules.common import Beta1, Beta2, DecoupledDecay, mix
+
+_MOST_AXES = 8
+
+
+@register_later
+class SOAP(AdamMoments, MatrixRule):
+    """Adam in the eigenbasis of the gradients' covariance along each axis. A vector gets plain Adam.
+
+    The first step only finds that basis, and moves nothing.
+    """
+
+    _state_family = "SOAP"  # its moments lie in that basis
+
+    learning_rate: LearningRate = 3e-3
+    beta1: Beta1 = 0.95
+    beta2: Beta2 = 0.95
+    weight_decay: DecoupledDecay = 0.01
+    precondition_every: PositiveCount = 10
+    """Steps between updates of the basis."""
+    max_precondition_size: Count = 10_000
+    """A longer axis is not rotated. An axis of length n costs 2 n**2 values of state."""
+
+    def slots(self) -> Slots:
+        squares = (f"{kind}{axis}" for axis in range(_MOST_AXES) for kind in ("factor", "basis"))
+        return {**super().slots(), **dict.fromkeys(squares, Sum(0))}
+
+    def slot_shapes(self, shape: Shape) -> dict[str, Shape]:
+        squares = {
+            f"{kind}{axis}": (length, length)
+            for axis, length in enumerate(shape[:_MOST_AXES])
+            if len(shape) > 1 and length <= self.max_precondition_size
+            for kind in ("factor", "basis")
+        }
+        return {"m": shape, "v": shape, **squares}
+
+    def _update_batch(self, kit: Kit, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
+        xp, slots, t = kit.xp, vars(state), clock.t - 1
+        axes = [axis for axis in range(_MOST_AXES) if f"basis{axis}" in slots]
+        for axis in axes:
+            rows = xp.reshape(xp.moveaxis(g, axis + 1, 1), (g.shape[0], g.shape[axis + 1], -1))
+            slots[f"factor{axis}"] = mix(
+                slots[f"factor{axis}"], rows @ xp.matrix_transpose(rows), self.beta2
+            )
+        factors, bases = (
+            {axis: slots[f"{kind}{axis}"] for axis in axes} for kind in ("factor", "basis")
+        )
+
+        def first() -> Any:
+            found = {axis: _eigenvectors(kit, factor) for axis, factor in factors.items()}
+            return xp.zeros_like(g), state.m, state.v, found
+
+        def later() -> Any:
+            rotated = _rotated(xp, g, bases)
+            m, v = mix(state.m, rotated, self.beta1), mix(state.v, rotated * rotated, self.beta2)
+            size = self.learning_rate * (1 - self.beta2**t) ** 0.5 / (1 - self.beta1**t)
+            step = size * _rotated(xp, m / (xp.sqrt(v) + self.epsilon), bases, back=True)
+            if self.weight_decay:  # of the weights as they are after the step
+                step = step + self.learning_rate * self.weight_decay * (w - step)
+            due = t % self.precondition_every == 0
+            return step, *kit.either(
+                due, lambda: _refreshed(kit, m, v, factors, bases), lambda: (m, v, bases)
+            )
+
+        step, state.m, state.v, new = kit.either(t == 0, first, later)
+        slots.update({f"basis{axis}": basis for axis, basis in new.items()})
+        return step
+
+
+def _rotated(xp: Any, x: Value, bases: Mapping[int, Value], back: bool = False) -> Value:
+    for axis, basis in bases.items():
+        if axis + 2 == x.ndim:
+            rows = xp.reshape(x, (x.shape[0], -1, x.shape[-1]))
+            x = xp.reshape(rows @ (xp.matrix_transpose(basis) if back else basis), x.shape)
+        else:
+            blocks = xp.reshape(
+                x, (x.shape[0], math.prod(x.shape[1 : axis + 1]), x.shape[axis + 1], -1)
+            )
+            x = xp.reshape(
+                (basis if back else xp.matrix_transpose(basis))[:, None] @ blocks, x.shape
+            )
+    return x
+
+
+def _eigenvectors(kit: Kit, factor: Value) -> Value:
+    """The largest eigenvalue's first."""
+    xp, eye = kit.xp, kit.eye(factor.shape[-1], factor)
+    return _decomposed(
+        kit, lambda x: xp.flip(xp.linalg.eigh(x)[1], axis=-1), factor + 1e-30 * eye, eye
+    )[0]
+
+
+def _refreshed(kit: Kit, m: Value, v: Value, factors: Any, bases: Any) -> Any:
+    """One step of power iteration. `m` is carried into the new basis, and `v` only follows its order."""
+    xp, new = kit.xp, {}
+    for axis, basis in bases.items():
+        product = factors[axis] @ basis
+        order = xp.argsort(-xp.sum(basis * product, axis=-2), axis=-1, stable=True)
+        product = _taken(xp, product, order, 2)
+        new[axis], worked = _decomposed(kit, lambda x: xp.linalg.qr(x)[0], product, basis)
+        v = xp.where(
+            xp.reshape(worked, (-1,) + (1,) * (v.ndim - 1)), _taken(xp, v, order, axis + 1), v
+        )
+    return _rotated(xp, _rotated(xp, m, bases, back=True), new), v, new
+
+
+def _taken(xp: Any, x: Value, order: Value, axis: int) -> Value:
+    shape = [length if number in (0, axis) else 1 for number, length in enumerate(x.shape)]
+    return xp.take_along_axis(
+        x, xp.broadcast_to(xp.reshape(order, tuple(shape)), x.shape), axis=axis
+    )
+
+
+def _decomposed(kit: Kit, decompose: Callable[[Value], Value], x: Value, old: Value) -> Any:
+    """The new bases, with the `old` one wherever it fails, and where it has worked."""
+    xp = kit.xp
+    worked = xp.all(xp.isfinite(x), axis=(-2, -1), keepdims=True)
+    try:
+        new = decompose(xp.where(worked, x, old))
+        worked = worked & xp.all(xp.isfinite(new), axis=(-2, -1), keepdims=True)
+    except (ValueError, RuntimeError):  # numpy's and torch's LinAlgError
+        new, worked = old, xp.zeros_like(worked)
+    kit.warn_unless(
+        xp.all(worked), "SOAP could not decompose a factor, and keeps its old basis for it."
+    )
+    return xp.where(worked, new, old), worked
