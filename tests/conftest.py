@@ -1,7 +1,7 @@
 import signal
 
 import pytest
-from helpers import ELEMENTWISE, RULES
+from helpers import BY_ROWS, VARIANTS
 from hypothesis import settings
 
 import updaters as up
@@ -15,14 +15,14 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.fixture(params=RULES)
+@pytest.fixture(params=VARIANTS)
 def rule(request):
-    return RULES[request.param]()
+    return VARIANTS[request.param]()
 
 
-@pytest.fixture(params=ELEMENTWISE)
-def elementwise_rule(request):
-    return ELEMENTWISE[request.param]()
+@pytest.fixture(params=BY_ROWS)
+def rule_by_rows(request):
+    return BY_ROWS[request.param]()
 
 
 @pytest.fixture(params=["cpu", "reference"])

@@ -158,7 +158,15 @@ def check_ddp_writes_once_and_restores_everywhere():
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
     RANK, SIZE, FOLDER = dist.get_rank(), dist.get_world_size(), Path(sys.argv[1])
-    RULES = [up.Muon(), up.Adafactor(), up.Lamb(), up.ScheduleFreeAdamW()]
+    RULES = [
+        up.Muon(),
+        up.Adafactor(),
+        up.Lamb(),
+        up.ScheduleFreeAdamW(),
+        up.Prodigy(),
+        up.RowWiseAdagrad(),
+        up.SOAP(precondition_every=2, max_precondition_size=4),
+    ]
     for name, check in list(globals().items()):
         if name.startswith("check_"):
             check()

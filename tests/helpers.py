@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,17 @@ RULES = {
     for name, rule in up.UpdaterConfig.registered().items()
     if rule.__module__.startswith("updaters.")
 }
-ELEMENTWISE = {name: rule for name, rule in RULES.items() if not issubclass(rule, up.TensorRule)}
+# What the contract tests run: each rule, and those settings that take another path.
+VARIANTS = RULES | {
+    "cautious AdamW": partial(up.AdamW, cautious=True),
+    # A factor of low rank has a basis that rounding decides, so the longer axes get none.
+    "SOAP": partial(up.SOAP, precondition_every=2, max_precondition_size=5),
+}
+BY_ROWS = {
+    name: rule
+    for name, rule in RULES.items()
+    if not issubclass(rule, up.TensorRule | up.StableAdamW | up.Prodigy)
+}
 
 
 def cases(file):

@@ -81,6 +81,25 @@ def check_it_matches_one_process():
         step_both(sharded.rebuild(**change)[0], single.rebuild(**change)[0], range(6, 10))
 
 
+def check_sums_span_the_ranks():
+    for rule in (
+        up.Prodigy(),
+        up.AdamW(cautious=True),
+        up.StableAdamW(),
+        up.RowWiseAdagrad(),
+        up.Lamb(),
+        up.SOAP(),
+    ):
+        groups = [{"match": "c.*", "clip": up.AdaptiveClip(threshold=0.1)}]
+        rule = rule.replace(max_precondition_size=5) if rule.type == "SOAP" else rule
+        config = {"updater": rule, "groups": groups}
+        sharded, single = ShardedOptimizer(config, VALUES), up.Optimizer(config, VALUES)
+        step_both(sharded, single, range(3))
+        sharded.save(FOLDER / "sums.ckpt")
+        (sharded := ShardedOptimizer(config, VALUES)).restore(FOLDER / "sums.ckpt")
+        step_both(sharded, single, range(3, 5))
+
+
 def check_each_rank_holds_its_share_and_collectives_do_not_grow():
     counts = []
     for tensors in (3, 300):
@@ -167,6 +186,7 @@ def check_handlers_save_together_though_one_rank_is_already_in_its_step():
 def check_the_reference_back_end():
     os.environ["UPDATERS_BACKEND"] = "reference"
     check_it_matches_one_process()
+    check_sums_span_the_ranks()
     del os.environ["UPDATERS_BACKEND"]
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import RULES, python, random_arrays
+from helpers import BY_ROWS, RULES, python, random_arrays
 from ml_dtypes import bfloat16
 
 import updaters as up
@@ -10,7 +10,12 @@ from updaters.training.run import run_of
 
 SHAPES = {"a.w": (7, 5), "a.v": (2, 3), "b.w": (4, 9)}
 FALLING = up.Exponential(initial_value=0.1, gamma=0.8)
+PLACEHOLDER = "<a placeholder>"
 OTHERS = [("cpu", "numpy"), ("cpu", "torch"), ("reference", "torch")]
+
+
+def takes_rows(config):
+    return config.updater.type in BY_ROWS and not getattr(config.updater, "cautious", False)
 
 
 def outcome(backend, device, config, dtype, monkeypatch):
@@ -26,7 +31,7 @@ def outcome(backend, device, config, dtype, monkeypatch):
         gradients = random_arrays(SHAPES, step + 1, dtype)
         if step % 3 == 1:
             gradients["a.v"] = None
-            if not isinstance(opt.layout["b.w"].updater, up.TensorRule):
+            if takes_rows(opt.config):
                 gradients["b.w"] = up.SparseRows([2, 1, 2], gradients["b.w"][:3])
         if step == 5 and opt.config.on_nonfinite == "skip":
             opt.step(gradients | {"a.w": gradients["a.w"] * np.array(np.inf, dtype)})
@@ -78,7 +83,7 @@ FEATURES = {
 }
 
 
-@pytest.mark.parametrize("rule", [up.Momentum, up.Lars])
+@pytest.mark.parametrize("rule", [up.Momentum, up.Lars, up.Muon])
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_feature_of_the_config(feature, rule, monkeypatch):
     config = {"updater": rule(learning_rate=FALLING, momentum=FALLING), **FEATURES[feature]}
@@ -99,15 +104,18 @@ class Loud(up.UpdaterConfig):
     def update(self, w, g, state, clock):
         print(g * 2, f"{{clock.t:.0f}}")
         return g
-opt = up.Optimizer(Loud(), {{"w": np.zeros((3, 1))}})
-opt.step({{"w": np.ones((3, 1))}})
-opt.step({{"w": up.SparseRows([1, 1], [[1.0], [2.0]])}})
+opt = up.Optimizer(Loud(), {{"w": np.zeros(2)}})
+opt.step({{"w": np.ones(2)}})
+opt.step({{"w": up.SparseRows([1, 1], [1.0, 2.0])}})
 for name in {list(RULES)}:
     up.Optimizer({{"type": name}}, {{"w": np.ones((2, 2))}}).step()
 assert not {{"numba", "llvmlite"}} & sys.modules.keys()
 """
     for env in ({"UPDATERS_BACKEND": "Reference"}, {"NUMBA_DISABLE_JIT": "1"}):
-        assert python("-c", script, env=env).stdout == "[2. 2. 2.] 1\n[6.] 2\n"
+        assert (
+            python("-c", script, env=env).stdout
+            == f"[2. 2.] 1\n{PLACEHOLDER} {PLACEHOLDER}\n[6.] 2\n"
+        )
 
 
 def test_an_unknown_back_end_is_named(monkeypatch):

@@ -42,3 +42,10 @@ def test_the_framework_of_layers_resumes_in_mid_epoch_to_the_byte():
     output = python("examples/layers.py").stdout
     assert figure(r"accuracy: ([\d.]+)%", output) >= 96 and figure(r"batch (\d+) of", output) > 0
     assert "identical to the unbroken run: True" in output
+
+
+@pytest.mark.slow
+def test_each_of_three_rules_trains_the_transformer(tmp_path):
+    output = python("examples/compare_rules.py", 40, tmp_path / "plot.png").stdout
+    assert all(figure(rf"{rule} +\S+ +(\S+)", output) < 3 for rule in ("AdamW", "Muon", "SOAP"))
+    assert (tmp_path / "plot.png").stat().st_size > 10_000

@@ -83,8 +83,8 @@ def test_compiled_ufuncs_agree_with_numpy(name, dtype, tolerance, backend):
     [
         (lambda w, g, s: g if g > 0 else w, "np.where"),
         (lambda w, g, s: math.sqrt(g), "math module"),
-        (lambda w, g, s: np.mean(g), "TensorRule"),
-        (lambda w, g, s: g.mean(), "TensorRule"),
+        (lambda w, g, s: np.median(g), "TensorRule"),
+        (lambda w, g, s: g.max(), "TensorRule"),
         (lambda w, g, s: np.gcd(g, w), "np.gcd cannot be compiled"),
         (lambda w, g, s: s.mm, "Did you mean 'm'"),
         (lambda w, g, s: setattr(s, "total", g) or g, "Make it a slot"),
@@ -193,10 +193,10 @@ def test_the_default_thread_count_respects_affinity_and_the_environment():
         up.set_num_threads(0)
 
 
-def test_an_elementwise_rule_cannot_reshape_its_slots():
+def test_a_traced_rules_slots_must_follow_its_parameters_axes():
     class Factored(up.Nesterovs):
         def slot_shapes(self, shape):
-            return {"v": shape[:1]}
+            return {"v": shape[1:]}
 
     with pytest.raises(up.ConfigError, match="TensorRule"):
         up.Layout(Factored(), {"w": (2, 8)})

@@ -54,6 +54,10 @@ def whole(layout, dtype="f8", state_dtype=None):
 
 
 def test_layer_by_layer_and_through_a_checkpoint_equals_the_optimizer_to_the_bit(rule, path):
+    if rule.type == "Prodigy":
+        with pytest.warns(up.UpdatersWarning, match="sums over other layers"):
+            instantiated(layout := up.Layout(rule, SHAPES), np.zeros(layout.state_size))
+        return
     layout = up.Layout({"updater": rule, "state_dtype": "bfloat16"}, SHAPES, order={"fc.W": "F"})
     params, state = flats(layout, "f4", bfloat16)
     by_layer(layout, updaters := instantiated(layout, state), params, range(3))
@@ -263,7 +267,7 @@ def test_reprs_have_names_shapes_and_sizes():
 
 def test_help_shows_each_field_with_its_default(rule):
     text = pydoc.render_doc(type(rule), renderer=pydoc.plaintext)
-    assert all(f"{name} = {value!r}" in text for name, value in rule)
+    assert all(f"{name} = {value!r}" in text for name, value in type(rule)())
 
 
 def test_a_metric_improves_on_the_best_by_more_than_min_delta():

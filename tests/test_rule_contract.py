@@ -104,6 +104,8 @@ def test_a_warmup_from_zero_and_zero_gradients_stay_finite(rule):
 
 
 def test_a_parameter_without_a_gradient_later_steps_as_a_new_one(rule):
+    if rule.type == "Prodigy":
+        pytest.skip("it goes on from the others' estimate, as test_sums.py shows")
     values = random_arrays({"busy": SHAPE, "idle": SHAPE})
     opt, fresh = up.Optimizer(rule, values), up.Optimizer(rule, {"idle": values["idle"]})
     for _ in range(3):
@@ -114,11 +116,11 @@ def test_a_parameter_without_a_gradient_later_steps_as_a_new_one(rule):
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
-def test_sparse_rows_step_as_those_rows_alone_would(elementwise_rule, axes):
+def test_sparse_rows_step_as_those_rows_alone_would(rule_by_rows, axes):
     table = random_arrays({"w": (6, 3, 7)})["w"].transpose(axes).copy().transpose(np.argsort(axes))
     sparse, dense = (
-        up.Optimizer(elementwise_rule, {"w": table}),
-        up.Optimizer(elementwise_rule, {"w": table[[1, 4]]}),
+        up.Optimizer(rule_by_rows, {"w": table}),
+        up.Optimizer(rule_by_rows, {"w": table[[1, 4]]}),
     )
     initial = {slot: x.copy() for slot, x in sparse.state["w"].items()}
     for values in np.random.default_rng(1).normal(size=(3, 3, 3, 7)):
@@ -132,11 +134,11 @@ def test_sparse_rows_step_as_those_rows_alone_would(elementwise_rule, axes):
 
 
 @pytest.mark.parametrize("order", "CF")
-def test_new_rows_step_as_a_fresh_optimizer_and_old_rows_as_before(elementwise_rule, order, path):
-    old = train(up.Optimizer(elementwise_rule, random_arrays({"w": (3, 5)})), 8)
+def test_new_rows_step_as_a_fresh_optimizer_and_old_rows_as_before(rule_by_rows, order, path):
+    old = train(up.Optimizer(rule_by_rows, random_arrays({"w": (3, 5)})), 8)
     index_map, new_rows, old_rows = np.array([2, -1, 0, 1, -1]), [1, 4], [2, 3, 0]
     table = old.params["w"][index_map].copy(order)
-    fresh = up.Optimizer(elementwise_rule, {"w": table[new_rows]})
+    fresh = up.Optimizer(rule_by_rows, {"w": table[new_rows]})
     old.rebuild({"w": table}, rows={"w": index_map})[0].save(path)
     grown = up.load(path)
     for step, gradient in enumerate(np.random.default_rng(1).normal(size=(4, 5, 5))):
