@@ -31,7 +31,7 @@ bench-s3: .venv/s3
 	PYTHONPATH=tests $(BIN)/python benchmarks/uploads.py
 
 # `make bench ONLY="adamw sparse"` runs some sections.
-bench: .venv/trainers
+bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 schemas: .venv/demo
@@ -52,6 +52,6 @@ $(BIN)/uv:
 	$(INSTALL) --editable ".[torch,optax,safetensors,storage,plot]" --group dev
 	touch $@
 
-.venv/s3 .venv/trainers: .venv/%: .venv/dev
+.venv/s3 .venv/trainers .venv/bench: .venv/%: .venv/dev
 	$(INSTALL) --group $*
 	touch $@

@@ -10,6 +10,7 @@ import loops
 import scaling
 import sharding
 import steps
+import tensor_rules
 from harness import duration
 from matplotlib.figure import Figure
 
@@ -32,7 +33,7 @@ def adamw():
 
 
 SECTIONS = [
-    adapter.adapter, adapter.lora, adamw, steps.rules,
+    adapter.adapter, adapter.lora, adamw, steps.rules, tensor_rules.tensor_rules,
     steps.zero_gradients, steps.sparse, loops.whole_loop, loops.precision,
     scaling.growth, scaling.start_up, files.checkpoints, sharding.sharded,
 ]  # fmt: skip

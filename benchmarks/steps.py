@@ -99,7 +99,7 @@ def nearest_peers():
     }
     covered = {"AdamW", *itertools.chain(*families)}
     for name, rule in up.UpdaterConfig.registered().items():
-        if name not in covered and not issubclass(rule, up.TensorRule):
+        if name not in covered and not issubclass(rule, up.TensorRule | up.RowWiseAdagrad):
             families[name,] = [], None
     return families
 
@@ -166,15 +166,17 @@ def zero_gradients():
 
 def sparse():
     heading(
-        "Adam on 4,096 random rows of a 1,000,000 x 64 table",
+        "4,096 random rows of a 1,000,000 x 64 table",
+        "Rule",
         "updaters",
-        "torch SparseAdam",
-        "torch / ours",
+        "Peer",
+        "Its time",
+        "Peer / ours",
     )
     rng = np.random.default_rng(0)
     table, values = (rng.standard_normal((rows, 64), np.float32) for rows in (10**6, 4096))
     batches = rng.integers(0, len(table), (200, len(values)))  # too many to stay in cache
-    opt, rows = up.Optimizer(up.Adam(), {"table": table}), itertools.cycle(batches)
+    rows = itertools.cycle(batches)
     param = torch.tensor(table, requires_grad=True)
     theirs = torch.optim.SparseAdam([param])
     grads = itertools.cycle(
@@ -188,10 +190,13 @@ def sparse():
         param.grad = next(grads)
         theirs.step()
 
-    times = race(
-        {
-            "ours": lambda: opt.step({"table": up.SparseRows(next(rows), values)}),
-            "torch": torch_step,
-        }
-    )
-    row(*map(duration, times.values()), f"{times['torch'] / times['ours']:.2f}")
+    def our_step(rule):
+        opt = up.Optimizer(rule, {"table": table})
+        return lambda: opt.step({"table": up.SparseRows(next(rows), values)})
+
+    for rule, peer, step in (
+        (up.Adam(), "torch's SparseAdam", torch_step),
+        (up.RowWiseAdagrad(), "our AdaGrad", our_step(up.AdaGrad())),
+    ):
+        own, other = race({"ours": our_step(rule), "peer": step}, rounds=31).values()
+        row(rule.type, duration(own), peer, duration(other), f"{other / own:.2f}")
