@@ -36,6 +36,7 @@ from updaters.config.schedules import (
     WarmupCosine,
     WarmupStableDecay,
 )
+from updaters.config.slots import Mean, MeanSquare, Sum
 from updaters.config.training import Ema, TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS, TensorRule, UpdaterConfig, sum_over_parameters
 from updaters.errors import (
@@ -124,6 +125,8 @@ __all__ = [
     "Linear",
     "Lion",
     "Map",
+    "Mean",
+    "MeanSquare",
     "MissingExtraError",
     "Momentum",
     "Muon",
@@ -158,6 +161,7 @@ __all__ = [
     "StableAdamW",
     "Step",
     "StepReport",
+    "Sum",
     "TensorRule",
     "TorchAdadelta",
     "TorchAdagrad",

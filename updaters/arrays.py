@@ -20,6 +20,7 @@ Shape: TypeAlias = tuple[int, ...]
 Order: TypeAlias = str | Sequence[int]
 
 FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+BYTE = np.dtype("uint8")
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 
 MAX_RANK = 32

@@ -7,11 +7,20 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from updaters.config.base import Config, FrozenMap, Given, coerce
 from updaters.config.clipping import Clip
-from updaters.config.fields import Count, ItemByItem, NonNegative, OneOrMany, nested, refers_to
+from updaters.config.fields import (
+    AnyCase,
+    Count,
+    ItemByItem,
+    NonNegative,
+    OneOrMany,
+    nested,
+    refers_to,
+)
 from updaters.config.problems import Problem
 from updaters.config.regularization import Regularization
 from updaters.config.updater import UpdaterConfig
 
+StateDtype = Literal["float32", "float64", "bfloat16", "8bit"]
 Regularizations = Annotated[
     tuple[Annotated[Regularization, nested(Regularization), refers_to("Regularization")], ...],
     ItemByItem,
@@ -72,6 +81,8 @@ class Group(Config):
     """Whether a step's batch_size divides these gradients. By default it does."""
     maximize: bool | None = None
     """Climb the gradient instead of descending it."""
+    state_dtype: Annotated[StateDtype, AnyCase] | None = None
+    """Replaces the config's, so that an embedding can keep float32."""
 
     if TYPE_CHECKING:  # it takes more forms than it keeps
 
@@ -88,6 +99,7 @@ class Group(Config):
             clip: Given[Clip] | Literal[False] = ...,
             divide_by_batch: bool | None = None,
             maximize: bool | None = None,
+            state_dtype: StateDtype | None = None,
         ) -> None: ...
 
     @classmethod

@@ -26,13 +26,14 @@ class Kit:
     def eye(self, size: int, like: Value) -> Value:
         return self.xp.eye(size, dtype=like.dtype, device=getattr(like, "device", None))
 
-    def norms(self, matrices: Value) -> Value:
-        """Of each, scaled first, so that a float32 square cannot overflow."""
-        xp = self.xp
-        largest = xp.clip(xp.max(xp.abs(matrices), axis=(-2, -1), keepdims=True), min=1e-30)
-        return largest * xp.sqrt(
-            xp.sum(xp.square(matrices / largest), axis=(-2, -1), keepdims=True)
-        )
+    def product_plus(self, scale: float, a: Value, b: Value, weight: float, c: Value) -> Value:
+        """`scale * a @ b + weight * c`, for batches. torch does it in one call."""
+        if hasattr(self.xp, "baddbmm"):
+            return self.xp.baddbmm(c, a, b, beta=weight, alpha=scale)
+        result = a @ b
+        result *= scale
+        result += weight * c
+        return result
 
 
 class MatrixRule(TensorRule):

@@ -16,7 +16,14 @@ from updaters.config.updater import UpdaterConfig
 from updaters.errors import MOST_LISTED, ConfigError, listed, suggest
 
 _WILDCARD = re.compile(r"[*?\[]")
-_PLAIN_FIELDS = ("regularization", "learning_rate_scale", "frozen", "divide_by_batch", "maximize")
+_PLAIN_FIELDS = (
+    "regularization",
+    "learning_rate_scale",
+    "frozen",
+    "divide_by_batch",
+    "maximize",
+    "state_dtype",
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Settings:
     """The indices of the groups that matched."""
     clip_group: int | None = None
     """The group that set `clip`. A GlobalNorm spans the parameters that got it from one place."""
+    state_dtype: str | None = None
 
 
 def matching(
@@ -87,7 +95,13 @@ def resolve(
 
 
 def apply_groups(config: TrainingConfig, groups: tuple[int, ...]) -> Settings:
-    settings = Settings(config.updater, config.regularization, config.clip, groups=groups)
+    settings = Settings(
+        config.updater,
+        config.regularization,
+        config.clip,
+        groups=groups,
+        state_dtype=config.state_dtype,
+    )
     for index in groups:
         group = config.groups[index]
         changes = {name: value for name, value in fields_of(group).items() if name in _PLAIN_FIELDS}

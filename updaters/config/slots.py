@@ -1,11 +1,18 @@
 """What is known of a rule's slots, beyond their names."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from updaters.arrays import Array, Geometry, Shape
-from updaters.config.updater import FROM_WEIGHTS, Start, TensorRule, UpdaterConfig, state_family
+from updaters.arrays import FLOAT32, Array, Geometry, Shape
+from updaters.config.blocks import Blocks
+from updaters.config.updater import (
+    FROM_WEIGHTS,
+    Start,
+    TensorRule,
+    UpdaterConfig,
+    gets_arrays,
+    state_family,
+)
 from updaters.errors import ConfigError
 
 # `slots()` gives each slot's initial value. As one of these floats, it also says what the slot
@@ -13,19 +20,24 @@ from updaters.errors import ConfigError
 
 
 class Mean(float):
-    """A decaying mean or sum of signed values, such as a momentum."""
+    """A slot's initial value that says: it is a decaying mean, and may round to zero in 8 bits."""
 
 
 class MeanSquare(float):
-    """A decaying measure of size, which the rule divides by."""
+    """A slot's initial value that says: it is a decaying measure of size, and never negative."""
 
 
 class Sum(float):
-    """A total of signed values, which forgets nothing."""
+    """A slot's initial value that says: it forgets nothing, and so is never kept in 8 bits."""
 
 
 class SumOfSquares(float):
     """A measure of size that only grows."""
+
+
+# The 8-bit codes: without a sign; with one; and with one, where a tiny value may become zero.
+CODES = ("unsigned", "signed", "momentum")
+_FEWEST_CODED = 4096  # values. Smaller tensors weigh nothing, and many of them are sensitive.
 
 
 class Slot(NamedTuple):
@@ -33,6 +45,26 @@ class Slot(NamedTuple):
 
     initial: float | Start
     geometry: Geometry
+    encoding: str | None = None
+    """Where the state is bytes: "float32", or one of `CODES`."""
+
+    @property
+    def is_coded(self) -> bool:
+        return self.encoding in CODES
+
+    @property
+    def length(self) -> int:
+        """In the flat state."""
+        return self.offset(self.geometry.size)
+
+    def offset(self, position: int) -> int:
+        """Where a piece that begins at this value does, within the slot."""
+        if self.is_coded:
+            return Blocks.of(self.geometry).offset(position)
+        return position * (1 if self.encoding is None else FLOAT32.itemsize)
+
+    def typed(self, stored: Array) -> Array:
+        return stored.view(FLOAT32) if self.encoding == "float32" else stored
 
     @property
     def never_negative(self) -> bool:
@@ -63,6 +95,24 @@ def slots_of(rule: UpdaterConfig, geometry: Geometry) -> dict[str, Slot]:
     }
 
 
+def in_bytes(rule: UpdaterConfig, geometry: Geometry, wide: bool = False) -> dict[str, Slot]:
+    """The slots under "8bit". With `wide`, none of them is coded."""
+
+    def encoding(slot: Slot) -> str:
+        if (
+            wide
+            or slot.must_stay_precise
+            or slot.geometry != geometry
+            or geometry.size < _FEWEST_CODED
+        ):
+            return "float32"
+        if slot.never_negative or slot.may_round_to_zero:
+            return "unsigned" if slot.never_negative else "momentum"
+        return "float32" if gets_arrays(rule) else "signed"  # it may be a basis, or a count
+
+    return {name: x._replace(encoding=encoding(x)) for name, x in slots_of(rule, geometry).items()}
+
+
 def needs_shape(rule: UpdaterConfig) -> bool:
     return isinstance(rule, TensorRule) or type(rule).slot_shapes is not UpdaterConfig.slot_shapes
 
@@ -91,11 +141,3 @@ def shares_state(first: UpdaterConfig, second: UpdaterConfig, shape: Shape) -> b
         return (state_family(type(rule)), slots, scalars) if slots or scalars else None
 
     return meaning(first) == meaning(second)
-
-
-def initialize_slots(
-    rule: UpdaterConfig, slots: Mapping[str, Array], weights: Array | None
-) -> None:
-    initial = rule.slots()
-    for name, slot in slots.items():
-        slot[...] = weights if initial[name] is FROM_WEIGHTS else initial[name]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from updaters.config import registry
-from updaters.config.base import Config, Given, coerce, fields_of
+from updaters.config.base import Config, Given, Later, coerce, fields_of
 from updaters.config.clipping import Clip
 from updaters.config.fields import (
     AnyCase,
@@ -16,7 +16,7 @@ from updaters.config.fields import (
     nested,
     refers_to,
 )
-from updaters.config.group import Group, Regularizations, is_partial
+from updaters.config.group import Group, Regularizations, StateDtype, is_partial
 from updaters.config.plateau import Plateau
 from updaters.config.problems import Problem, problems_of
 from updaters.config.regularization import Regularization
@@ -56,8 +56,10 @@ class TrainingConfig(Config):
     """Keep a moving average of the weights, for evaluation."""
     on_nonfinite: Annotated[Literal["raise", "skip", "ignore"], AnyCase] = "raise"
     """What a NaN or infinite gradient does: raise an error, skip the step, or go unchecked."""
-    state_dtype: Annotated[Literal["float32", "float64", "bfloat16"], AnyCase] | None = None
+    state_dtype: Annotated[StateDtype, AnyCase] | None = None
     """The dtype of the rules' state. Defaults to the parameters', or float32 for 16-bit ones."""
+    master_weights: Annotated[bool, Later] = True
+    """Keep a float32 copy of 16-bit weights. Without it, bfloat16 ones are rounded stochastically."""
 
     if TYPE_CHECKING:  # it takes more forms than it keeps
 
@@ -72,7 +74,8 @@ class TrainingConfig(Config):
             accumulate: int = 1,
             ema: Given[Ema] | None = None,
             on_nonfinite: Literal["raise", "skip", "ignore"] = "raise",
-            state_dtype: Literal["float32", "float64", "bfloat16"] | None = None,
+            state_dtype: StateDtype | None = None,
+            master_weights: bool = True,
         ) -> None: ...
 
     @classmethod

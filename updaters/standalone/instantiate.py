@@ -7,10 +7,11 @@ import numpy as np
 
 from updaters import arrays
 from updaters.arrays import FLOAT16, Array, Geometry, Order, is_float
-from updaters.config.slots import initialize_slots, needs_shape, slots_of
+from updaters.config.slots import needs_shape, slots_of
 from updaters.config.updater import FROM_WEIGHTS, UpdaterConfig
 from updaters.errors import LayoutError, listed
 from updaters.standalone.updater import GradientUpdater
+from updaters.state import coding
 
 
 def instantiate(
@@ -68,7 +69,7 @@ def instantiate(
                     f"{rule.type}'s state starts at the weights. Pass them as params=."
                 )
             weights = geometry.flatten(np.reshape(params, geometry.shape))
-        initialize_slots(rule, slots, weights)
+        coding.initialize(slots_of(rule, geometry or Geometry.ordered((2,))), slots, weights)
     return GradientUpdater(rule, slots, row, geometry)
 
 

@@ -2,25 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from updaters import arrays
-from updaters.arrays import FLOAT16, FLOAT32, FLOAT64, Array, DType, Footprint
+from updaters.arrays import BYTE, FLOAT16, FLOAT32, FLOAT64, Array, DType, Footprint
 from updaters.config.clipping import GlobalNorm
 from updaters.config.settings import Settings
-from updaters.config.slots import initialize_slots
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.errors import GradientError, LayoutError, brief, suggest, warn
 from updaters.rules.prodigy import Prodigy
 from updaters.standalone.bare import Bare
 from updaters.standalone.updater import GradientUpdater
+from updaters.state import coding
 from updaters.state.catalog import Catalog, Entry
 from updaters.state.resuming import scalars_by_name
 from updaters.state.usage import check_possible
+from updaters.state.views import slot_views
 from updaters.step.gradients import Gradients, checked
 from updaters.step.plan import Counters, Plan, Target
 from updaters.step.sparse import SparseRows, as_gradient
@@ -55,13 +55,7 @@ class LayerUpdater(GradientUpdater):
     def state(self) -> Mapping[str, Mapping[str, Array]]:  # type: ignore[override]
         """Each parameter's slots, under its name within the layer."""
         return {
-            entry.short_name: MappingProxyType(
-                {
-                    name: entry.slots[name].geometry.view(x)
-                    for name, x in self._slots_of(entry).items()
-                }
-            )
-            for entry in self._entries
+            x.short_name: slot_views(x, self._slots_of(x), x.geometry.size) for x in self._entries
         }
 
     @property
@@ -145,7 +139,7 @@ class LayerUpdater(GradientUpdater):
                 as_gradient(params, np.asarray(params).dtype, (self._size,), "params")
             )
         for entry in self._entries:
-            initialize_slots(entry.updater, self._slots_of(entry), np.zeros(()))
+            coding.initialize(entry.slots, self._slots_of(entry), np.zeros(()), entry.geometry.size)
         if weights is not None:
             return self._start_at(weights)
         self._unstarted = any(
@@ -162,7 +156,11 @@ class LayerUpdater(GradientUpdater):
 
     def _flat(self, array: Array, what: str, error: type[Exception]) -> Array:
         flat, state = arrays.flat_view(array, what), self._view
-        free = self._training.state_dtype or not state.size or state.itemsize == 2
+        free = (
+            any(x.settings.state_dtype for x in self._entries)
+            or not state.size
+            or state.itemsize == 2
+        )
         if flat.dtype not in ((FLOAT32, FLOAT64) if free else (state.dtype,)):
             wanted = "float32 or float64" if free else state.dtype
             raise error(f"{what}: expected the dtype {wanted}, got {flat.dtype}.")
@@ -180,7 +178,7 @@ class LayerUpdater(GradientUpdater):
     def _slots_of(self, entry: Entry) -> dict[str, Array]:
         start = self._entries[0].state.start
         return {
-            name: self._view[at - start :][: entry.slots[name].geometry.size]
+            name: entry.slots[name].typed(self._view[at - start :][: entry.slots[name].length])
             for name, at in entry.slot_starts.items()
         }
 
@@ -193,6 +191,7 @@ class LayerUpdater(GradientUpdater):
                     range(entry.geometry.size), cohorts.setdefault(entry.settings.groups, len(cohorts)),
                     entry.layer, range(index, index + 1), slots=self._slots_of(entry),
                     state_dtype=self._view.dtype,
+                    encodings=tuple(slot.encoding for slot in entry.slots.values()),
                 )
                 for index, entry in enumerate(self._entries)
             ]  # fmt: skip
@@ -221,7 +220,13 @@ class LayerUpdater(GradientUpdater):
         scalars: Any,
     ) -> "LayerUpdater":
         """Checks everything before it writes anything."""
-        entries, stated = catalog.layer(layer), catalog.config.state_dtype
+        entries = catalog.layer(layer)
+        stated, *others = {x.settings.state_dtype for x in entries if x.slots} or {None}
+        if others:
+            raise LayoutError(
+                f"the layer {layer!r} has state of several dtypes, which no one view can hold."
+            )
+        stated = BYTE.name if stated == "8bit" else stated
         size, where = entries[-1].state.stop - entries[0].state.start, f"the state of {layer!r}"
         flat = (
             np.empty(0, stated and arrays.float_dtype(stated))
@@ -234,7 +239,7 @@ class LayerUpdater(GradientUpdater):
                 f"Slice the flat state by layout.layer({layer!r}).state."
             )
         if (
-            not arrays.is_float(flat.dtype)
+            not (arrays.is_float(flat.dtype) or stated == BYTE.name)
             or flat.dtype == FLOAT16
             or stated not in (None, flat.dtype.name)
         ):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from updaters.arrays import Array, DType, allocate, check_disjoint, flat_view
-from updaters.config.slots import initialize_slots
+from updaters.arrays import BYTE, Array, DType, allocate, check_disjoint, flat_view
 from updaters.config.updater import TensorRule
 from updaters.errors import LayoutError
+from updaters.state import coding
 from updaters.state.catalog import Catalog, Entry
 from updaters.state.shelves import PER_WEIGHT, Shelves, Spot, kind_of
 
@@ -72,6 +72,11 @@ class Buffers:
         }
         if "grads" in self.given:  # or else the run makes them when they are first needed
             wanted["grads"] = self.shelves.sizes["params"]
+        if "state" in self.given and "state" not in wanted:
+            raise LayoutError(
+                "the config's groups give the state several dtypes, so it cannot lie in one buffer "
+                "of yours. Leave state= out, or give all groups one state_dtype."
+            )
         self.flat = {
             buffer: _checked(given[buffer], buffer, dtype, size)
             if given and buffer in given
@@ -94,7 +99,10 @@ class Buffers:
             held = borrowed[name] if borrowed else take(spots["params"], entry.geometry.size)
             state = spots["state"].buffer if "state" in spots else "state"
             start = ends[state]
-            slots = {slot: take(spots["state"], n) for slot, n in lengths[name]["state"].items()}
+            slots = {
+                slot: entry.slots[slot].typed(take(spots["state"], n))
+                for slot, n in lengths[name]["state"].items()
+            }
             self.parts[name] = Part(
                 piece, held, 0 if held.size == entry.geometry.size else piece.start,
                 slice(start, ends[state]), slots,
@@ -115,7 +123,7 @@ class Buffers:
         return [flat for buffer, flat in self.flat.items() if kind_of(buffer) == kind]
 
     def arrays(self, name: str) -> Iterator[tuple[str, str | None, Spot, Array]]:
-        """The kind, the slot, the spot and the values of each piece that it has here."""
+        """The kind, the slot, the spot and the stored form of each piece that it has here."""
         entry, part, spots = self.catalog[name], self.parts[name], self.shelves.spots[name]
 
         def spot(kind: str, offset: int = part.piece.start) -> Spot:
@@ -123,17 +131,23 @@ class Buffers:
 
         yield "params", None, spot("params"), part.weights
         for slot, flat in part.slots.items():
-            offset = entry.slot_starts[slot] - entry.state.start
-            offset += 0 if entry.is_aside(slot) else part.piece.start
-            yield "state", slot, spot("state", offset), flat
+            stored = flat.view(BYTE) if entry.slots[slot].encoding else flat
+            yield "state", slot, spot("state", entry.stored(slot, part.piece).start), stored
         for kind, flat in part.per_weight.items():
             yield kind, None, spot(kind), flat
+
+    def values_of(self, name: str, slot: str) -> Array:
+        """This process's piece of a slot: flat, and decoded if need be."""
+        part = self.parts[name]
+        return coding.values_of(self.catalog[name].slots[slot], part.slots[slot], len(part.piece))
 
     def initialize(self, *, slots: bool = True, only: str | None = None) -> None:
         """Start everything from the present parameters."""
         for name, part in self.parts.items() if only is None else [(only, self.parts[only])]:
             if slots:
-                initialize_slots(self.catalog[name].updater, part.slots, part.weights)
+                coding.initialize(
+                    self.catalog[name].slots, part.slots, part.weights, len(part.piece)
+                )
             for kind, array in part.per_weight.items():
                 if kind != "accumulator":  # it starts at zero, and untouched it costs nothing
                     array[...] = part.weights
@@ -152,10 +166,7 @@ def _lengths(entry: Entry, piece: range, held: int | None) -> dict[str, dict[str
     takes_part = bool(piece) or not size or not is_one_ranks
     return {
         "params": {"": size},
-        "state": {
-            name: slot.geometry.size * takes_part if entry.is_aside(name) else len(piece)
-            for name, slot in entry.slots.items()
-        },
+        "state": {name: len(entry.stored(name, piece)) * takes_part for name in entry.slots},
         **{kind: {"": len(piece)} for kind in PER_WEIGHT},
     }
 

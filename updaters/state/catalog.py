@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from updaters.arrays import Geometry, Order, Shape, as_shape
 from updaters.config.clipping import AdaptiveClip, axes_within_a_unit
 from updaters.config.settings import Settings, resolve
-from updaters.config.slots import Slot, slots_of
+from updaters.config.slots import Slot, in_bytes, slots_of
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import LayoutError, brief, suggest
@@ -53,6 +53,12 @@ class Entry(NamedTuple):
         """Whether a slot has another shape than the weights, so that it is never cut into pieces."""
         return slot is not None and self.slots[slot].geometry != self.geometry
 
+    def stored(self, slot: str, piece: range) -> range:
+        """Where a piece of a slot lies in the parameter's state."""
+        about, start = self.slots[slot], self.slot_starts[slot] - self.state.start
+        piece = range(about.geometry.size) if self.is_aside(slot) else piece
+        return range(start + about.offset(piece.start), start + about.offset(piece.stop))
+
     @property
     def shape(self) -> Shape:
         return self.geometry.shape
@@ -98,8 +104,13 @@ class Catalog(Mapping[str, Entry]):
         tied: Mapping[str, str] | None = None,
         aliases: Mapping[str, str] | None = None,
         dormant: Collection[str] = (),
+        wide: Collection[str] = (),
     ) -> None:
-        """`aliases` are names that an earlier release gave, which patterns match too."""
+        """`aliases` are names that an earlier release gave, which patterns match too.
+
+        `wide` parameters keep float32 under "8bit", since others cut them where no block ends.
+        """
+        self.wide = frozenset(wide)
         self.config = TrainingConfig.parse(config)
         self.tied, self.aliases = dict(tied or {}), dict(aliases or {})
         self._first_names = self.tied | {x: self.tied.get(y, y) for x, y in self.aliases.items()}
@@ -147,12 +158,15 @@ class Catalog(Mapping[str, Entry]):
             layout.tied,
             {**(aliases or {}), **getattr(layout, "aliases", {})},
             getattr(layout, "dormant", ()) if dormant is None else dormant,
+            getattr(layout, "wide", ()),
         )
 
     def _append(self, name: str, geometry: Geometry, settings: Settings) -> Entry:
         try:
             idle = settings.frozen or name in self.dormant
             slots = {} if idle else slots_of(settings.updater, geometry)
+            if slots and settings.state_dtype == "8bit":
+                slots = in_bytes(settings.updater, geometry, name in self.wide)
             if isinstance(settings.clip, AdaptiveClip) and not idle:
                 axes_within_a_unit(settings.clip, len(geometry.shape))
         except LayoutError as error:
@@ -160,7 +174,7 @@ class Catalog(Mapping[str, Entry]):
         starts, state_start = {}, self.state_size
         for slot, about in slots.items():
             starts[slot] = self.state_size
-            self.state_size += about.geometry.size
+            self.state_size += about.length
         self.entries[name] = Entry(
             name, len(self.entries), geometry, settings, slice(self.size, self.size + geometry.size),
             slice(state_start, self.state_size), slots, starts, self.trainable_size,

@@ -124,7 +124,7 @@ class Layout(Mapping[str, Placement]):
         entry = self._catalog[name]
         geometries = {name: slot.geometry for name, slot in entry.slots.items()}
         slots = {
-            slot: slice(start, start + geometries[slot].size)
+            slot: slice(start, start + entry.slots[slot].length)
             for slot, start in entry.slot_starts.items()
         }
         return Placement(

@@ -1,10 +1,12 @@
 """Which flat buffer holds each of a parameter's arrays. There is one for each kind and dtype."""
 
 from collections.abc import Collection, Mapping
+from functools import cache, partial
 from typing import NamedTuple
 
-from updaters.arrays import DType, float_dtype, is_float, widened
+from updaters.arrays import BYTE, FLOAT16, DType, float_dtype, is_float, widened
 from updaters.config.training import TrainingConfig
+from updaters.errors import LayoutError
 from updaters.state.catalog import Catalog
 
 # The further kinds, which hold one value for each weight that is being trained.
@@ -29,18 +31,32 @@ class Shelves:
         self, catalog: Catalog, dtypes: Mapping[str, DType], omitted: Collection[str] = ()
     ) -> None:
         self.dtypes = {name: dtypes[name] for name in catalog}
-        by_dtype = {dtype: _kinds(catalog.config, dtype) for dtype in set(self.dtypes.values())}
-        self.dtype = next(iter(by_dtype)) if len(by_dtype) == 1 else None
+        kinds_of = cache(partial(_kinds, catalog.config))
+        each = {
+            name: kinds_of(self.dtypes[name], x.settings.state_dtype) for name, x in catalog.items()
+        }
+        self.dtype = next(iter(found)) if len(found := set(self.dtypes.values())) == 1 else None
         """That of all the parameters, if they have one."""
+        first = each[next((name for name, x in catalog.items() if not x.idle), next(iter(each)))]
         self.is_plain = (
-            self.dtype is not None and is_float(self.dtype) and not (catalog.dormant or omitted)
+            self.dtype is not None
+            and is_float(self.dtype)
+            and not (catalog.dormant or omitted)
+            and is_float(first["state"])
+            and ("master" in first or self.dtype.itemsize > 2)
+            and all(each[name] == first for name, x in catalog.items() if not x.idle)
         )
         """Whether format 1 can describe it."""
 
         wanted: dict[str, dict[str, DType]] = {}
         in_use: dict[str, set[DType]] = {kind: set() for kind in KINDS}
         for name, entry in catalog.items():
-            kinds = by_dtype[self.dtypes[name]]
+            kinds = each[name]
+            if kinds["params"] == FLOAT16 and "master" not in kinds and not entry.idle:
+                raise LayoutError(
+                    f"{name!r} is float16, whose range is too small to train without a master. "
+                    'Use bfloat16, or take "master_weights": false out of the config.'
+                )
             wanted[name] = {"params": kinds["params"]} if entry.idle else dict(kinds)
             if name in omitted:
                 del wanted[name]["params"]
@@ -50,7 +66,7 @@ class Shelves:
         self.sizes: dict[str, tuple[DType, int]] = {}
         """The dtype and the whole length of each buffer."""
         if self.is_plain:  # it has these even where they are empty
-            self.sizes = {kind: (dtype, 0) for kind, dtype in next(iter(by_dtype.values())).items()}
+            self.sizes = {kind: (dtype, 0) for kind, dtype in first.items()}
         self.spots: dict[str, dict[str, Spot]] = {}
         for name, entry in catalog.items():
             self.spots[name] = {}
@@ -64,12 +80,16 @@ class Shelves:
                 self.sizes[buffer] = dtype, start + size
 
 
-def _kinds(config: TrainingConfig, dtype: DType) -> dict[str, DType]:
+def _kinds(config: TrainingConfig, dtype: DType, state: str | None) -> dict[str, DType]:
     """The arrays of a parameter that is being trained."""
     wide = widened(dtype)
-    needed = (dtype != wide, config.ema is not None, config.accumulate > 1)
+    needed = (
+        dtype != wide and config.master_weights,
+        config.ema is not None,
+        config.accumulate > 1,
+    )
     return {
         "params": dtype,
-        "state": float_dtype(config.state_dtype) if config.state_dtype else wide,
+        "state": wide if state is None else BYTE if state == "8bit" else float_dtype(state),
         **{kind: wide for kind, is_needed in zip(PER_WEIGHT, needed, strict=True) if is_needed},
     }

@@ -1,7 +1,7 @@
 """What the user sees of the flat arrays: shaped views by name."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ from updaters.arrays import Array, allocate
 from updaters.errors import LayoutError, brief, joined
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Catalog, Entry
+from updaters.state.coding import values_of
 
 V = TypeVar("V")
 
@@ -113,11 +114,37 @@ class StateViews(_ByName[Mapping[str, Array]]):
 
     def _view(self, entry: Entry) -> Mapping[str, Array]:
         part = self._buffers.parts[entry.name]
-        if len(part.piece) < entry.geometry.size:  # a shard's piece has no shape
-            return MappingProxyType(part.slots)
-        return MappingProxyType(
-            {slot: entry.slots[slot].geometry.view(x) for slot, x in part.slots.items()}
-        )
+        return slot_views(entry, part.slots, len(part.piece))
+
+
+def slot_views(entry: Entry, stored: Mapping[str, Array], count: int) -> Mapping[str, Array]:
+    """A shard's piece has no shape. A coded slot is decoded at each look, and read-only."""
+
+    def view(name: str) -> Array:
+        slot = entry.slots[name]
+        flat = values_of(slot, stored[name], count)
+        return slot.geometry.view(flat) if flat.size == slot.geometry.size else flat
+
+    if any(slot.is_coded for slot in entry.slots.values()):
+        return _Decoding(entry.slots, view)
+    return MappingProxyType({name: view(name) for name in stored})
+
+
+class _Decoding(Mapping[str, Array]):
+    def __init__(self, names: Collection[str], view: Callable[[str], Array]) -> None:
+        self._names, self._view = names, view
+
+    def __getitem__(self, name: str) -> Array:
+        return self._view(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 class LayerViews(NamedTuple):

@@ -6,10 +6,20 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from updaters.arrays import FLOAT32, FLOAT64, Array, DType, Geometry, Shape, widened
+from updaters.arrays import (
+    BYTE,
+    FLOAT32,
+    FLOAT64,
+    Array,
+    DType,
+    Geometry,
+    Shape,
+    is_bfloat16,
+    widened,
+)
 from updaters.config.schedule import Schedule, with_values
 from updaters.config.settings import Settings
-from updaters.config.slots import slots_of
+from updaters.config.slots import CODES, slots_of
 from updaters.config.training import Ema
 from updaters.config.updater import TensorRule, Value
 from updaters.step.axes import Axes, axes_of
@@ -49,6 +59,10 @@ class Target(NamedTuple):
     """What keys its rounding noise, if not its name."""
     gather: Callable[[Array], Array] | None = None
     """If all processes step it together: gives a whole array from each one's piece."""
+    encodings: tuple[str | None, ...] = ()
+    """Each slot's, if the state is bytes."""
+    rounds_weights: bool = False
+    """Whether bfloat16 weights are rounded stochastically."""
     speaks: bool = True
     """Whether this piece counts in sums over the processes. Another may hold the same."""
 
@@ -58,7 +72,28 @@ class Target(NamedTuple):
 
     def dtypes(self) -> tuple[DType | None, ...]:
         further = [None if x is None else widened(self.dtype) for x in (self.master, self.average)]
-        return self.gradient_dtype, self.dtype, *further, *[self.state_dtype] * len(self.slots)
+        slots: Sequence[DType | None] = (
+            [BYTE if x in CODES else FLOAT32 for x in self.encodings]
+            if any(self.encodings)
+            else [self.state_dtype] * len(self.slots)
+        )
+        return self.gradient_dtype, self.dtype, *further, *slots
+
+    def roundings(self) -> tuple[str | None, ...]:
+        """By stream: one of `CODES`, "bfloat16" if it is rounded stochastically, or else None."""
+        encodings = dict(enumerate(self.encodings, start=FIRST_SLOT))
+        noisy = [
+            x >= FIRST_SLOT or (x == WEIGHTS and self.rounds_weights)
+            for x in range(len(self.arrays()))
+        ]
+        return tuple(
+            encodings[stream]
+            if encodings.get(stream) in CODES
+            else "bfloat16"
+            if noisy[stream] and dtype is not None and is_bfloat16(dtype)
+            else None
+            for stream, dtype in enumerate(self.dtypes())
+        )
 
 
 class Counters(NamedTuple):
@@ -84,6 +119,7 @@ class Recipe(NamedTuple):
     slots: tuple[str, ...]
     dtypes: tuple[DType | None, ...]
     writes_update: bool
+    roundings: tuple[str | None, ...]
 
     @property
     def work_dtype(self) -> DType:
@@ -119,7 +155,14 @@ class Plan:
     """Whether a target can have a sparse gradient, for those that have been given one."""
 
     def recipe(self, target: Target, settings: Settings) -> Recipe:
-        return Recipe(settings, self.ema, tuple(target.slots), target.dtypes(), self.writes_update)
+        return Recipe(
+            settings,
+            self.ema,
+            tuple(target.slots),
+            target.dtypes(),
+            self.writes_update,
+            target.roundings(),
+        )
 
     def counted(self, squares: Array) -> Array:
         """This process's part of a number for each target, in a sum over the processes."""

@@ -40,6 +40,9 @@ class Device(Protocol):
 
     def zeros(self, size: int, dtype: DType) -> DeviceArray: ...
 
+    def count_up(self, size: int) -> DeviceArray:
+        """0, 1, 2 and so on, as int32."""
+
     def from_host(self, array: Array) -> DeviceArray:
         """The same memory, wherever the device can use that."""
 
