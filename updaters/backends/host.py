@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from updaters.arrays import Array, DType, address, allocate
 from updaters.backends import compiles
 from updaters.backends.reference.engine import ReferenceEngine
@@ -21,6 +23,9 @@ class Host:
 
     def zeros(self, size: int, dtype: DType) -> Array:
         return allocate(size, dtype)
+
+    def count_up(self, size: int) -> Array:
+        return np.arange(size, dtype=np.int32)
 
     def from_host(self, array: Array) -> Array:
         return array

@@ -25,6 +25,9 @@ class TorchCpu:
     def zeros(self, size: int, dtype: DType) -> torch.Tensor:
         return self.from_host(allocate(size, dtype))  # torch.zeros would touch every page
 
+    def count_up(self, size: int) -> torch.Tensor:
+        return torch.arange(size, dtype=torch.int32)
+
     def from_host(self, array: Array) -> torch.Tensor:
         if not array.flags.writeable or min(array.strides, default=0) < 0:  # torch has neither
             array = array.copy("K")

@@ -105,14 +105,14 @@ class Muon(MatrixRule):
             _POLAR_EXPRESS if self.ns_coefficients == "polar_express" else self.ns_coefficients
         )
         table = table if isinstance(table[0], tuple) else [table]
-        x, eye = x / xp.clip(kit.norms(x), min=self.epsilon), kit.eye(x.shape[1], x)
+        # Scaled first, so that a float32 square cannot overflow.
+        largest = xp.clip(xp.max(xp.abs(x), axis=(1, 2), keepdims=True), min=1e-30)
+        x = x / largest
+        x /= xp.maximum(
+            xp.linalg.vector_norm(x, axis=(1, 2), keepdims=True), self.epsilon / largest
+        )
         for step in range(self.ns_steps):
             a, b, c = table[min(step, len(table) - 1)]
             gram = x @ xp.matrix_transpose(x)
-            # a x + b gram x + c gram**2 x, with the fewest passes over memory
-            polynomial = c * gram
-            polynomial += b * eye
-            polynomial = gram @ polynomial
-            polynomial += a * eye
-            x = polynomial @ x
+            x = kit.product_plus(1.0, kit.product_plus(c, gram, gram, b, gram), x, a, x)
         return x

@@ -12,7 +12,8 @@ from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.core.sigutils import normalize_signature
 
-from updaters.step import clipping, rounding
+from updaters.config import blocks
+from updaters.step import clipping, encoding, rounding
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -59,5 +60,5 @@ def _cached(self: Any, function: Any, key: str) -> Any:
 @cache
 def _sources() -> bytes:
     """All that goes into machine code other than by a trace."""
-    shared = [Path(module.__file__ or "") for module in (clipping, rounding)]
+    shared = [Path(module.__file__ or "") for module in (blocks, clipping, encoding, rounding)]
     return b"".join(map(Path.read_bytes, [*sorted(Path(__file__).parent.glob("*.py")), *shared]))

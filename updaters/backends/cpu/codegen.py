@@ -1,54 +1,23 @@
 """Writes traced programs as LLVM IR: preludes, and the loops around `lanes`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from updaters.arrays import FLOAT64, DType
-from updaters.backends.cpu.lanes import I32, I64, IR, Lanes, stored_type
-from updaters.step import rounding
-from updaters.step.plan import FIRST_SLOT, GRADIENT
+from updaters.backends.cpu.lanes import I32, I64, IR, Lanes, vectors
+from updaters.backends.cpu.run_writer import Loop, RunWriter
+from updaters.step.plan import GRADIENT
 from updaters.step.trace import Code
 
-_VECTOR_BYTES = 64  # one register with AVX-512; LLVM splits it for narrower CPUs
+_ROWS_AHEAD = 4
 LOOKAHEAD = 192  # how many elements ahead a loop over consecutive memory prefetches
 _SUM_LANES = 16  # part of the result: changing it changes the last bits of every norm
 
 
-class Loop(NamedTuple):
-    """All that decides a body's machine code."""
-
-    code: Code
-    dtypes: tuple[DType | None, ...]
-    """Of each array."""
-    work_dtype: DType
-    noise_offsets: tuple[int, ...]
-    standing: tuple[int, ...] = ()
-    """The arrays that have one value for a whole run."""
-
-
 def _item(builder: IR, base: IR, element: IR, index: int) -> IR:
     return builder.gep(builder.inttoptr(base, element.as_pointer()), [I64(index)])
-
-
-@contextmanager
-def _loop(builder: IR, length: IR, width: int, wider: int | None) -> Iterator[IR]:
-    """Loop over the whole vectors that a loop of `wider` vectors has left."""
-    start = builder.and_(length, I64(-wider)) if wider else I64(0)
-    stop = builder.and_(length, I64(-width))
-    with cgutils.for_range_slice(builder, start, stop, I64(width), I64) as (index, _):
-        yield index
-
-
-def _scramble(builder: IR, key: IR, offset: int) -> IR:
-    """`rounding.key_of`"""
-    key = builder.add(key, I64(offset))
-    for shift, factor in rounding.MIXERS:
-        key = builder.mul(builder.xor(key, builder.lshr(key, I64(shift))), I64(factor))
-    return builder.trunc(builder.lshr(key, I64(32)), I32)
 
 
 def prelude(builder: IR, arguments: Sequence[IR], code: Code) -> None:
@@ -71,22 +40,26 @@ def prelude(builder: IR, arguments: Sequence[IR], code: Code) -> None:
 def body(builder: IR, arguments: Sequence[IR], loop: Loop) -> None:
     """(streams, coefficients: addresses; start, gradient_start, length, key, ahead: int64)
 
-    `ahead` is the `start` of elements that will be stepped soon, which are prefetched.
+    `streams` has each array's address, and then the width of 8-bit rows. `ahead` is the `start` of
+    elements that will be stepped soon, which are prefetched.
     """
     streams, table, start, gradient_start, length, key, ahead = arguments
-    bases = [builder.load(_item(builder, streams, I64, array)) for array in range(len(loop.dtypes))]
+    *bases, width = (
+        builder.load(_item(builder, streams, I64, x)) for x in range(len(loop.dtypes) + 1)
+    )
     starts, aheads = [start] * len(bases), [ahead] * len(bases)
     starts[GRADIENT], aheads[GRADIENT] = gradient_start, builder.add(gradient_start, I64(LOOKAHEAD))
-    _runner(builder, loop, bases, table, key)(starts, aheads, length)
+    RunWriter(builder, loop, bases, width, table, key).write(starts, aheads, length)
 
 
 def runs(builder: IR, arguments: Sequence[IR], loop: Loop) -> None:
-    """(places, coefficients: addresses; length, count, key: int64), for `count` runs of that length
+    """(places, coefficients, rows: addresses; length, count, width, key: int64)
 
-    `places` has three numbers for each array: its address, where the first run starts, and how much
-    further each next one does.
+    It steps `count` runs of that length. `places` has three numbers for each array: its address,
+    where the first run starts, and how much further each next one does. If there are `rows`, they
+    stand for the runs' numbers in the parameter's own arrays.
     """
-    places, table, length, count, key = arguments
+    places, table, rows, length, count, width, key = arguments
     bases, firsts, strides = (
         [
             builder.load(_item(builder, places, I64, 3 * array + part))
@@ -94,93 +67,31 @@ def runs(builder: IR, arguments: Sequence[IR], loop: Loop) -> None:
         ]
         for part in range(3)
     )
-    run = _runner(builder, loop, bases, table, key)
+    writer, is_sparse = (
+        RunWriter(builder, loop, bases, width, table, key),
+        builder.icmp_unsigned("!=", rows, I64(0)),
+    )
+    listed = builder.inttoptr(builder.select(is_sparse, rows, places), I64.as_pointer())
+
+    def row(number: IR) -> IR:
+        return builder.load(builder.gep(listed, [builder.select(is_sparse, number, I64(0))]))
+
     with cgutils.for_range(builder, count) as outer:
-        starts = [
-            builder.add(x, builder.mul(outer.index, y))
-            for x, y in zip(firsts, strides, strict=True)
-        ]
-        run(starts, [builder.add(start, I64(LOOKAHEAD)) for start in starts], length)
-
-
-def _runner(
-    builder: IR, loop: Loop, bases: Sequence[IR], table: IR, key: IR
-) -> Callable[[Sequence[IR], Sequence[IR], IR], None]:
-    """Gives what writes the loop over one run of consecutive elements."""
-    code, work_dtype = loop.code, loop.work_dtype
-    dtypes = [FLOAT64 if dtype is None else dtype for dtype in loop.dtypes]
-    keys = [_scramble(builder, key, offset) for offset in loop.noise_offsets]
-    coefficients = [
-        builder.fptrunc(
-            builder.load(_item(builder, table, ir.DoubleType(), i)), stored_type(work_dtype)
-        )
-        for kind, i, *_ in code.instructions
-        if kind == "coefficient"
-    ]
-    widest = _VECTOR_BYTES // work_dtype.itemsize
-
-    def run(starts: Sequence[IR], aheads: Sequence[IR], length: IR) -> None:
-        # What is loaded before the loop, LLVM also computes with before it.
-        standing = {
-            array: builder.extract_element(
-                Lanes(builder, work_dtype, 1).load(bases[array], dtypes[array], starts[array]),
-                I32(0),
+        soon = builder.add(outer.index, I64(_ROWS_AHEAD))
+        soon = row(builder.select(builder.icmp_signed("<", soon, count), soon, outer.index))
+        own = builder.select(is_sparse, row(outer.index), outer.index)
+        starts, aheads = [], []
+        for array, (first, stride) in enumerate(zip(firsts, strides, strict=True)):
+            follows_rows = GRADIENT < array < len(loop.roundings)
+            starts.append(
+                builder.add(first, builder.mul(own if follows_rows else outer.index, stride))
             )
-            for array in loop.standing
-            if ("load", array) in code.instructions
-        }
-        totals = {
-            array: None
-            for (kind, array), _ in code.results
-            if kind != "store" and array in loop.standing
-        }
-        for width, wider in ((widest, None), (4, widest), (1, 4)):
-            lanes, wide = Lanes(builder, work_dtype, width), Lanes(builder, FLOAT64, width)
-            cells = {
-                array: cgutils.alloca_once_value(
-                    builder, wide.constant(0.0) if x is None else wide.folded(x, width)
+            aheads.append(builder.add(starts[-1], I64(LOOKAHEAD)))
+            if follows_rows:  # which no CPU can foresee
+                aheads[-1] = builder.select(
+                    is_sparse, builder.add(first, builder.mul(soon, stride)), aheads[-1]
                 )
-                for array, x in totals.items()
-            }
-            with _loop(builder, length, width, wider) as index:
-                step(lanes, wide, index, starts, aheads, standing, cells)
-            totals = {array: builder.load(cell) for array, cell in cells.items()}
-        for array, total in totals.items():
-            place = bases[array], FLOAT64, starts[array]
-            wide.store(builder.fadd(wide.load(*place), total), *place)
-
-    def step(
-        lanes: Lanes, wide: Lanes, index: IR, starts: Sequence[IR], aheads: Sequence[IR],
-        standing: dict[int, IR], cells: dict[int, IR],
-    ) -> None:  # fmt: skip
-        def leaf(kind: str, which: int) -> IR:
-            if kind == "coefficient" or which in standing:
-                return lanes.splat(
-                    coefficients[which] if kind == "coefficient" else standing[which]
-                )
-            if lanes.width == widest:
-                lanes.prefetch(bases[which], dtypes[which], builder.add(aheads[which], index))
-            return lanes.load(bases[which], dtypes[which], builder.add(starts[which], index))
-
-        values = lanes.run(code, leaf)
-        for (kind, array), result in code.results:
-            value, position = values[result], builder.add(starts[array], index)
-            place = bases[array], dtypes[array], position
-            if kind == "store":
-                lanes.store(
-                    value,
-                    *place,
-                    lanes.noise(position, keys[array]) if array >= FIRST_SLOT else None,
-                )
-                continue
-            value = wide.widen(value, work_dtype)
-            value = builder.fmul(value, value) if kind == "squares" else value
-            if array in cells:
-                builder.store(builder.fadd(builder.load(cells[array]), value), cells[array])
-            else:
-                wide.store(builder.fadd(wide.load(*place), value), *place)
-
-    return run
+        writer.write(starts, aheads, length)
 
 
 def sum_of_squares(builder: IR, arguments: Sequence[IR], dtype: DType) -> IR:
@@ -190,7 +101,7 @@ def sum_of_squares(builder: IR, arguments: Sequence[IR], dtype: DType) -> IR:
     for width, wider in ((_SUM_LANES, None), (1, _SUM_LANES)):
         lanes = Lanes(builder, FLOAT64, width)
         sums = cgutils.alloca_once_value(builder, lanes.constant(0.0))
-        with _loop(builder, length, width, wider) as index:
+        with vectors(builder, length, width, wider) as index:
             if width > 1:
                 lanes.prefetch(base, dtype, builder.add(builder.add(start, I64(LOOKAHEAD)), index))
             x = lanes.load(base, dtype, builder.add(start, index))

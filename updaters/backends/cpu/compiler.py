@@ -14,13 +14,14 @@ from numba.extending import intrinsic
 from updaters.arrays import FLOAT16, FLOAT32, FLOAT64, DType
 from updaters.backends.cpu import codegen
 from updaters.backends.cpu.caching import c_function
+from updaters.backends.cpu.run_writer import Loop
 from updaters.errors import LayoutError
 from updaters.step.plan import Recipe
 from updaters.step.trace import Pass, Trace
 
 PRELUDE = types.void(*[types.int64] * 5, *[types.float64] * 5)
 BODY = types.void(*[types.int64] * 7)
-RUNS = types.void(*[types.int64] * 5)
+RUNS = types.void(*[types.int64] * 7)
 SUM_OF_SQUARES = types.float64(*[types.int64] * 3)
 
 _lock = threading.Lock()
@@ -53,9 +54,11 @@ def runs(recipe: Recipe, traced: Trace, each: Pass, standing: tuple[int, ...]) -
     return _compile(_runs, RUNS, codegen.runs, loop._replace(standing=standing))
 
 
-def _loop(recipe: Recipe, each: Pass, dtypes: tuple[DType | None, ...]) -> codegen.Loop:
+def _loop(recipe: Recipe, each: Pass, dtypes: tuple[DType | None, ...]) -> Loop:
     offsets = tuple(map(recipe.noise_offset, range(len(recipe.dtypes))))
-    return codegen.Loop(each.body, dtypes, FLOAT64 if each.wide else recipe.work_dtype, offsets)
+    return Loop(
+        each.body, dtypes, FLOAT64 if each.wide else recipe.work_dtype, recipe.roundings, offsets
+    )
 
 
 @cache
@@ -110,8 +113,10 @@ def _body(
     _generated((streams, coefficients, start, gradient_start, length, key, ahead))
 
 
-def _runs(places: int, coefficients: int, length: int, count: int, key: int) -> None:
-    _generated((places, coefficients, length, count, key))
+def _runs(
+    places: int, coefficients: int, rows: int, length: int, count: int, width: int, key: int
+) -> None:
+    _generated((places, coefficients, rows, length, count, width, key))
 
 
 def _sum_of_squares(base: int, start: int, length: int) -> Any:

@@ -86,6 +86,8 @@ class CpuEngine:
                 addresses[index] = address(flat) or 1
                 own[index] = spans.sparse(index, targets[index], rows)
             work = spans.bundle([*own.values()])
+            if any(spans.rows_share_blocks(targets[index]) for index in gradients.rows):
+                work = work._replace(most_helpers=0)
         self._remembered = None
         self._tables.streams[:, GRADIENT] = addresses
         if gradients.buffer is not None:

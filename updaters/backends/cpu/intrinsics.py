@@ -9,9 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from updaters.arrays import FLOAT32
 from updaters.backends.cpu import compiler
-from updaters.backends.cpu.lanes import I64, Lanes
 
 if sys.platform == "win32":
     _yield = ctypes.windll.kernel32.SwitchToThread
@@ -82,15 +80,6 @@ def pointer_to(typing_context: Any, address: Any) -> Any:
         return builder.inttoptr(values[0], cgutils.voidptr_t)
 
     return types.voidptr(types.int64), lower
-
-
-@intrinsic
-def prefetch(typing_context: Any, address: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        Lanes(builder, FLOAT32, 1).prefetch(values[0], FLOAT32, I64(0))
-        return context.get_dummy_value()
-
-    return types.void(types.int64), lower
 
 
 @intrinsic

@@ -4,7 +4,10 @@ import math
 from typing import NamedTuple
 
 from updaters.arrays import Geometry
+from updaters.config.blocks import Blocks
+from updaters.config.slots import CODES
 from updaters.step.axes import Domain
+from updaters.step.plan import Recipe
 from updaters.step.trace import Pass, Trace
 
 # These are part of the result: changing them changes the last bits of every sum.
@@ -31,8 +34,8 @@ def size_of(domain: Domain, geometry: Geometry) -> int:
     return math.prod(geometry.shape[axis] for axis in domain)
 
 
-def walk(traced: Trace, each: Pass, geometries: list[Geometry]) -> Walk:
-    shape, order = geometry = geometries[0]
+def walk(traced: Trace, each: Pass, recipe: Recipe, geometry: Geometry) -> Walk:
+    (shape, order), geometries = geometry, recipe.geometries(geometry)
     sums = [array for (kind, array), _ in each.body.results if kind != "store"]
     used = {x[1] for x in each.body.instructions if x[0] == "load"} | {
         x for (_, x), _ in each.body.results
@@ -71,6 +74,8 @@ def walk(traced: Trace, each: Pass, geometries: list[Geometry]) -> Walk:
     granule = (
         size // lengths[0] if lengths[0] > 1 and (by_rows or (in_place and sums)) else _GRANULE
     )
+    if any(recipe.roundings[array] in CODES for array in stored):
+        granule = Blocks.of(geometry).unit
     return Walk(
         lengths, [*map(list, zip(*columns, strict=True))], standing, parts, granule, in_place
     )

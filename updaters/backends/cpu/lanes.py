@@ -4,7 +4,8 @@ Only IEEE operations are used, never fused or reordered, so an element's result 
 every lane, at every width and on every thread.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -175,15 +176,26 @@ class Lanes:
         mask = ir.Constant(ir.VectorType(I32, width), list(range(start, start + width)))
         return self.builder.shuffle_vector(value, value, mask)
 
-    def folded(self, value: IR, width: int) -> IR:
-        """Its halves added, until it is no wider than this."""
+    def folded(self, value: IR, width: int, combine: Callable[[IR, IR], IR] | None = None) -> IR:
+        """Its halves added, or combined, until it is no wider than this."""
         while (half := value.type.count // 2) >= width:
-            value = self.builder.fadd(self.part(value, 0, half), self.part(value, half, half))
+            value = (combine or self.builder.fadd)(
+                self.part(value, 0, half), self.part(value, half, half)
+            )
         return value
 
-    def noise(self, position: IR, key: IR) -> IR:
+    def noise(self, position: IR, key: IR, cut: int) -> IR:
         """As `step.rounding` describes it."""
         b, stride = self.builder, rounding.STRIDE
         first = b.add(b.mul(b.trunc(position, I32), I32(stride)), key)
         lanes = ir.Constant(self.vector(I32), [i * stride % 2**32 for i in range(self.width)])
-        return b.lshr(b.add(self.splat(first), lanes), self.constant(16, I32))
+        return b.lshr(b.add(self.splat(first), lanes), self.constant(32 - cut, I32))
+
+
+@contextmanager
+def vectors(builder: IR, length: IR, width: int, wider: int | None) -> Iterator[IR]:
+    """Loop over the whole vectors that a loop of `wider` vectors has left."""
+    start = builder.and_(length, I64(-wider)) if wider else I64(0)
+    stop = builder.and_(length, I64(-width))
+    with cgutils.for_range_slice(builder, start, stop, I64(width), I64) as (index, _):
+        yield index

@@ -11,6 +11,7 @@ from updaters.arrays import Array, address
 from updaters.backends.cpu import compiler, driver, jobs, spans, walker
 from updaters.backends.cpu.intrinsics import YIELD_ADDRESS
 from updaters.backends.cpu.tables import Tables
+from updaters.config.blocks import Blocks
 from updaters.step import sharing
 from updaters.step.plan import GRADIENT, Plan, Recipe, Values
 from updaters.step.protocols import Reduce
@@ -85,14 +86,10 @@ class Passes:
     ) -> None:
         target, phase = self._plan.targets[index], self._phases[each.phase]
         if (key := (id(each), target.geometry)) not in self._known:
-            walk = jobs.walk(traced, each, recipe.geometries(target.geometry))
+            walk = jobs.walk(traced, each, recipe, target.geometry)
             code = compiler.prelude(each), compiler.runs(recipe, traced, each, walk.standing)
             self._known[key] = walk, code, len(self._walks)
-            itemsizes = [0 if x is None else x.itemsize for x in recipe.dtypes] + [8] * len(totals)
-            rows = zip(walk.strides, itemsizes, strict=True)
-            self._walks += walk.lengths + [
-                x for strides, itemsize in rows for x in (*strides, itemsize)
-            ]
+            self._walks += walk.lengths + [x for strides in walk.strides for x in strides]
         walk, code, place = self._known[key]
         is_cut = each.domain == traced.domains[GRADIENT] and not each.wide
         piece = target.piece if is_cut else range(jobs.size_of(each.domain, target.geometry))
@@ -100,7 +97,7 @@ class Passes:
         counts = len(walk.lengths), len(recipe.dtypes), len(traced.domains)
         self._jobs.append(
             (index, *code, inputs, piece.start, piece.stop, walk.parts, walk.granule, place, *counts,
-             len(self._sums), len(each.prelude.results))
+             len(self._sums), len(each.prelude.results), Blocks.of(target.geometry).width)
         )  # fmt: skip
         for total in traced.sums:
             own, at = -1, totals[total.array]

@@ -5,11 +5,14 @@ A span is a row of: target, clock, start in the parameter, start in the gradient
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from updaters.arrays import Array, Geometry
+from updaters.config.blocks import Blocks
+from updaters.config.slots import CODES
 from updaters.step.plan import Target
 
 SPAN = 16_384  # part of the result: changing it changes the last bits of every norm
@@ -44,10 +47,32 @@ def tasks_of(costs: Array) -> tuple[Array, int]:
     return np.concatenate([[0], cuts, [len(costs)]]).astype(np.int64), total // _ELEMENTS_PER_HELPER
 
 
+def is_coded(target: Target) -> bool:
+    return any(encoding in CODES for encoding in target.encodings)
+
+
+def rows_share_blocks(target: Target) -> bool:
+    """Whether two threads that step different rows could write the same block of 8-bit state."""
+    return is_coded(target) and not (
+        Blocks.of(target.geometry).by_rows and target.geometry.axes[0] == 0
+    )
+
+
+def _cuts(target: Target) -> Array:
+    """Where its spans begin. In 8-bit state, that is where blocks do."""
+    piece, blocks = target.piece, Blocks.of(target.geometry)
+    if not (is_coded(target) and blocks.by_rows):
+        return np.arange(piece.start, piece.stop, SPAN)
+    rows = np.arange(piece.start, piece.stop, max(SPAN // blocks.width, 1) * blocks.width)
+    return np.ravel(rows[:, None] + np.arange(0, blocks.width, SPAN))
+
+
 def is_masked(target: Target) -> bool:
     """Whether its rows change clocks so often in memory that a pass for each clock costs less."""
     if target.row_clocks is None:
         return False
+    if rows_share_blocks(target):
+        return True
     runs = np.count_nonzero(np.diff(target.row_clocks, prepend=-1)) * _blocks(target.geometry)[0]
     return bool(runs * _SPAN_COST > len(target.clocks) * target.geometry.size)
 
@@ -67,15 +92,15 @@ def dense(index: int, target: Target) -> Array:
         return np.array([(index, clock, piece.start, 0, len(piece))], np.int64)
     if target.row_clocks is None or is_masked(target):
         clock = clock if target.row_clocks is None else EVERY_CLOCK
-        cuts = range(piece.start, piece.stop, SPAN)
-        table = [(index, clock, at, at - piece.start, min(SPAN, piece.stop - at)) for at in cuts]
+        cuts = pairwise([*_cuts(target).tolist(), piece.stop])
+        table = [(index, clock, at, at - piece.start, end - at) for at, end in cuts]
         return np.array(table, np.int64).reshape(-1, 5)
     first_rows = np.flatnonzero(np.diff(target.row_clocks, prepend=-1))
     blocks, _ = _blocks(target.geometry)
     run_starts = _row_starts(target.geometry, first_rows)
     run_clocks = np.tile(target.row_clocks[first_rows], blocks)
     inside = run_starts[(run_starts > piece.start) & (run_starts < piece.stop)]
-    starts = np.union1d(inside, np.arange(piece.start, piece.stop, SPAN))
+    starts = np.union1d(inside, _cuts(target))
     clocks = clock + run_clocks[np.searchsorted(run_starts, starts, side="right") - 1]
     return _table(index, clocks, starts, starts - piece.start, np.diff(starts, append=piece.stop))
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from updaters import arrays
-from updaters.arrays import Array, Shape
+from updaters.arrays import BYTE, Array, Shape
 from updaters.backends.cpu import compiler, driver
 from updaters.backends.cpu.intrinsics import YIELD_ADDRESS
-from updaters.backends.cpu.spans import Work, is_masked, mask_of
+from updaters.backends.cpu.spans import Work, is_coded, is_masked, mask_of
+from updaters.config.blocks import Blocks
 from updaters.config.matrix import takes_batches
 from updaters.config.settings import Settings
 from updaters.config.slots import slots_of
@@ -36,7 +37,7 @@ class Tables:
         kinds: defaultdict[object, list[int]] = defaultdict(list)
         for index, x in enumerate(plan.targets):
             if not x.settings.frozen:
-                kinds[x.cohort, x.dtypes(), tuple(x.slots), is_masked(x)].append(index)
+                kinds[x.cohort, x.dtypes(), x.encodings, tuple(x.slots), is_masked(x)].append(index)
         self._kinds = list(kinds.values())
         """Targets that share a recipe."""
         self.targets = np.array([*map(_row, plan.targets, scopes_of(plan.targets))], driver.TARGET)
@@ -126,17 +127,21 @@ def _row(target: Target, scope: int) -> tuple[int, ...]:
 
 def _addresses(targets: Sequence[Target], address: Address) -> Array:
     """Where each stream's element 0 is, or would be if this process held the whole parameter."""
-    width = FIRST_SLOT + max(len(target.slots) for target in targets) + 1  # and one for a mask
+    width = FIRST_SLOT + max(len(target.slots) for target in targets) + 2  # a mask, and a width
     table = np.zeros((len(targets), width), np.int64)
     for row, target in zip(table, targets, strict=True):
-        streams, starts = target.arrays(), [target.piece.start] * len(target.arrays())
-        if target.piece.start and target.slots:  # a slot of another shape is whole
+        streams, start = target.arrays(), target.piece.start
+        skipped = [0 if x is None else start * x.itemsize for x in streams]
+        if start and target.slots:
             slots = slots_of(target.settings.updater, target.geometry).values()
-            starts[FIRST_SLOT:] = [
-                target.piece.start * (x.geometry == target.geometry) for x in slots
-            ]
+            for stream, slot in enumerate(slots, start=FIRST_SLOT):
+                if slot.geometry != target.geometry:  # it is whole
+                    skipped[stream] = 0
+                elif target.dtypes()[stream] == BYTE:
+                    skipped[stream] = Blocks.of(target.geometry).offset(start)
         row[: len(streams)] = [
-            0 if x is None else address(x) - start * x.itemsize
-            for x, start in zip(streams, starts, strict=True)
+            0 if x is None else address(x) - y for x, y in zip(streams, skipped, strict=True)
         ]
+        if is_coded(target):
+            row[len(streams) + is_masked(target)] = Blocks.of(target.geometry).width
     return table

@@ -6,7 +6,7 @@ import numpy as np
 from updaters.arrays import Array
 from updaters.backends.cpu.caching import c_function, compiled
 from updaters.backends.cpu.driver import TARGET, list_at, row_of, table_at
-from updaters.backends.cpu.intrinsics import TASK, call_prelude, call_runs, pointer_to, prefetch
+from updaters.backends.cpu.intrinsics import TASK, call_prelude, call_runs, pointer_to
 from updaters.step.plan import GRADIENT
 
 # One row for each pass over each parameter.
@@ -18,16 +18,16 @@ JOB = np.dtype(
             "inputs",  # an address
             "first", "end",  # the range of its domain that this process steps
             "parts", "granule",
-            "walk",  # where its lengths, and then each array's strides and item size, lie in `walks`
+            "walk",  # where its lengths, and then each array's strides, lie in `walks`
             "axes", "streams", "arrays",  # how many it has
             "sums",  # where its rows begin in `sums`
             "coefficients",  # how many
+            "width",  # of 8-bit rows
         )
     ]
 )  # fmt: skip
 # The columns of `sums`: the total's address, and if each part has its own, theirs and their size.
 _TOTAL, _OWN, _SIZE, _IS_ADDED_TO = range(4)
-_ROWS_AHEAD, _LINE, _MOST_AHEAD = 6, 64, 512
 
 
 @compiled
@@ -36,13 +36,15 @@ def _walk(
 ) -> None:
     axes, arrays, granule = job["axes"], job["arrays"], job["granule"]
     lengths = walks[job["walk"] : job["walk"] + axes]
-    strides = walks[job["walk"] + axes :][: arrays * (axes + 1)].reshape(arrays, axes + 1)
+    strides = walks[job["walk"] + axes :][: arrays * axes].reshape(arrays, axes)
     first, end, sparse = job["first"], job["end"], len(rows) > 0
     if sparse:
         end = end // lengths[0] * len(rows)
     low, count = first // granule, (end + granule - 1) // granule - first // granule
-    at = max(first, (low + count * part // job["parts"]) * granule)
-    end = min(end, (low + count * (part + 1) // job["parts"]) * granule)
+    # Rows that share a block of 8-bit state cannot go to different threads.
+    parts = 1 if sparse and granule != job["end"] // lengths[0] else job["parts"]
+    at = max(first, (low + count * part // parts) * granule)
+    end = min(end, (low + count * (part + 1) // parts) * granule)
     run = lengths[axes - 1]
     while at < end:
         rest, left = at, 1
@@ -53,18 +55,20 @@ def _walk(
             left = lengths[axis] - index if axis == axes - 2 else left
             for array in range(arrays):
                 places[array, 1] += index * strides[array, axis]
+        # The loop follows the rows itself, where each of its runs is one.
+        by_loop = sparse and axes == 2
         for array in range(arrays):
-            listed = sparse and GRADIENT < array < job["streams"]
-            places[array, 1] += (rows[rest] if listed else rest) * strides[array, 0]
-            if listed and rest + _ROWS_AHEAD < len(rows):  # no CPU can foresee these
-                width = strides[array, 0] * strides[array, axes]
-                for offset in range(0, min(width + _LINE - 1, _MOST_AHEAD * bool(width)), _LINE):
-                    prefetch(places[array, 0] + rows[rest + _ROWS_AHEAD] * width + offset)
-        if axes == 2 and not sparse:
-            left = lengths[0] - rest
+            if not (sparse and GRADIENT < array < job["streams"]):
+                places[array, 1] += rest * strides[array, 0]
+            elif not by_loop:
+                places[array, 1] += rows[rest] * strides[array, 0]
+        left = lengths[0] - rest if axes == 2 else left
         length = min(run - at % run, end - at)
         runs = min(left, (end - at) // run) if length == run else 1
-        call_runs(job["runs"], (row_of(places, 0), coefficients, length, runs, key))
+        listed = row_of(rows, int(rest)) if by_loop else 0
+        call_runs(
+            job["runs"], (row_of(places, 0), coefficients, listed, length, runs, job["width"], key)
+        )
         at += runs * length
 
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from updaters.arrays import FLOAT32, Array, Geometry, is_bfloat16
+from updaters.arrays import FLOAT32, Array, Geometry
 from updaters.backends.reference.computed import narrowed
-from updaters.step import rounding
-from updaters.step.plan import FIRST_SLOT, GRADIENT, WEIGHTS, DeviceArray, Recipe, Target
+from updaters.config.blocks import Blocks
+from updaters.config.slots import CODES
+from updaters.step import encoding, rounding
+from updaters.step.plan import GRADIENT, WEIGHTS, DeviceArray, Recipe, Target
 from updaters.step.protocols import Device
 
 
@@ -35,46 +37,110 @@ class Streams:
     def load(self, stream: int) -> DeviceArray:
         device, array, geometry = self.device, self.arrays[stream], self.geometries[stream]
         if self.rows is not None:
-            if stream != GRADIENT:
-                array = shaped(array, geometry, device)[device.from_host(self.rows)]
-        elif not self.is_piece:
-            if self.target.gather is not None and geometry == self.target.geometry:
-                array = device.from_host(self.target.gather(device.to_host(array)))
-            array = shaped(array, geometry, device)
-        return array
+            if stream == GRADIENT:
+                return array
+            rows = device.from_host(self.rows)
+            if self._codes_by_row(stream):
+                values = self._decoded(
+                    stream,
+                    self._grid(stream)[rows].reshape(-1),
+                    len(self.rows) * Blocks.of(geometry).width,
+                )
+                return shaped(values, self._listed(stream), device)
+            return shaped(self._decoded(stream, array, geometry.size), geometry, device)[rows]
+        array = self._decoded(stream, array, len(self.target.piece))
+        if self.is_piece:
+            return array
+        if self.target.gather is not None and geometry == self.target.geometry:
+            array = device.from_host(self.target.gather(device.to_host(array)))
+        return shaped(array, geometry, device)
 
-    def store(self, stream: int, values: DeviceArray, count: int) -> None:
-        """`count` is the step's number, or each row's."""
+    def store(self, stream: int, values: DeviceArray, count: Any) -> None:
+        """`count` is the step's number, or each value's."""
         device, array, geometry = self.device, self.arrays[stream], self.geometries[stream]
-        piece = self.target.piece if geometry == self.target.geometry else range(geometry.size)
-        if self.rows is not None:
-            positions: Any = _positions(geometry, self.rows)
-            array, at = shaped(array, geometry, device), device.from_host(self.rows)
-        else:
-            positions, at = piece, ...
+        xp = device.namespace
+        if self.rows is None:
+            piece = self.target.piece if geometry == self.target.geometry else range(geometry.size)
             if not self.is_piece:
-                values = device.namespace.broadcast_to(values, geometry.shape)
-                values = flattened(values, geometry, device)[piece.start : piece.stop]
-        array[at] = self.encoded(stream, values, positions, count)
+                values = flattened(xp.broadcast_to(values, geometry.shape), geometry, device)
+                values = values[piece.start : piece.stop]
+            values = self._rounded(stream, xp.broadcast_to(values, (len(piece),)), piece, count)
+            array[...] = self._encoded(stream, values)
+            return
+        rows, listed = device.from_host(self.rows), self._listed(stream)
+        values = self._rounded(
+            stream, xp.broadcast_to(values, listed.shape), _positions(geometry, self.rows), count
+        )
+        if self._codes_by_row(stream):
+            codes = self._encoded(stream, flattened(values, listed, device))
+            self._grid(stream)[rows] = xp.reshape(
+                codes, (len(self.rows), self._grid(stream).shape[1])
+            )
+            return
+        whole = self._decoded(stream, array, geometry.size)
+        shaped(whole, geometry, device)[rows] = values
+        if whole is not array:
+            array[...] = self._encoded(stream, whole)
 
-    def encoded(self, stream: int, values: DeviceArray, positions: Any, count: Any) -> DeviceArray:
-        dtype = self.recipe.dtypes[stream]
+    def _listed(self, stream: int) -> Geometry:
+        assert self.rows is not None
+        shape, axes = self.geometries[stream]
+        return Geometry((len(self.rows), *shape[1:]), axes)
+
+    def _codes_by_row(self, stream: int) -> bool:
+        geometry = self.geometries[stream]
+        return (
+            self.recipe.roundings[stream] in CODES
+            and Blocks.of(geometry).by_rows
+            and not geometry.axes[0]
+        )
+
+    def _grid(self, stream: int) -> DeviceArray:
+        return self.device.namespace.reshape(
+            self.arrays[stream], (self.geometries[stream].shape[0], -1)
+        )
+
+    def _decoded(self, stream: int, stored: DeviceArray, count: int) -> DeviceArray:
+        if (code := self.recipe.roundings[stream]) not in CODES:
+            return stored
+        return encoding.decoded(
+            self.device.namespace, stored, count, Blocks.of(self.geometries[stream]), str(code)
+        )
+
+    def _encoded(self, stream: int, values: DeviceArray) -> DeviceArray:
+        if (code := self.recipe.roundings[stream]) not in CODES:
+            return values
+        return encoding.encoded(
+            self.device.namespace, values, Blocks.of(self.geometries[stream]), str(code)
+        )
+
+    def _rounded(
+        self, stream: int, values: DeviceArray, positions: range | Array, count: Any
+    ) -> DeviceArray:
+        """To values that the stream can hold."""
+        device, dtype, kind = self.device, self.recipe.dtypes[stream], self.recipe.roundings[stream]
         assert dtype is not None
-        if stream >= FIRST_SLOT and is_bfloat16(dtype):
+        if kind is not None:
             seed = rounding.seed_of(self.target.key or self.target.name) + self.recipe.noise_offset(
                 stream
             )
             counts, which = np.unique(count, return_inverse=True)
-            keys = np.array([rounding.key_of(seed + x) for x in counts.tolist()], np.uint32)
-            positions = (
-                np.arange(positions.start, positions.stop)
-                if isinstance(positions, range)
-                else positions
+            keys = np.array(
+                [rounding.signed(rounding.key_of(seed + x)) for x in counts.tolist()], np.int32
             )
-            values = _with_noise(
-                values, positions, keys[which.reshape(np.shape(count))], self.device
+            key = (
+                device.from_host(keys[which.reshape(np.shape(count))])
+                if np.ndim(count)
+                else int(keys[0])
             )
-        return narrowed(values, dtype, self.device)
+            if isinstance(positions, range):
+                at = device.count_up(len(positions)) + rounding.signed(positions.start)
+            else:
+                at = device.from_host(positions.astype(np.int32))
+            cut = encoding.CUT_BITS if kind in CODES else 16
+            single = narrowed(values, FLOAT32, device)
+            values = rounding.rounded(device.namespace, single, rounding.noise(at, key, cut), cut)
+        return values if kind in CODES else narrowed(values, dtype, device)
 
 
 def shaped(flat: DeviceArray, geometry: Geometry, device: Device) -> DeviceArray:
@@ -105,12 +171,3 @@ def _positions(geometry: Geometry, rows: Array) -> Array:
     ]
     grid = np.ix_(rows, *map(np.arange, shape[1:]))
     return np.asarray(sum(x * stride for x, stride in zip(grid, strides, strict=True)))
-
-
-def _with_noise(array: DeviceArray, positions: Array, key: Array, device: Device) -> DeviceArray:
-    """float32 values that bfloat16 holds exactly, rounded as `step.rounding` describes."""
-    xp = device.namespace
-    noise = (positions.astype(np.uint32) * np.uint32(rounding.STRIDE) + key) >> 16
-    single = xp.asarray(narrowed(array, FLOAT32, device))
-    bits = (single.view(xp.int32) + device.from_host(noise.astype(np.int32))) & ~0xFFFF
-    return xp.where(xp.isnan(single), single, bits.view(xp.float32))

@@ -63,7 +63,13 @@ class Step:
         growing: dict[object, list[tuple[int, Streams]]] = {}
         for index, (gradient, rows) in live.items():
             target = plan.targets[index]
-            kind = target.cohort, target.geometry, target.dtype, target.gradient_dtype
+            kind = (
+                target.cohort,
+                target.geometry,
+                target.dtype,
+                target.gradient_dtype,
+                target.encodings,
+            )
             if kind not in known:
                 recipe = plan.recipe(target, values.settings[target.cohort])
                 known[kind] = recipe, recipe.geometries(target.geometry)
