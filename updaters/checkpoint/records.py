@@ -19,6 +19,7 @@ from pydantic import (
 
 from updaters.arrays import MAX_RANK, DType, Geometry, float_dtype, is_bfloat16
 from updaters.config.problems import explain
+from updaters.config.slots import Slot
 from updaters.config.text import check_limits
 from updaters.errors import MOST_LISTED, DamagedCheckpointError, bullets
 from updaters.state.shelves import KINDS, Spot, kind_of
@@ -112,6 +113,7 @@ class BufferRecord(Record):
 class SlotRecord(Record):
     shape: Dimensions
     offset: Whole
+    encoding: Literal["float32", "unsigned", "signed", "momentum"] | None = None  # from version 2
 
 
 class ParameterRecord(Record):
@@ -136,6 +138,15 @@ class ParameterRecord(Record):
     @property
     def geometry(self) -> Geometry:
         return Geometry(tuple(self.shape), tuple(self.axes))
+
+    def slot(self, name: str) -> Slot:
+        """As far as the file says: its initial value is the rule's."""
+        record = self.slots[name]
+        count_of(record.shape)
+        geometry = (
+            self.geometry if record.shape == self.shape else Geometry.ordered(tuple(record.shape))
+        )
+        return Slot(0.0, geometry, record.encoding)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -208,7 +219,7 @@ class RunRecord(Record):
             for slot_name, slot in parameter.slots.items():
                 if slot.offset != state or "state" not in spots:
                     raise ValueError(f"{slot_name!r} of {name!r} is at {slot.offset}, not {state}.")
-                state += count_of(slot.shape)
+                state += parameter.slot(slot_name).length
         return self
 
     @cached_property
@@ -221,9 +232,13 @@ class RunRecord(Record):
             if buffers is None:
                 buffers = {kind: kind for kind in (KINDS[:1] if parameter.frozen else KINDS)}
             for kind, buffer in buffers.items():
-                arrays = parameter.slots.values() if kind == "state" else [parameter]
+                lengths = (
+                    [parameter.slot(x).length for x in parameter.slots]
+                    if kind == "state"
+                    else [count_of(parameter.shape)]
+                )
                 spots[name][kind] = Spot(buffer, sizes.get(buffer, 0))
-                sizes[buffer] = sizes.get(buffer, 0) + sum(count_of(x.shape) for x in arrays)
+                sizes[buffer] = sizes.get(buffer, 0) + sum(lengths)
         return spots, sizes
 
     @property

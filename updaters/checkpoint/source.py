@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from updaters.arrays import Array, DType, is_float
+from updaters.arrays import BYTE, Array, DType, is_float
 from updaters.checkpoint import extras, shards
 from updaters.checkpoint.batches import Progress, in_batches
 from updaters.checkpoint.container import CHUNK, Container
@@ -15,7 +15,9 @@ from updaters.checkpoint.records import RunRecord, named_dtype, validated
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.storage import Place
 from updaters.checkpoint.verifying import verify_ranges
+from updaters.config.blocks import Blocks
 from updaters.errors import CheckpointError, DamagedCheckpointError
+from updaters.state.coding import values_of
 from updaters.state.shelves import kind_of
 
 _BLOCK = 2**18
@@ -75,7 +77,12 @@ class Source:
             whole = dtype, sizes.get(name, held)
             if self.buffers.setdefault(name, whole) != whole:
                 raise self.invalid(f"its shards disagree about the buffer {name!r}")
-            if name in sizes and not is_float(dtype) and kind_of(name) != "params":
+            if (
+                name in sizes
+                and not is_float(dtype)
+                and kind_of(name) != "params"
+                and (kind_of(name), dtype) != ("state", BYTE)
+            ):
                 raise self.invalid(f"the buffer {name!r} has the dtype {dtype}")
             at = 0
             for start, size in extents.get(name, [[0, held]]):
@@ -137,6 +144,19 @@ class Source:
         for first, last in self._extents.held(buffer, start, start + size):
             for at in range(first, last, _BLOCK):
                 yield self.read(buffer, at, min(_BLOCK, last - at))
+
+    def slot_values(self, name: str, slot: str) -> Iterator[Array]:
+        """A slot's values in their stored order, decoded, and a little at a time."""
+        parameter, buffer = self.run.parameters[name], self.run.spots[name]["state"].buffer
+        about, start = parameter.slot(slot), parameter.slots[slot].offset
+        if (about.encoding is not None) != (self.buffers[buffer][0] == BYTE):
+            raise self.invalid(f"the encoding of {slot!r} of {name!r} is not its buffer's")
+        unit = Blocks.of(about.geometry).unit if about.is_coded else 1
+        step, size = max(_BLOCK // unit, 1) * unit, about.geometry.size
+        for at in range(0, size, step):
+            first, last = about.offset(at), about.offset(min(at + step, size))
+            stored = about.typed(self.read(buffer, start + first, last - first))
+            yield values_of(about, stored, min(step, size - at))
 
     def read(self, buffer: str, start: int, size: int) -> Array:
         self.copy([Transfer(buffer, start, out := np.empty(size, self.buffers[buffer][0]))])

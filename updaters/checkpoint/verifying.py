@@ -9,7 +9,7 @@ import numpy as np
 from updaters.checkpoint.batches import Progress, in_batches
 from updaters.checkpoint.container import CHUNK, Container
 from updaters.checkpoint.extents import Extents
-from updaters.checkpoint.records import RunRecord
+from updaters.checkpoint.records import ParameterRecord, RunRecord
 from updaters.errors import DamagedCheckpointError, listed
 from updaters.state.shelves import kind_of
 
@@ -64,9 +64,17 @@ def _owners(run: RunRecord, extents: Extents, file: Container, buffer: str, chun
         for name, parameter in run.parameters.items()
         if run.spots[name].get(kind, ("",))[0] == buffer
         and any(
-            max(start, part.offset) < min(stop, part.offset + math.prod(part.shape))
-            for part in ([parameter] if kind == "params" else [*parameter.slots.values()])
+            max(start, offset) < min(stop, offset + length)
+            for offset, length in _ranges(parameter, kind)
             for start, stop in hit
         )
     ]
     return f" (in {listed(names)})"
+
+
+def _ranges(parameter: ParameterRecord, kind: str) -> list[tuple[int, int]]:
+    if kind == "params":
+        return [(parameter.offset, math.prod(parameter.shape))]
+    return [
+        (record.offset, parameter.slot(name).length) for name, record in parameter.slots.items()
+    ]

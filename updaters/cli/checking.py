@@ -30,7 +30,8 @@ def catalog_of(
 
 def report(config: TrainingConfig, model: str, layers: Sequence[str]) -> dict[str, Any]:
     catalog, dtypes = catalog_of(config, model, layers)
-    sizes = {name: kind.itemsize * n for name, (kind, n) in Shelves(catalog, dtypes).sizes.items()}
+    shelves = Shelves(catalog, dtypes)
+    sizes = {name: kind.itemsize * n for name, (kind, n) in shelves.sizes.items()}
     grads = sum(
         dtypes[name].itemsize * x.geometry.size for name, x in catalog.items() if not x.dormant
     )
@@ -44,7 +45,11 @@ def report(config: TrainingConfig, model: str, layers: Sequence[str]) -> dict[st
                 "groups": entry.settings.groups,
                 "frozen": entry.frozen,
                 "updater": entry.updater.to_dict(),
-                "state_size": entry.state.stop - entry.state.start,
+                "state_size": sum(slot.geometry.size for slot in entry.slots.values()),
+                "state_bytes": sum(
+                    slot.length * shelves.sizes[shelves.spots[name]["state"].buffer][0].itemsize
+                    for slot in entry.slots.values()
+                ),
             }
             for name, entry in catalog.items()
         ],
@@ -53,11 +58,12 @@ def report(config: TrainingConfig, model: str, layers: Sequence[str]) -> dict[st
 
 def show(found: dict[str, Any]) -> None:
     table(
-        ("parameter", "shape", "groups", "updater", "state values"),
+        ("parameter", "shape", "groups", "updater", "state values", "bytes"),
         (
             (
                 p["name"], p["shape"], ",".join(map(str, p["groups"])) or "-",
                 "frozen" if p["frozen"] else p["updater"]["type"], f"{p['state_size']:,}",
+                f"{p['state_bytes']:,}",
             )
             for p in found["parameters"]
         ),

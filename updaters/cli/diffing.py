@@ -1,20 +1,19 @@
 """`updaters diff`: how two runs differ, by name."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from updaters.arrays import Array, Geometry
+from updaters.arrays import Array
 from updaters.checkpoint.source import Source
-from updaters.cli.inspecting import LARGE, arrays_of, model_buffers, size_of
+from updaters.cli.inspecting import LARGE, arrays_of, model_buffers, size_of, values_of
 from updaters.cli.output import number, progress, say, table
 from updaters.config.base import differences, plain
 from updaters.errors import brief
 
-BLOCK = 2**20
+BLOCK = 2**18
 
 
 def report(first: Source, second: Source) -> dict[str, Any]:
@@ -22,22 +21,20 @@ def report(first: Source, second: Source) -> dict[str, Any]:
         {"field": path, "a": a, "b": b} for path, a, b in differences(_facts(first), _facts(second))
     ]
     values = []
-    ours, theirs = arrays_of(first), arrays_of(second)
-    large = size_of(first) > LARGE
+    names, large = first.run.parameters, size_of(first) > LARGE
     with progress("comparing") as advance:
-        for done, name in enumerate(ours):
-            for array, here in ours[name].items():
-                there = theirs.get(name, {}).get(array)
-                if there is not None and here[2] == there[2]:
-                    axes = [source.run.parameters[name].axes for source in (first, second)]
-                    found = _compare(
-                        _values(first, name, here, axes[0]),
-                        _values(second, name, there, axes[0], axes[0] != axes[1]),
-                    )
+        for done, name in enumerate(names):
+            theirs = arrays_of(second, name) if name in second.run.parameters else {}
+            for array, here in arrays_of(first, name).items():
+                if array in theirs and here.shape == (there := theirs[array]).shape:
+                    others = values_of(second, name, array)
+                    if here != there and here.size:
+                        others = iter([here.flatten(there.view(np.concatenate([*others])))])
+                    found = _compare(_evenly(values_of(first, name, array)), _evenly(others))
                     if found["count"]:
                         values.append({"parameter": name, "array": array, **found})
             if large:
-                advance(done, len(ours))
+                advance(done, len(names))
     return {"identical": not fields and not values, "fields": fields, "values": values}
 
 
@@ -78,24 +75,15 @@ def _summarised(value: Any) -> Any:
     return value
 
 
-def _values(
-    source: Source,
-    name: str,
-    where: tuple[str, int, list[int]],
-    axes: list[int],
-    reorder: bool = False,
-) -> Iterator[Array]:
-    buffer, start, shape = where
-    saved = source.run.parameters[name]
-    if not reorder or shape != saved.shape:
-        size = math.prod(shape)
-        return (
-            source.read(buffer, start + at, min(BLOCK, size - at)) for at in range(0, size, BLOCK)
-        )
-    flat = Geometry(tuple(shape), tuple(axes)).flatten(
-        saved.geometry.view(source.read(buffer, start, math.prod(shape)))
-    )
-    return (flat[at : at + BLOCK] for at in range(0, flat.size, BLOCK))
+def _evenly(blocks: Iterator[Array]) -> Iterator[Array]:
+    """The same values, in blocks of one length."""
+    rest = np.empty(0)
+    for block in blocks:
+        rest = np.concatenate([rest, block.astype(np.float64)])
+        while rest.size >= BLOCK:
+            yield rest[:BLOCK]
+            rest = rest[BLOCK:]
+    yield rest
 
 
 def _compare(first: Iterator[Array], second: Iterator[Array]) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from updaters.arrays import Array, is_float
+from updaters.arrays import Array, Geometry, is_float
 from updaters.checkpoint.source import Source
 from updaters.cli.output import number, progress, say, size_text, table
 
@@ -17,20 +18,24 @@ def size_of(source: Source) -> int:
     return sum(math.prod(parameter.shape) for parameter in source.run.parameters.values())
 
 
-def arrays_of(source: Source) -> dict[str, dict[str, tuple[str, int, list[int]]]]:
-    """For each parameter, the buffer, offset and shape of each array that it has."""
-    found = {}
-    for name, parameter in source.run.parameters.items():
-        arrays: dict[str, tuple[str, int, list[int]]] = {}
-        for kind, (buffer, start) in source.run.spots[name].items():
-            if kind == "state":
-                arrays |= {
-                    slot: (buffer, at.offset, at.shape) for slot, at in parameter.slots.items()
-                }
-            elif buffer in source.buffers:
-                arrays[kind] = buffer, start, parameter.shape
-        found[name] = arrays
-    return found
+def arrays_of(source: Source, name: str) -> dict[str, Geometry]:
+    """Each array that a parameter has: its slots by name, and the others by kind."""
+    parameter = source.run.parameters[name]
+    arrays: dict[str, Geometry] = {}
+    for kind, (buffer, _) in source.run.spots[name].items():
+        if kind == "state":
+            arrays |= {slot: parameter.slot(slot).geometry for slot in parameter.slots}
+        elif buffer in source.buffers:
+            arrays[kind] = parameter.geometry
+    return arrays
+
+
+def values_of(source: Source, name: str, array: str) -> Iterator[Array]:
+    """In their stored order, a little at a time."""
+    parameter = source.run.parameters[name]
+    if array in parameter.slots:
+        return source.slot_values(name, array)
+    return source.blocks(*source.run.spots[name][array], parameter.geometry.size)
 
 
 def model_buffers(source: Source) -> dict[str, Array]:
@@ -46,14 +51,10 @@ def model_buffers(source: Source) -> dict[str, Array]:
 def report(source: Source) -> dict[str, Any]:
     run, parameters, done, total = source.run, [], 0, size_of(source)
     with progress("scanning") as advance:
-        for name, arrays in arrays_of(source).items():
-            saved = run.parameters[name]
+        for name, saved in run.parameters.items():
             counts = {
-                array: sum(
-                    int((~np.isfinite(x)).sum())
-                    for x in source.blocks(buffer, start, math.prod(shape))
-                )
-                for array, (buffer, start, shape) in arrays.items()
+                array: sum(int((~np.isfinite(x)).sum()) for x in values_of(source, name, array))
+                for array in arrays_of(source, name)
             }
             counts |= {scalar: int((~np.isfinite(x)).sum()) for scalar, x in saved.scalars.items()}
             parameters.append(

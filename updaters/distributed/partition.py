@@ -4,6 +4,7 @@ from bisect import bisect_right
 from contextlib import suppress
 from itertools import accumulate, pairwise
 
+from updaters.config.blocks import Blocks
 from updaters.config.updater import TensorRule
 from updaters.errors import LayoutError
 from updaters.state.catalog import Catalog, Entry
@@ -26,7 +27,8 @@ def partition(catalog: Catalog, ranks: int) -> list[range]:
         if isinstance(entry.updater, TensorRule):
             cuts.append(entry.params.stop if 2 * into > cost else entry.params.start)
         else:
-            cuts.append(entry.params.start + size * into // cost)
+            unit = Blocks.of(entry.geometry).unit if entry.settings.state_dtype == "8bit" else 1
+            cuts.append(entry.params.start + size * into // cost // unit * unit)
     return [range(start, stop) for start, stop in pairwise([*cuts, catalog.size])]
 
 

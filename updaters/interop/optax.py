@@ -15,6 +15,7 @@ from updaters.config.base import differences
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import ConfigError, LayoutError, listed, require, suggest, warn
 from updaters.interop.named import left_behind
+from updaters.state import coding
 from updaters.state.catalog import ConfigLike
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import run_of
@@ -76,12 +77,13 @@ def from_optax(
     `iteration` is for the states that hold no count.
     """
     optimizer = Optimizer(config, _by_name(params))
-    counts = []
+    run, counts = run_of(optimizer), []
 
     def take(slot: str, tree: Any) -> Any:
         for name, values in _by_name(tree).items():
             if not optimizer.layout[name].frozen:
-                optimizer.state[name][slot][...] = values
+                about, stored = run.catalog[name].slots[slot], run.buffers.parts[name].slots[slot]
+                coding.assign(about, stored, about.geometry.flatten(values))
         return tree
 
     _check_fits(optimizer, params, state)

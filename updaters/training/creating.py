@@ -114,9 +114,10 @@ def _share_of(whole: Buffers, team: Team) -> Buffers:
     """A rank's slots do not lie together in the whole state, so it needs a copy of them."""
     kept = {name: whole.flat[name] for name in whole.given - {"state"}}
     share = Buffers(whole.catalog, whole.dtypes, kept, team.pieces(whole.catalog))
-    for name, part in share.parts.items():
-        for slot, flat in part.slots.items():
-            flat[:] = whole.parts[name].slots[slot][part.piece.start :][: flat.size]
+    for name in share.parts:
+        for kind, _, (buffer, start), flat in share.arrays(name):
+            if kind == "state":
+                flat[:] = whole.flat[buffer][start:][: flat.size]
     warn(
         f"the state buffer has the whole layout's size, so rank {team.rank} copied its share out, "
         f"and the buffer will not change. To step in place, give it {share.flat['state'].size} values."

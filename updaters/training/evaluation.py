@@ -129,8 +129,8 @@ def _defining(
         row = [run.tuning.rate_of(name, iteration, run.epoch)]
         row += [evaluate(schedule, iteration, run.epoch) for schedule in schedules_of(settings)]
         slots = {
-            slot: np.asarray(values, widened(part.held.dtype))
-            for slot, values in part.slots.items()
+            slot: np.asarray(run.buffers.values_of(name, slot), widened(part.held.dtype))
+            for slot in part.slots
         }
         scalars = {scalar: values[0] for scalar, values in history.scalars.items()}
         rule, clock = with_scheduled(settings, row).updater, Clock(history.counts[0], iteration)

@@ -77,9 +77,7 @@ def config_error(run: Run, saved: SavedRun) -> CheckpointError:
     )
 
 
-def check_state_fits(
-    buffers: Buffers, saved: SavedRun, sources: Mapping[str, str], dtypes: bool
-) -> None:
+def check_state_fits(buffers: Buffers, saved: SavedRun, sources: Mapping[str, str]) -> None:
     """Whether the saved state means the same under the current config."""
     faults: dict[str, None] = {}
     for name, entry in buffers.catalog.items():
@@ -93,13 +91,6 @@ def check_state_fits(
                 f"{name!r} has {before.updater.type}'s state {list(before.slots)}, and now needs "
                 f"{entry.updater.type}'s {list(entry.slots)}"
             ] = None
-        elif dtypes:
-            now, then = (
-                x.sizes[x.spots[y]["state"].buffer][0]
-                for x, y in ((buffers.shelves, name), (saved.shelves, before.name))
-            )
-            if now != then:
-                faults[f"the state's dtype is {now}, but was saved as {then}"] = None
     if saved.record.accumulation.calls >= buffers.catalog.config.accumulate:
         faults[f"{saved.record.accumulation.calls} gradients are waiting to be applied"] = None
     if faults:

@@ -1,6 +1,6 @@
 """Values that were set in mid-run for the parameters that match some patterns."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Generic, TypeAlias, TypeVar
 
 from updaters.config.settings import matching
@@ -42,6 +42,12 @@ class Overrides(Generic[T]):
         self._unrivalled.add(patterns)
         self._followed |= dict.fromkeys(names, patterns)
         return True
+
+    def without(self, patterns: Collection[str]) -> "Overrides[T]":
+        entries = {
+            key and tuple(x for x in key if x not in patterns): y for key, y in self.entries.items()
+        }
+        return Overrides(self._catalog, {key: x for key, x in entries.items() if key != ()})
 
     def key_of(self, name: str) -> Patterns:
         """The patterns of the entry that a parameter follows; () if there is none."""

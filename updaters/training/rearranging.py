@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from updaters.arrays import Array, DType, Geometry
 from updaters.process import uninterrupted
+from updaters.state import coding
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Catalog
 from updaters.state.shelves import kind_of
@@ -58,13 +59,16 @@ def rearrange(
     window.calls, window.gradients, window.examples = run.window.totals()
     for name in kept:
         before, entry = old.catalog[name], catalog[name]
-        sources = {(kind, slot): flat for kind, slot, _, flat in old.arrays(name)}
-        for kind, slot, _, flat in new.arrays(name):
-            if kind != "params" and (source := sources.get((kind, slot))) is not None:
-                shapes = (
-                    x.geometry if slot is None else x.slots[slot].geometry for x in (before, entry)
-                )
-                _copy(source, flat, *shapes)
+        source, target = old.parts[name], new.parts[name]
+        for kind in source.per_weight.keys() & target.per_weight.keys():
+            _copy(source.per_weight[kind], target.per_weight[kind], before.geometry, entry.geometry)
+        for slot in source.slots.keys() & target.slots.keys():
+            there, here = before.slots[slot], entry.slots[slot]
+            if (there.geometry, there.encoding) == (here.geometry, here.encoding):
+                target.slots[slot][:] = source.slots[slot]
+            else:
+                values = here.geometry.flatten(there.geometry.view(old.values_of(name, slot)))
+                coding.assign(here, target.slots[slot], values)
         window.dense[entry.number] = run.window.dense[before.number]
         if before.number in run.window.rows:
             window.rows[entry.number] = run.window.rows[before.number]

@@ -11,6 +11,7 @@ from updaters.arrays import Array, as_indices, flat_view, is_mapped, share_stora
 from updaters.config.slots import row_axes, shares_state
 from updaters.config.updater import TensorRule
 from updaters.errors import LayoutError, brief, bullets, listed, suggest, warn
+from updaters.state import coding
 from updaters.state.catalog import Catalog, ConfigLike, Entry
 from updaters.state.clocks import History
 from updaters.state.nesting import Nested, dotted
@@ -250,10 +251,14 @@ def _copy_per_weight(
 
 def _copy_slots(old: Run, before: Entry, new: Run, entry: Entry, index_map: Array | None) -> None:
     for slot, flat in () if before.dormant else new.buffers.parts[entry.name].slots.items():
-        source = before.slots[slot].geometry.view(old.buffers.parts[before.name].slots[slot])
-        target = entry.slots[slot].geometry.view(flat)
+        source = before.slots[slot].geometry.view(old.buffers.values_of(before.name, slot))
+        values = (
+            new.buffers.values_of(entry.name, slot).copy() if entry.slots[slot].is_coded else flat
+        )
         axes = [] if index_map is None else row_axes(before.updater, before.shape, slot)
-        _copy(source, target, index_map, axes)
+        _copy(source, entry.slots[slot].geometry.view(values), index_map, axes)
+        if values is not flat:
+            coding.assign(entry.slots[slot], flat, values)
 
 
 def _history(history: History, entry: Entry, index_map: Array | None) -> History:

@@ -1,6 +1,6 @@
 """Fills a run from a checkpoint, by name. Everything is checked before anything is written."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +12,7 @@ from updaters.checkpoint import health
 from updaters.checkpoint.source import Source, Transfer
 from updaters.checkpoint.storage import Place
 from updaters.errors import CheckpointError, ConfigError, brief, bullets, listed, warn
+from updaters.state import coding
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Catalog
 from updaters.state.shelves import KINDS, Shelves, kind_of
@@ -33,14 +34,17 @@ class Restoration:
     sources: Mapping[str, str]
     """What the checkpoint calls each parameter."""
     transfers: list[Transfer]
+    conversions: Collection[tuple[str, str]] = ()
+    """The parameters and slots that are stored in another form here."""
 
     def carry_out(self, run: Run) -> None:
         saved, buffers, catalog = self.saved, self.buffers, self.buffers.catalog
         record, histories = saved.record, {}
         saved.source.copy(self.transfers)
-        if (
-            run.window.calls and not record.accumulation.calls
-        ):  # an empty one is not in a checkpoint
+        for name, slot in self.conversions:
+            self._convert(name, slot)
+        # An empty accumulator is not in a checkpoint.
+        if run.window.calls and not record.accumulation.calls:
             for sums in buffers.of_kind("accumulator"):
                 sums[:] = 0
         window = Window(np.zeros(len(catalog), bool), **dict(record.accumulation))
@@ -49,6 +53,8 @@ class Restoration:
             if before.idle and not entry.idle:
                 buffers.initialize(only=name)
                 buffers.parts[name].per_weight.get("accumulator", np.empty(0))[:] = 0
+            if "master" in buffers.parts[name].per_weight.keys() - saved.shelves.spots[source]:
+                buffers.parts[name].per_weight["master"][:] = buffers.parts[name].weights
             if entry.frozen == before.frozen and (entry.frozen or not (entry.idle or before.idle)):
                 histories[name] = saved.histories[source]
             window.dense[entry.number] = record.parameters[source].pending == "all"
@@ -63,6 +69,18 @@ class Restoration:
         run.iteration[0], run.epoch = record.iteration, record.epoch
         run.skipped_steps = record.skipped_steps
         run.extra, run.attachments = saved.extra, saved.attachments
+
+    def _convert(self, name: str, slot: str) -> None:
+        entry, part, source = (
+            self.buffers.catalog[name],
+            self.buffers.parts[name],
+            self.sources[name],
+        )
+        here, there = entry.slots[slot], self.saved.catalog[source].slots[slot]
+        saved = np.concatenate([*self.saved.source.slot_values(source, slot)])
+        values = here.geometry.flatten(there.geometry.view(saved))
+        piece = range(values.size) if entry.is_aside(slot) else part.piece
+        coding.assign(here, part.slots[slot], values[piece.start : piece.stop])
 
 
 def restore_file(run: Run, place: Place, winner: Winner) -> None:
@@ -176,11 +194,14 @@ def _checked(
         aliases = {x: ours[saved.catalog[x].name] for x in (*ours, *saved.catalog.aliases)}
         aliases = {x: name for x, name in aliases.items() if x not in run.catalog}
         buffers = _relaid(run, Catalog.like(run.catalog, config, dormant, aliases))
-    fitting.check_state_fits(buffers, saved, sources, dtypes=bool(kinds))
-    transfers = list(_transfers(buffers, saved, sources, kinds))
+    fitting.check_state_fits(buffers, saved, sources)
+    conversions = list(_conversions(buffers, saved, sources)) if "state" in kinds else []
+    transfers = list(_transfers(buffers, saved, sources, kinds, conversions))
     # A rank reads only its share; between them the ranks check it all.
-    source.verify(transfers if run.team.size > 1 or not source.files else None)
-    return Restoration(saved, buffers, sources, transfers)
+    source.verify(
+        transfers if (run.team.size > 1 or not source.files) and not conversions else None
+    )
+    return Restoration(saved, buffers, sources, transfers, conversions)
 
 
 def _relaid(run: Run, catalog: Catalog) -> Buffers:
@@ -201,26 +222,53 @@ def _relaid(run: Run, catalog: Catalog) -> Buffers:
     return rearranging.relaid(run, catalog, old.dtypes, old.borrowed, fits)
 
 
+def _conversions(
+    buffers: Buffers, saved: SavedRun, sources: Mapping[str, str]
+) -> Iterator[tuple[str, str]]:
+    for name, entry in buffers.catalog.items():
+        before = saved.catalog[sources[name]]
+        for slot in (
+            x for x in entry.slots if x in before.slots and buffers.parts[name].slots[x].size
+        ):
+            here, there = entry.slots[slot], before.slots[slot]
+            dtypes = {
+                x.sizes[x.spots[y]["state"].buffer][0]
+                for x, y in ((buffers.shelves, name), (saved.shelves, before.name))
+            }
+            if (
+                len(dtypes) > 1
+                or here.encoding != there.encoding
+                or (here.encoding and here.geometry != there.geometry)
+            ):
+                yield name, slot
+
+
 def _transfers(
-    buffers: Buffers, saved: SavedRun, sources: Mapping[str, str], kinds: Collection[str]
+    buffers: Buffers,
+    saved: SavedRun,
+    sources: Mapping[str, str],
+    kinds: Collection[str],
+    conversions: Iterable[tuple[str, str]],
 ) -> Iterator[Transfer]:
+    converted = set(conversions)
     for name, entry in buffers.catalog.items():
         before, part = saved.catalog[sources[name]], buffers.parts[name]
         spots = saved.shelves.spots[before.name]
         for kind, slot, _, flat in buffers.arrays(name):
             if (
                 kind not in kinds
+                or (name, slot) in converted
                 or kind not in spots
                 or spots[kind].buffer not in saved.source.buffers
             ):
                 continue
             (buffer, start), here, there = spots[kind], entry.geometry, before.geometry
             if slot is not None:
-                start += before.slot_starts[slot] - before.state.start
+                start += before.stored(slot, part.piece).start
                 here, there = entry.slots[slot].geometry, before.slots[slot].geometry
             if kind == "params":
                 start, flat = start + part.held_from, part.held
-            elif not entry.is_aside(slot):
+            elif slot is None:
                 start += part.piece.start
             yield Transfer(buffer, start, _in_saved_order(name, flat, here, there))
 

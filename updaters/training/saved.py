@@ -29,6 +29,11 @@ class SavedRun:
                 tied=self.record.tied,
                 aliases=self.record.aliases,
                 dormant=[name for name, parameter in parameters.items() if parameter.dormant],
+                wide=[
+                    name
+                    for name, x in parameters.items()
+                    if all(y.encoding == "float32" for y in x.slots.values())
+                ],
             )
             rates = {
                 None if entry.match is None else tuple(entry.match): to_setting(entry.learning_rate)
@@ -48,9 +53,12 @@ class SavedRun:
             name: x.checksum for name, x in parameters.items() if x.checksum is not None
         }
         """Of the weights that were left out."""
-        self.shelves = Shelves(
-            self.catalog, {x: source.dtype_of(x) for x in parameters}, self.checksums
-        )
+        try:
+            self.shelves = Shelves(
+                self.catalog, {x: source.dtype_of(x) for x in parameters}, self.checksums
+            )
+        except LayoutError as error:
+            raise source.invalid(str(error).rstrip(".")) from None
         self._check_buffers()
         self.histories = {name: self._history(name) for name in parameters}
         self.pending_rows = {
@@ -75,10 +83,15 @@ class SavedRun:
         for name, entry in self.catalog.items():
             saved = self.record.parameters[name]
             stored = (
-                [(slot, tuple(record.shape)) for slot, record in saved.slots.items()],
+                [
+                    (slot, tuple(record.shape), record.encoding)
+                    for slot, record in saved.slots.items()
+                ],
                 list(saved.scalars),
             )
-            slots = [(slot, about.geometry.shape) for slot, about in entry.slots.items()]
+            slots = [
+                (slot, about.geometry.shape, about.encoding) for slot, about in entry.slots.items()
+            ]
             declared = slots, list(History.fresh(entry).scalars)
             spots = self.record.spots[name]
             if stored == declared and (

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from updaters.arrays import Array, is_bfloat16
+from updaters.arrays import Array
 from updaters.checkpoint import extras
 from updaters.checkpoint.records import dtype_name
 from updaters.checkpoint.snapshot import Joined, Snapshot
@@ -132,6 +132,7 @@ def _parameter(run: Run, name: str, shelves: Shelves) -> dict[str, Any]:
         "offset": spots["params"].start if "params" in spots else 0,
         "slots": {
             slot: {"shape": list(entry.slots[slot].geometry.shape), "offset": start + shift}
+            | ({"encoding": entry.slots[slot].encoding} if entry.slots[slot].encoding else {})
             for slot, start in entry.slot_starts.items()
         },
         "steps": history.counts,
@@ -143,7 +144,9 @@ def _parameter(run: Run, name: str, shelves: Shelves) -> dict[str, Any]:
     if not shelves.is_plain:
         record["dtype"], record["dormant"] = dtype_name(shelves.dtypes[name]), entry.dormant
         record["buffers"] = {kind: spot.buffer for kind, spot in spots.items()}
-    is_rounded = any(is_bfloat16(x.dtype) for x in run.buffers.parts[name].slots.values())
+    is_rounded = not run.catalog.config.master_weights or any(
+        x.itemsize <= 2 for x in run.buffers.parts[name].slots.values()
+    )
     if is_rounded and name in run.rounding_keys:
         record["key"] = run.rounding_keys[name]
     return record

@@ -40,6 +40,8 @@ def update_plan(run: "Run", cohorts: list[int]) -> Plan:
                 average=further.get("average"),
                 slots={slot: device.from_host(x) for slot, x in part.slots.items()},
                 state_dtype=next((x.dtype for x in part.slots.values()), None),
+                encodings=tuple(slot.encoding for slot in entry.slots.values()),
+                rounds_weights=not config.master_weights,
                 key=run.rounding_keys.get(name, ""),
                 gather=partial(run.team.gather, entry, part.piece)
                 if run.team.cuts(entry)

@@ -1,7 +1,7 @@
 """The settings that a run steps by: its config's, with overrides and the plateau's cuts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -123,6 +123,13 @@ class Tuning:
             moved = self.fields.set(patterns, {name: current[name] for name in fields} or None)
             self._changed(cohorts=moved, settings=True)
 
+    def forget(self, names: Iterable[str]) -> None:
+        """Take back what was set for these parameters by their exact names."""
+        with self.turns.lock, uninterrupted():
+            patterns = set(map(exactly, names))
+            self.rates, self.fields = self.rates.without(patterns), self.fields.without(patterns)
+            self._changed(cohorts=True)
+
     def observe(self, metric: float) -> None:
         assert self.plateau is not None
         with self.turns.lock, uninterrupted():
@@ -204,7 +211,7 @@ def with_fields(entry: Entry, fields: Fields) -> Settings:
     maximize = bool(changes.pop("maximize", entry.settings.maximize))
     rule = entry.updater.replace(**changes)
     if not shares_state(rule, entry.updater, entry.shape):
-        raise ConfigError(f"{changes} would change the slots of {rule.type} in mid-run.")
+        raise ConfigError(f"{changes} would change the slots of {rule.type}. Set it in the config.")
     return replace(entry.settings, updater=rule, maximize=maximize)
 
 

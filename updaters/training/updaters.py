@@ -23,6 +23,8 @@ def updater_of(run: Run, name: str) -> GradientUpdater:
     if name in catalog:
         if entry.frozen:
             raise LayoutError(f"{name!r} has no updater: it is frozen.")
+        if any(slot.is_coded for slot in entry.slots.values()):
+            raise LayoutError(f"{name!r} has 8-bit state, which only its layer's updater can step.")
         slots = parts[entry.name].slots
         updater = GradientUpdater(entry.updater, slots, clocks.scalars[rows], entry.geometry)
     elif any(clocks.row_clocks[entry.name] is not None for entry in entries):
