@@ -101,6 +101,49 @@ def check_every_rule_steps_shards_as_it_does_whole_tensors():
             assert_same(model, whole)
 
 
+@torch.no_grad()
+def check_a_forward_pass_leaves_no_stale_weights():
+    x, config, losses = torch.ones(1, 4).double(), {**CLIPPED, "ema": {"decay": 0.5}}, []
+    for shard in (True, False):
+        (model := net(shard))(x)
+        optimizer = ut.Optimizer(model, config)
+        for step in range(2):
+            torch.enable_grad()(fit)(model, optimizer, [step], split=shard)
+            losses.append(model(x))
+            with optimizer.inner.evaluating():
+                losses.append(model(x))
+    torch.testing.assert_close(losses[:4], losses[4:], rtol=0, atol=1e-12)
+
+
+def check_8_bit_state_moves_to_another_number_of_ranks():
+    def stepped(shard, steps, load=lambda *_: None):
+        torch.manual_seed(0)
+        model, config = nn.Linear(17, 4099), {"updater": up.AdamW(), "state_dtype": "8bit"}
+        optimizer = ut.Optimizer(fully_shard(model) if shard else model, config)
+        load(model, optimizer)
+        for _ in range(steps):
+            model.weight.grad = model.weight.detach() * 2
+            optimizer.step()
+        return model, optimizer
+
+    def load(model, optimizer):
+        both = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+        dcp.load(both, checkpoint_id=FOLDER / "bytes")
+        set_state_dict(model, optimizer, model_state_dict=both["m"], optim_state_dict=both["o"])
+
+    if SIZE == 2:
+        (both := stepped(True, 2))[1].save(FOLDER / "bytes.ckpt")
+        return dcp.save(
+            dict(zip("mo", get_state_dict(*both), strict=True)), checkpoint_id=FOLDER / "bytes"
+        )
+    for shard, way in (
+        (True, load),
+        *((x, lambda _, o: o.restore(FOLDER / "bytes.ckpt")) for x in (True, False)),
+    ):
+        weight = stepped(shard, 2, way)[0].weight
+        assert torch.equal(weight.full_tensor() if shard else weight, stepped(False, 4)[0].weight)
+
+
 def check_one_ranks_nan_is_every_ranks_verdict():
     optimizer = ut.Optimizer(model := net(shard=True), {**CLIPPED, "on_nonfinite": "skip"})
     model(torch.ones(1, 4).double()).sum().backward()

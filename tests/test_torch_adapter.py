@@ -185,11 +185,13 @@ def test_hooks_run_and_notes_in_the_state_are_kept(path):
     optimizer.register_load_state_dict_pre_hook(lambda o, saved: saved["wrapped"])
     optimizer.register_load_state_dict_post_hook(lambda o: calls.append("loaded"))
     optimizer.state[model.first.bias]["mask"] = torch.ones(2)
+    optimizer.state["count"] = 3
     optimizer.save(path)
     saved = optimizer.state_dict()
     for load in (lambda: optimizer.load_state_dict(saved), lambda: optimizer.restore(path)):
-        del optimizer.state[model.first.bias]["mask"]
+        del optimizer.state[model.first.bias]["mask"], optimizer.state["count"]
         load()
+        assert optimizer.rebuild(model)[0].state["count"] == 3
         assert optimizer.state[model.first.bias]["mask"].tolist() == [1, 1]
     optimizer.register_step_pre_hook(lambda o, arguments, options: calls.append(options))
     optimizer.register_step_post_hook(lambda o, *_: calls.append(o.report.iteration))

@@ -63,6 +63,12 @@ def edit_a_state_dict(model, optimizer):
     optimizer.load_state_dict(saved)
 
 
+def set_aside_and_put_back(model, optimizer):
+    state = optimizer.state.pop(model.first.bias)
+    fit(model, optimizer, [8, 9])
+    optimizer.state[model.first.bias] = state
+
+
 def moments(model, optimizer):
     return optimizer.state[model.first.bias]
 
@@ -96,6 +102,7 @@ EDITS = {
     "leave a group": lambda m, o: o.param_groups[0]["params"].pop(0),
     "new groups": lambda m, o: setattr(o, "param_groups", [{**o.param_groups[0], "lr": 0.3}]),
     "resume": resume_twice,
+    "set aside": set_aside_and_put_back,
     "edited state dict": edit_a_state_dict,
 }
 
@@ -278,7 +285,35 @@ def a_compiled_step(make):
     return model
 
 
+def two_groups(model, flipped=False):
+    named = list(model.named_parameters())
+    groups = [
+        {"params": named[::2], "weight_decay": 0.5, "name": "a"},
+        {"params": named[1::2], "lr": 0.1},
+    ]
+    return groups[::-1] if flipped else groups
+
+
+def moving_between_groups(make):
+    fit(
+        model := Net(),
+        optimizer := make([*two_groups(model), {"params": [], "param_names": []}]),
+        range(2),
+    )
+    first, second, _ = optimizer.param_groups
+    first["params"].append(second["params"].pop(0))
+    fit(model, optimizer, range(2), optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    optimizer.param_groups[2]["params"].append(optimizer.param_groups[0]["params"].pop(0))
+    fit(model, optimizer, range(2))
+    optimizer.param_groups.clear()
+    optimizer.defaults["eps"] = 0.1
+    optimizer.add_param_group({"params": model.named_parameters()})
+    return fit(model, optimizer, range(2))
+
+
 PROGRAMS = [
+    moving_between_groups,
     given_groups, unfreezing, two_optimizers, a_tensor_rate_under_a_scheduler, copies,
     get_and_set_state_dict, flattened_state_dict, odd_gradients, complex_parameters, mixed_dtypes,
     lazy_modules, growing_by_hand, stepping_inside_backward,
@@ -298,6 +333,36 @@ def test_a_compiled_step_runs_as_a_plain_one():
         model(number).backward()
         optimizer.step()
     assert_same(a_compiled_step(MAKERS[1]), model)
+
+
+@pytest.mark.parametrize("way", ["torch's dict", "our dict", "checkpoint", "flipped", "rebuild"])
+def test_the_groups_come_back_as_they_were(way, path, recwarn):
+    def scheduled(optimizer):
+        return optim.lr_scheduler.LambdaLR(
+            optimizer, [lambda step: 0.9**step, lambda step: 0.5**step]
+        )
+
+    fit(theirs := Net(), reference := MAKERS[0](two_groups(theirs)), range(2))
+    fit(model := Net(), optimizer := MAKERS[1](two_groups(model)), range(2))
+    optimizer.save(path)
+    if way == "rebuild":
+        new, _ = optimizer.rebuild(dict(model.named_parameters()))
+    else:
+        new = MAKERS[1](
+            two_groups(model, flipped=True) if way == "flipped" else model.named_parameters()
+        )
+    if "dict" in way:
+        new.load_state_dict(
+            through_a_file((reference if "torch" in way else optimizer).state_dict())
+        )
+    elif way != "rebuild":
+        new.restore(path)
+    new.param_groups[:] = new.param_groups[:: -1 if way == "flipped" else 1]
+    assert [group.get("name") for group in new.param_groups] == ["a", None]
+    assert_same(
+        fit(model, new, range(3), scheduled(new)),
+        fit(theirs, reference, range(3), scheduled(reference)),
+    )
 
 
 TWINS = [

@@ -1,52 +1,27 @@
-"""Ties a run to a torch optimizer's parameters, `param_groups` and `state`. It is the `Companion`."""
+"""Ties a run to a torch optimizer's parameters, `param_groups` and `state`."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 import torch
-from pydantic import ConfigDict, Field
 from torch import Tensor
 
-from updaters.checkpoint.records import ByName, List, Record, validated
-from updaters.errors import ConfigError, LayoutError, listed, warn
+from updaters.errors import ConfigError, LayoutError, warn
 from updaters.interop.torch import following
-from updaters.interop.torch.equivalents import RECORD, other_values
 from updaters.interop.torch.gradients import Reader
-from updaters.interop.torch.group import check_given, check_given_rate
 from updaters.interop.torch.groups import Groups
 from updaters.interop.torch.holding import Held
 from updaters.interop.torch.loan import Loan, needs_gradient
-from updaters.interop.torch.model_state import ModelState, revived, storable
-from updaters.interop.torch.naming import Model, same_name
+from updaters.interop.torch.naming import Model
 from updaters.interop.torch.states import States, assignment
 from updaters.process import uninterrupted
 from updaters.training.report import StepReport
 from updaters.training.run import Run
 
-NAME = "torch"
-
-
-class _Attachment(Record):
-    model_config = ConfigDict(arbitrary_types_allowed=True, extra="ignore")
-
-    buffers: ByName[np.ndarray] = Field(default_factory=dict)
-    others: ByName[Any] = Field(default_factory=dict)
-    config: str = "null"
-    groups: List[ByName[Any]] = Field(default_factory=list)
-    notes: ByName[ByName[Any]] = Field(default_factory=dict)
-
 
 class Binding:
-    advice = (
-        "To carry its state into a changed model, build the model as it was saved and restore that. "
-        "Then change the model, and call optimizer.rebuild(model)."
-    )
-    same_name = staticmethod(same_name)
-
     def __init__(self, owner: torch.optim.Optimizer, run: Run, model: Model, loan: Loan) -> None:
         self.owner, self.run, self.model, self.loan = owner, run, model, loan
         self.groups, self.states, self.held = Groups(run, model), States(run), Held()
@@ -61,8 +36,7 @@ class Binding:
         self.groups.given = [list(values["params"]) for values in model.groups]
         owner.param_groups[:] = self.groups.arrange(model.groups)
         self.groups.take()
-        self._show()
-        run.companions[NAME] = self
+        self.show()
 
     def step(self, batch_size: float | None, grad_scale: float | None) -> StepReport:
         with self.run.turns.lock:
@@ -81,7 +55,7 @@ class Binding:
         return report
 
     def _read(self) -> Any:
-        self._follow()
+        self.follow()
         for lent in self._stepped_copies:
             lent.refresh()
         self.groups.take()
@@ -94,52 +68,11 @@ class Binding:
             )
         return gradients
 
-    def add(self, given: dict[str, Any]) -> None:
-        """Add a param group, or raise with the groups as they were."""
-        run, model, dicts = self.run, self.model, self.owner.param_groups
-        with run.turns.lock, uninterrupted():
+    def seen_state(self) -> Any:
+        if self.states.is_stale() or (self._dormant and needs_gradient(self._dormant)):
             self.sync()
-            known = dict(model.parameters), dict(model.names), dict(model.aliases)
-            before = [(values, values["params"]) for values in dicts]
-            try:
-                given.update(model.take_in([given])[0])
-                catalog = Loan(model).catalog(run.catalog.config, (), run.catalog.aliases)
-                for tensor in given["params"]:
-                    check_given(entry := catalog[model.names[tensor]], given)
-                    check_given_rate(run, entry, given)
-                moving = set(given["params"]) & self.groups.stepped()
-                if moving and (
-                    model.module is None
-                    or any(run.clocks.history(self.loan.names[x]).counts[0] for x in moving)
-                ):
-                    raise LayoutError("some parameters appear in more than one parameter group.")
-                for values in dicts if moving else ():
-                    values["params"] = [x for x in values["params"] if x not in moving]
-                dicts.append(given)
-                self._follow()
-            except BaseException:
-                model.parameters, model.names, model.aliases = known
-                dicts[:] = [values.update(params=tensors) or values for values, tensors in before]
-                raise
-            self.groups.take()
-
-    def inherit(self, old: "Binding") -> None:
-        """Take over what was written into the groups of another optimizer with the same config."""
-        notes = {name: other_values(x.values) for x in old.groups.live for name in x.names}
-        by_config = {
-            old.run.catalog[name].settings.groups: values for name, values in notes.items()
-        }
-        for group in self.groups.live:
-            first = self.run.catalog[group.names[0]]
-            group.values.update(notes.get(first.name) or by_config.get(first.settings.groups, {}))
-            earlier = next(
-                (x for x in old.groups.live if not set(x.names).isdisjoint(group.names)), None
-            )
-            if earlier is not None and not set(group.names) <= set(earlier.names):
-                group.insist_on({key: earlier.values[key] for key in earlier.edited()})
-        self.foreign = set(old.foreign)
-        self.groups.take(anyway=True)
-        self._show()
+        self.state_was_seen = True
+        return self.state
 
     def to_clear(self) -> list[Tensor]:
         """The tensors whose gradients `zero_grad` clears."""
@@ -150,7 +83,7 @@ class Binding:
     def sync(self) -> None:
         with self.run.turns.lock:
             if not self._paused:
-                self._follow()
+                self.follow()
                 for lent in self.loan.copies:
                     lent.refresh()
             with suppress(ConfigError):  # the next step reports it; it must not prevent a save
@@ -173,7 +106,7 @@ class Binding:
             finally:
                 self._paused = False
 
-    def _follow(self) -> None:
+    def follow(self) -> None:
         if self.held:
             self.held.let_go()
         owner = self.owner
@@ -216,18 +149,18 @@ class Binding:
         if new is not old or awake or needs_gradient(self._dormant):
             self.loan = following.follow(run, model, old, new, awake)
         edited = [name for name in edits if not run.catalog[name].idle]
-        for assign in [assignment(run.buffers, self.loan.lent[x], edits[x]) for x in edited]:
+        assignments = [assignment(run.buffers, self.loan.lent[x], edits[x]) for x in edited]
+        for name, assign in zip(edited, assignments, strict=True):
+            self.states.let_go(name, edits[name])
             assign(run)
         if edited:
             run.set_buffers(run.buffers)  # what starts at the weights may be waiting again
         if rearranged or reshaped:
-            frozen = [x for x, name in model.names.items() if run.catalog[name].frozen]
-            given = [list(values["params"]) for values in owner.param_groups]
-            owner.param_groups[:] = self.groups.arrange(owner.param_groups)
-            self.groups.given = [[*dict.fromkeys([*given[0], *frozen])], *given[1:]]
-        self._show()
+            self.groups.note_given(owner.param_groups)
+            owner.param_groups[:] = self.groups.arrange(owner.param_groups, by_hand=True)
+        self.show()
 
-    def _show(self) -> None:
+    def show(self) -> None:
         run, loan, stepped = self.run, self.loan, self.groups.stepped()
         if run.catalog.config != self._config:
             self.owner.param_groups[:] = self.groups.regrouped(self.owner.param_groups)
@@ -247,17 +180,6 @@ class Binding:
             if name not in self.foreign and (tensor in stepped or run.catalog[name].frozen)
         ]
 
-    def resume(self, same_config: bool, groups: list[dict[str, Any]]) -> None:
-        """After the run was restored. `groups` has values for each param group."""
-        self._show()
-        self.groups.show()
-        for values, saved in zip(
-            self.owner.param_groups, groups if same_config else (), strict=False
-        ):
-            values.update(
-                {x: saved[x] for x in saved if x not in ("params", "param_names", "lr", RECORD)}
-            )
-
     def gather(self) -> None:
         with self.run.turns.lock:
             self.sync()
@@ -266,44 +188,7 @@ class Binding:
             if not any(map(Tensor.is_shared, self.loan.names)):  # other processes would lose them
                 with uninterrupted():
                     self.loan = following.gathered(self.run, self.model, self.loan)
-                    self._show()
-
-    def capture(self) -> dict[str, Any]:
-        state = ModelState(self.model)
-        self.model.check_not_replaced(self.model.parameters)
-        if self.model.module is None:
-            self.warn_once(
-                "the optimizer was given parameters, so it cannot see the model's buffers and extra "
-                "state, and saves none. If the model has any, give the optimizer the model itself."
-            )
-        lost = [name for name, lent in self.loan.lent.items() if lent.obstacle]
-        notes = {
-            name: self.states.notes(self.state, x.tensor) for name, x in self.loan.lent.items()
-        }
-        captured = {
-            **state.capture(lost),
-            "config": self.run.catalog.config.to_json(),
-            "groups": [storable(other_values(values), lost) for values in self.owner.param_groups],
-            "notes": {name: storable(own, lost) for name, own in notes.items() if own},
-        }
-        if lost:
-            warn(f"a checkpoint cannot hold {listed(dict.fromkeys(lost))}, which are left out.")
-        return captured
-
-    def check(self, saved: Any) -> list[str]:
-        state, attachment = ModelState(self.model), _checked(saved)
-        self.model.check_not_replaced(self.model.parameters)
-        return list(state.faults(dict(attachment)))
-
-    def restore(self, saved: Any) -> None:
-        attachment = _checked(saved)
-        ModelState(self.model).restore(dict(attachment))
-        same_config = False
-        with suppress(ValueError):
-            same_config = json.loads(attachment.config) == self.run.catalog.config.to_dict()
-        for name, lent in self.loan.lent.items():
-            self.states.set_notes(self.state, lent.tensor, revived(attachment.notes.get(name, {})))
-        self.resume(same_config, revived(attachment.groups))
+                    self.show()
 
     def weights_changed(self) -> None:
         for lent in self.loan.copies:
@@ -311,14 +196,16 @@ class Binding:
         torch.autograd.graph.increment_version(
             [x.tensor for x in self.loan.lent.values() if not x.obstacle]
         )
+        self.model.reshard()
+        if self.run.evaluating and self.model.module is None and self.loan.mesh() is not None:
+            self.warn_once(
+                "FSDP may still hold the earlier weights from a forward pass. Give the optimizer the "
+                "model itself, or call model.reshard() after each swap of the weights."
+            )
         if self.states.is_stale():
-            self._show()
+            self.show()
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
-
-
-def _checked(saved: Any) -> _Attachment:
-    return validated(_Attachment, saved or {}, "the checkpoint's torch attachment")

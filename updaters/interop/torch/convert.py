@@ -1,7 +1,7 @@
 """Moves hyperparameters, groups and state between torch's optimizers and ours."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -11,7 +11,7 @@ from updaters.distributed.sharing import Sharing
 from updaters.errors import ConfigError, LayoutError, listed, warn
 from updaters.interop.named import config_for, left_behind
 from updaters.interop.torch import equivalents
-from updaters.interop.torch.binding import NAME, Binding
+from updaters.interop.torch.companion import binding_of
 from updaters.interop.torch.groups import warn_of_scheduler
 from updaters.interop.torch.lent import Lent
 from updaters.interop.torch.naming import Model, ModelLike
@@ -51,7 +51,7 @@ def from_torch(
     }
 
     result = Optimizer(found.module or found.parameters, config_for(settings))
-    run, binding = run_of(result), _binding_of(result)
+    run, binding = run_of(result), binding_of(result)
     binding.foreign = {name for name, own in settings.items() if own.frozen}
     for name, state in states.items():
         if any(value is not None for value in state.values()):
@@ -64,12 +64,9 @@ def from_torch(
     for group in result.param_groups:
         if own_groups := settings[found.names[group["params"][0]]].groups:
             group.update(equivalents.other_values(groups[own_groups[0]][1]))
-    binding.resume(False, [])
+    binding.groups.show()
+    binding.show()
     return result
-
-
-def _binding_of(optimizer: Optimizer) -> Binding:
-    return cast(Binding, run_of(optimizer).companions[NAME])
 
 
 def _sparse_names(model: Model) -> set[str]:
@@ -107,7 +104,7 @@ def to_torch(
     if isinstance(run.team, Sharing):
         run.check_whole()
     run.sync()
-    binding = _binding_of(optimizer)
+    binding = binding_of(optimizer)
     names, sparse = binding.loan.names, _sparse_names(binding.model)
     losses = left_behind(inner.config)
     wanted = []
@@ -176,7 +173,7 @@ def _torch_state(run: Run, lent: Lent, kind: type) -> dict[str, Any]:
     numbers = ("step", *run.catalog[lent.name].updater.scalars())
     state: dict[str, Any] = {
         key: tensor.to(scalar_dtype if key in numbers else lent.tensor.dtype, copy=True)
-        for key, tensor in tensors_of(run, lent).items()
+        for key, tensor in tensors_of(run, lent, decode=True).items()
         if key not in PER_WEIGHT_KEYS.values()
     }
     if kind is torch.optim.SparseAdam:

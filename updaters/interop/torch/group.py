@@ -46,10 +46,14 @@ class Group:
         is_set = self._run.tuning.rates.of(self._first.name) is not None
         return keys | {"lr"} if is_set or plain(self.values.get("lr")) != self.shown["lr"] else keys
 
-    def insist_on(self, edits: Mapping[str, Any]) -> None:
-        """Have `take` give these to all members, even if the first has them already."""
-        for key in edits.keys() & self.shown.keys() - ({"lr"} if self.follows_config else set()):
-            self.values[key], self.shown[key] = edits[key], ()
+    def align_with(self, name: str) -> None:
+        """Give all members the overrides of this one."""
+        tuning = self._run.tuning
+        rate, fields = tuning.rates.of(name), tuning.fields.of(name)
+        if rate is not None:
+            tuning.set_rate(rate, self._patterns)
+        if fields:
+            tuning.set_fields(self._patterns, name, fields)
 
     def show(self) -> None:
         settings = self._run.tuning.settings_of(self._first.name)

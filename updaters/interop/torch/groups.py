@@ -1,5 +1,6 @@
 """torch's `param_groups`: the groups that the user gave, each split by the config's own."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
@@ -9,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from updaters.errors import LayoutError, warn
-from updaters.interop.torch.equivalents import RECORD, all_keys, other_values
+from updaters.interop.torch.equivalents import RECORD, all_keys, hyperparameters, other_values
 from updaters.interop.torch.group import Group
 from updaters.interop.torch.naming import Model
 from updaters.training.run import Run
@@ -28,9 +29,19 @@ class Groups:
         """The tensors of each group as the user gave it, those that the config freezes included."""
         self._members: list[tuple[dict[str, Any], list[Tensor]]] = []
         self._seen: list[Any] | None = None
+        self.defaults = _defaults(run)
+        """What the config gives a group. Schedulers look there for the keys that they can set."""
 
-    def arrange(self, dicts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The param groups for these. Call `take` to apply what they say."""
+    def note_given(self, dicts: list[dict[str, Any]]) -> None:
+        frozen = [x for x, name in self._model.names.items() if self._run.catalog[name].frozen]
+        self.given = [list(values["params"]) for values in dicts] or [[]]
+        self.given[0] = list(dict.fromkeys([*self.given[0], *frozen]))
+
+    def arrange(self, dicts: list[dict[str, Any]], by_hand: bool = False) -> list[dict[str, Any]]:
+        """The param groups for these. Call `take` to apply what they say.
+
+        A parameter that has been moved `by_hand` leaves its old group's settings behind.
+        """
         catalog, names = self._run.catalog, self._model.names
         tensors = [x for values in dicts for x in values["params"]]
         if len(set(tensors)) < len(tensors):
@@ -38,6 +49,7 @@ class Groups:
         known = {id(group.values): group for group in self.live}
         # Frozen parameters get no group, as they would in torch; but torch insists on one.
         trains = any(not catalog[names[x]].frozen for x in tensors)
+        edits = {key: group.edited() for key, group in known.items()}
         self.live, arranged = [], []
         for values in dicts:
             parts: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
@@ -49,28 +61,37 @@ class Groups:
             before = known.get(id(values))
             for number, key in enumerate(sorted(parts), start=1 - len(parts)):
                 arranged.append(own := dict(values) if number else values)
-                self.live.append(self._group(own, parts[key], before))
+                self.live.append(
+                    self._group(own, parts[key], before, edits.get(id(values), set()), by_hand)
+                )
         for values in arranged:
             values.setdefault(RECORD, "")  # get_state_dict can carry only keys that it finds here
-            if self.live and not values["params"]:
-                values.update(self.live[0].shown | values)
+            if not values["params"]:
+                values.update(self.defaults | values)
         self._members = [(values, list(values["params"])) for values in arranged]
         self._seen = None
         return arranged
 
-    def _group(self, values: dict[str, Any], tensors: list[Tensor], before: Group | None) -> Group:
+    def _group(
+        self,
+        values: dict[str, Any],
+        tensors: list[Tensor],
+        before: Group | None,
+        edited: set[str],
+        by_hand: bool,
+    ) -> Group:
         if not same(tensors, values["params"]):
             values["params"] = tensors
         values["param_names"] = [self._model.names[x] for x in tensors]
         names = list(dict.fromkeys(self._run.catalog[x].name for x in values["param_names"]))
         if before is not None and before.values is values and before.names == names:
             return before
-        group, wanted = (
-            Group(self._run, values, names),
-            {x: values[x] for x in all_keys() & values.keys()},
-        )
+        group = Group(self._run, values, names)
+        wanted = {key: values[key] for key in all_keys() & values.keys()}
+        if by_hand:
+            self._run.tuning.forget(names)
         if before is not None:  # newcomers get the rate and the edits, but keep their own config
-            wanted = {key: wanted[key] for key in before.edited() & wanted.keys()}
+            wanted = {key: wanted[key] for key in edited & wanted.keys()}
             for key in before.shown:
                 values.pop(key, None)
         if RECORD in values and group.follows_config:  # it is one of ours, from another time
@@ -78,8 +99,6 @@ class Groups:
         values.pop("lr", None)
         group.show()
         values.update(wanted)
-        if before is not None:
-            group.insist_on(wanted)
         return group
 
     def regrouped(self, dicts: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -115,8 +134,8 @@ class Groups:
     def stepped(self) -> set[Tensor]:
         return {x for _, tensors in self._members for x in tensors}
 
-    def take(self, anyway: bool = False) -> None:
-        if anyway or self._seen is None or not same(self._values(), self._seen):
+    def take(self) -> None:
+        if self._seen is None or not same(self._values(), self._seen):
             self._seen = None
             for group in self.live:
                 group.take()
@@ -146,9 +165,15 @@ class Groups:
             self._seen = self._values()
 
 
-def common_values(dicts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The hyperparameters that all groups have, which schedulers look for in `defaults`."""
-    return {x: dicts[0][x] for x in dicts[0] if x in all_keys() and all(x in d for d in dicts)}
+def _defaults(run: Run) -> dict[str, Any]:
+    entries = [entry for entry in run.catalog.values() if not entry.frozen] or [
+        *run.catalog.values()
+    ]
+    kinds = {entry.settings.groups: entry.settings for entry in entries}
+    each = [hyperparameters(kinds[key]) for key in sorted(kinds)]
+    rate = run.tuning.configured_rate(kinds[min(kinds)], run.iteration.item(), run.epoch)
+    common = {key: x for key, x in each[0].items() if all(key in values for values in each)}
+    return {"lr": 1.0 if math.isnan(rate) else rate, **common}
 
 
 def warn_of_scheduler(groups: Iterable[Mapping[str, Any]]) -> None:

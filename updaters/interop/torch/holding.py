@@ -28,8 +28,13 @@ class Held(list[weakref.ref[Tensor]]):
     def let_go(self) -> None:
         for reference in self:
             if (tensor := reference()) is not None:
-                tensor.data = tensor.clone()
+                unshare(tensor)
         self.clear()
+
+
+def unshare(tensor: Tensor) -> None:
+    local = _local(tensor)
+    local.data = local.clone()
 
 
 @torch.no_grad()

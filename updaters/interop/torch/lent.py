@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from updaters.arrays import Array, Geometry, is_float
+from updaters.config.blocks import Blocks, bytes_for
 from updaters.errors import LayoutError
 from updaters.interop.torch.tensors import as_array, as_tensor, is_dtensor, obstacle, resolved
 
@@ -102,6 +103,25 @@ class Lent:
         return DTensor.from_local(
             tensor, own.device_mesh, own.placements, shape=own.shape, stride=own.stride()
         )
+
+    def shaped_codes(self, codes: Array) -> Tensor:
+        """The bytes of an 8-bit slot: flat, or for a DTensor one with a row of bytes for each of its own."""
+        own: Any = self.tensor
+        if self._cut is None:
+            return as_tensor(codes)
+        from torch.distributed.tensor import DTensor, Shard
+
+        rows, width = own.shape[self._cut[0]], bytes_for(Blocks.of(self.geometry).width)
+        placements = [x if x.is_replicate() else Shard(0) for x in own.placements]
+        local = as_tensor(codes.reshape(-1, width))
+        return DTensor.from_local(
+            local, own.device_mesh, placements, shape=torch.Size([rows, width]), stride=(width, 1)
+        )
+
+    @property
+    def is_cut_within_blocks(self) -> bool:
+        """Whether torch's shards may end where no block of 8-bit state does."""
+        return self._cut is not None and not Blocks.of(self.geometry).by_rows
 
     def refresh(self) -> None:
         """Bring a copy up to date."""

@@ -7,14 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from updaters.config.fields import to_number
-from updaters.errors import CheckpointError, ConfigError, LayoutError, brief, listed
-from updaters.interop.torch import equivalents, record
+from updaters.config.training import TrainingConfig
+from updaters.errors import CheckpointError, ConfigError, LayoutError, brief, listed, warn
+from updaters.interop.torch import equivalents, record, regrouping
 from updaters.interop.torch.binding import Binding
 from updaters.interop.torch.equivalents import RECORD
 from updaters.interop.torch.group import check_given, plain
 from updaters.interop.torch.naming import same_name
 from updaters.interop.torch.state_dict import TRAINING_WEIGHTS, record_of, share_of
-from updaters.interop.torch.states import PER_WEIGHT_KEYS, arrays_of, assignment
+from updaters.interop.torch.states import CODES, PER_WEIGHT_KEYS, arrays_of, assignment, state_keys
 from updaters.training import restoring
 from updaters.training.restoring import Restoration, Winner
 from updaters.training.run import Run
@@ -27,7 +28,10 @@ def load(binding: Binding, state_dict: Mapping[str, Any], winner: Winner) -> Non
         case {"updaters": saved, "param_groups": [*groups]}:
             source = record.first_form(saved)
             restoring.restore(run, source, winner, restoring.WITHOUT_WEIGHTS)
-            binding.resume(source.run.config == run.catalog.config.to_dict(), groups)
+            binding.show()
+            regrouping.resume(
+                binding, None, groups if source.run.config == run.catalog.config.to_dict() else []
+            )
         case {"state": Mapping() as state, "param_groups": [_, *_] as groups} if all(
             isinstance(x, Mapping) and isinstance(x.get("params"), list) for x in groups
         ):
@@ -79,6 +83,8 @@ class _Loader:
             name: _Saved(state.get(key) or {}, number)
             for name, (key, number) in zip(self._names([key for key, _ in keys]), keys, strict=True)
         }
+        ids = {key for key, _ in keys}
+        self._loose = {key: x for key, x in state.items() if key not in ids}
         self.used = [name for name, saved in self._saved.items() if _count(saved.state)]
 
     def _names(self, keys: list[Any]) -> list[str]:
@@ -117,9 +123,13 @@ class _Loader:
             # A parameter that is in no group is in no state dict.
             values = self._values(restoration, name, saved.state if saved else {})
             try:
-                assignments.append(assignment(buffers, lent, values))
-                if saved and self._is_torchs and self._winner != "current":
-                    check_given(entry, self._groups[saved.group])
+                assignments.append(
+                    assignment(
+                        buffers, lent, values, restoration.saved.catalog[restoration.sources[name]]
+                    )
+                )
+                if saved:
+                    check_given(entry, self._edits(saved.group, restoration.buffers.catalog.config))
                 if self.record.in_eval and TRAINING_WEIGHTS in values:
                     where = f"the training weights of {name!r}"
                     weights = lent.flattened(values[TRAINING_WEIGHTS], where)
@@ -143,7 +153,9 @@ class _Loader:
         slots = [key for key, (slot, _) in arrays_of(restoration.buffers, name).items() if slot]
         values = dict.fromkeys(["step", *slots, *entry.updater.scalars()]) | dict(state)
         others = {key for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
-        missing = [key for key in slots if values[key] is None]
+        for key in (key for key in slots if key + CODES in state):
+            del values[key]
+        missing = [key for key in slots if values.get(key, True) is None]
         if (missing and others) or (
             self._is_torchs and not slots and others - {*PER_WEIGHT_KEYS.values()}
         ):
@@ -176,38 +188,61 @@ class _Loader:
         if not any(PER_WEIGHT_KEYS["average"] in x.state for x in self._saved.values()):
             run.buffers.restart_average()
         binding.in_eval, run.training_weights = bool(training_weights), training_weights or None
-        binding.resume(False, [])
-        for name, lent in binding.loan.lent.items():
-            own = self._saved[name].state if name in self._saved else {}
-            notes = (
-                binding.states.notes({lent.tensor: own}, lent.tensor)
-                if not run.catalog[name].idle
-                else {}
-            )
-            for key in (TRAINING_WEIGHTS, *PER_WEIGHT_KEYS.values()):
-                notes.pop(key, None)
-            binding.states.set_notes(binding.state, lent.tensor, notes)
+        binding.show()
+        notes = {"": self._loose}
+        for name in self._saved.keys() & binding.loan.lent.keys():
+            own, tensor = self._saved[name].state, binding.loan.lent[name].tensor
+            ours = {TRAINING_WEIGHTS, *state_keys(run.catalog[name].updater)}
+            notes[name] = {
+                key: x
+                for key, x in binding.states.notes({tensor: own}, tensor).items()
+                if key not in ours
+            }
+        binding.states.set_notes(
+            binding.state, binding.loan, {name: x for name, x in notes.items() if x}
+        )
         self._edit_groups()
-        binding.states.show(binding.state, binding.loan)
+
+    def _edits(self, number: int, config: TrainingConfig) -> dict[str, Any]:
+        """As in torch, a saved group's values win: here, those that the record does not account for."""
+        values, shown = self._groups[number], {}
+        if self._winner == "current" and (
+            self._is_torchs or self.record.source.run.config != config.to_dict()
+        ):
+            return {}
+        if not self._is_torchs and number < len(self.record.shown):
+            shown = self.record.shown[number]
+        edited = {
+            key
+            for key in equivalents.all_keys() & values.keys()
+            if plain(values[key]) != plain(shown.get(key))
+        }
+        if "decoupled_weight_decay" in edited:  # which means nothing without it
+            edited |= {"weight_decay"} & values.keys()
+        return {key: plain(values[key]) for key in edited}
 
     def _edit_groups(self) -> None:
-        """As in torch, the saved values win: here, those that the record does not account for."""
-        same_config = self.record.source.run.config == self._binding.run.catalog.config.to_dict()
-        for group in self._binding.groups.live:
-            if (saved := self._saved.get(group.names[0])) is None:
-                continue
-            values, shown = self._groups[saved.group], {}
-            if not self._is_torchs and saved.group < len(self.record.shown):
-                shown = self.record.shown[saved.group]
-            if same_config:
-                group.values.update(equivalents.other_values(values))
-            if self._winner == "current" and (self._is_torchs or not same_config):
-                continue
-            for key in equivalents.all_keys() & values.keys():
-                if plain(values[key]) != plain(shown.get(key)) and not (
-                    key == "lr" and group.follows_config
-                ):
-                    group.values[key] = plain(values[key])
+        binding, config = self._binding, self._binding.run.catalog.config
+        saved: list[list[str]] = [[] for _ in self._groups]
+        for name, own in self._saved.items():
+            saved[own.group].append(name)
+        same_config = self.record.source.run.config == config.to_dict()
+        pairs = regrouping.adopt(binding, saved)
+        scheduled = {id(group.values) for group in binding.groups.live if group.follows_config}
+        for values, number in pairs:
+            values.update(equivalents.other_values(self._groups[number]) if same_config else {})
+            edits = self._edits(number, config).items()
+            values.update(
+                {key: x for key, x in edits if key != "lr" or id(values) not in scheduled}
+            )
+        trained = [
+            name
+            for group in binding.groups.live
+            for name in group.names
+            if not binding.run.catalog[name].idle
+        ]
+        if self._is_torchs and (absent := [name for name in trained if name not in self._saved]):
+            warn(f"the state_dict has nothing for {listed(absent)}, which start afresh.")
 
 
 def _count(state: Mapping[str, Any]) -> int:

@@ -69,8 +69,9 @@ class Loan:
         ]
         shapes = {name: x.geometry.shape for name, x in self.lent.items()}
         order = {name: x.geometry.axes for name, x in self.lent.items()}
+        wide = [name for name, x in self.lent.items() if x.is_cut_within_blocks]
         return Catalog(
-            config, shapes, order, self._tied, {**(aliases or {}), **self._aliases}, dormant
+            config, shapes, order, self._tied, {**(aliases or {}), **self._aliases}, dormant, wide
         )
 
     def mesh(self) -> Any:

@@ -1,6 +1,7 @@
 """What a user gives as the model, as tensors by names that no wrapper changes."""
 
 import copy
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -63,6 +64,7 @@ class Model:
                 given = given.get_submodule("_orig_mod")
         self.module = given if isinstance(given, nn.Module) else None
         if self.module is not None:
+            self.reshard()
             given = self.module.named_parameters(remove_duplicate=False)
         items = _ordered(given.items() if isinstance(given, Mapping) else given)
         if not items:
@@ -119,6 +121,13 @@ class Model:
         model.parameters, model.names = dict(self.parameters), dict(self.names)
         model.groups = [{"params": list(values["params"])} for values in groups]
         return model
+
+    def reshard(self) -> None:
+        """After a forward pass, FSDP2 may leave gathered copies in the model in place of its shards."""
+        fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+        for module in self.module.modules() if fsdp and self.module is not None else ():
+            if fsdp and isinstance(module, fsdp):
+                module.reshard()
 
     def current(self) -> dict[str, Tensor]:
         """The module's parameters as they are now."""

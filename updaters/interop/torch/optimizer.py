@@ -15,14 +15,16 @@ from updaters.distributed.optimizer import ShardedOptimizer, carry_across
 from updaters.distributed.ranks import Ranks
 from updaters.distributed.sharing import Sharing
 from updaters.errors import ConfigError, brief
-from updaters.interop.torch import following, loading
+from updaters.interop.torch import following, loading, regrouping
 from updaters.interop.torch import state_dict as state_dicts
 from updaters.interop.torch.binding import Binding
-from updaters.interop.torch.groups import common_values, warn_of_scheduler
+from updaters.interop.torch.companion import NAME, TorchCompanion
+from updaters.interop.torch.equivalents import other_values
+from updaters.interop.torch.groups import warn_of_scheduler
 from updaters.interop.torch.loan import Loan
 from updaters.interop.torch.naming import Model, ModelLike
 from updaters.interop.torch.scheduler import Reporter
-from updaters.state.catalog import ConfigLike
+from updaters.state.catalog import ConfigLike, layer_of
 from updaters.training import evaluation, rebuilding, saving
 from updaters.training import optimizer as core
 from updaters.training.rebuilding import RebuildReport
@@ -66,7 +68,8 @@ class Optimizer(torch.optim.Optimizer):
         self.__run__, run.default_winner = run, on_config_change
         self.inner = core.over(run, ShardedOptimizer if sharded else core.Optimizer)
         self._binding = Binding(self, run, model, loan)
-        self.defaults.update(common_values(self.param_groups))
+        run.companions[NAME] = TorchCompanion(self._binding)
+        self.defaults.update(self._binding.groups.defaults)
         if isinstance(run.team, Sharing):
             for buffer in [] if model.module is None else model.module.buffers():
                 run.team.broadcast(buffer)
@@ -74,8 +77,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def state(self) -> defaultdict[torch.Tensor, Any]:
         """Each trained parameter's live state, under torch's names. Edits reach the run."""
-        self._binding.state_was_seen = True
-        state: defaultdict[torch.Tensor, Any] = self._binding.state
+        state: defaultdict[torch.Tensor, Any] = self._binding.seen_state()
         return state
 
     @state.setter
@@ -138,7 +140,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. A parameter of the model that has had no gradient yet moves to this group."""
         if hasattr(self, "_binding"):
-            self._binding.add(param_group)
+            regrouping.add(self._binding, param_group)
 
     def eval(self) -> None:
         """Put a schedule-free rule's evaluation weights into the model. Other rules have none."""
@@ -155,7 +157,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def scheduler(self) -> torch.optim.lr_scheduler.LRScheduler:
         """A scheduler for trainers that want one. It sets nothing, and reports the config's rates."""
-        return Reporter(self, self._binding)
+        return Reporter(self)
 
     def save(
         self,
@@ -224,10 +226,31 @@ class Optimizer(torch.optim.Optimizer):
                 report = rebuilding.carried(old, run.catalog, rename, rows, lambda: run)[1]
         new: Optimizer = Optimizer.__new__(Optimizer)
         new._bind(changed, run, loan, old.default_winner)
-        if run.catalog.config == old.catalog.config:
-            new._binding.inherit(self._binding)
+        new._inherit(self._binding, rename or {})
         warn_of_scheduler(self.param_groups)
         return new, report
+
+    def _inherit(self, old: Binding, rename: Mapping[str, str]) -> None:
+        def renamed(name: str) -> str:
+            layer = layer_of(name)
+            return rename.get(name) or rename.get(layer, layer) + name.removeprefix(layer)
+
+        binding, notes = self._binding, old.states.all_notes(old.state, old.loan)
+        binding.foreign = set(map(renamed, old.foreign))
+        binding.states.set_notes(
+            binding.state, binding.loan, {renamed(x): own for x, own in notes.items()}
+        )
+        members = [[*map(renamed, names)] for names in regrouping.members(old)]
+        same_config = self.inner.config == old.run.catalog.config
+        keys = [
+            other_values(x) if x["params"] else x for x in old.owner.param_groups if same_config
+        ]
+        regrouping.resume(binding, members, keys)
+
+    def __copy__(self) -> "Optimizer":
+        new = type(self).__new__(type(self))
+        vars(new).update(vars(self))
+        return new
 
     def __getstate__(self) -> dict[str, Any]:
         """As with torch's, a copy has the parameters, but neither the module nor the hooks."""
@@ -244,7 +267,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "state_dict" not in state:  # torch's way to replace the state and the groups
-            self.state, self.param_groups = state["state"], state["param_groups"]
+            for name, value in state.items():
+                setattr(self, name, value)
             return
         model, started = (
             state["model"],

@@ -1,24 +1,31 @@
 """torch's `optimizer.state`: live tensors over the run's arrays, whose edits reach the run."""
 
 from collections.abc import Callable, Collection, Mapping, MutableMapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from updaters.arrays import Array
 from updaters.config.fields import to_number, to_whole_number
 from updaters.config.problems import located
-from updaters.config.slots import initialize_slots
+from updaters.config.updater import UpdaterConfig
 from updaters.errors import LayoutError, brief
 from updaters.interop.torch.equivalents import slot_keys
 from updaters.interop.torch.groups import same
+from updaters.interop.torch.holding import unshare
 from updaters.interop.torch.lent import Lent
 from updaters.interop.torch.loan import Loan
 from updaters.interop.torch.tensors import as_array, as_tensor, is_dtensor
+from updaters.state import coding
 from updaters.state.buffers import Buffers
+from updaters.state.catalog import Entry
 from updaters.training.run import Run
 
+CODES = "_8bit"  # ends the key of a slot that is stored so
 PER_WEIGHT_KEYS = {
     "master": "master_weights",
     "average": "average_weights",
@@ -27,20 +34,42 @@ PER_WEIGHT_KEYS = {
 
 
 class ParameterState(dict[str, Any]):
-    """Its keys are torch's names for the slots. The rule's own names read the same tensors."""
+    """Its keys are torch's names for the slots. The rule's own names read the same tensors.
+
+    A slot in 8 bits has its codes under a key of their own, and its name gives a read-only copy.
+    """
 
     torch_keys: Mapping[str, str] = {}
+    decoded: Callable[[], dict[str, Tensor]]
 
     def __missing__(self, key: str) -> Any:
         if key not in self:
             raise KeyError(key)
-        return self[self.torch_keys[key]]
+        if super().__contains__(key := self.torch_keys.get(key, key)):
+            return self[key]
+        with torch.inference_mode():
+            return self.decoded()[key].clone()
 
     def __contains__(self, key: Any) -> bool:
-        return super().__contains__(key) or super().__contains__(self.torch_keys.get(key))
+        own = self.torch_keys.get(key, key)
+        return any(map(super().__contains__, (key, own, f"{own}{CODES}")))
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
+
+
+def state_keys(rule: UpdaterConfig) -> set[str]:
+    """All that the run may keep in a parameter's state."""
+    keys = slot_keys(rule)
+    return {
+        "step",
+        *PER_WEIGHT_KEYS.values(),
+        *rule.scalars(),
+        *(keys.get(x, x) + end for x in rule.slots() for end in ("", CODES)),
+    }
 
 
 def arrays_of(buffers: Buffers, name: str) -> dict[str, tuple[str | None, Array]]:
@@ -53,12 +82,17 @@ def arrays_of(buffers: Buffers, name: str) -> dict[str, tuple[str | None, Array]
 
 
 def tensors_of(
-    run: Run, lent: Lent, prepare: Callable[[Array], Array] = lambda x: x
+    run: Run, lent: Lent, prepare: Callable[[Array], Array] = lambda x: x, decode: bool = False
 ) -> dict[str, Tensor]:
     """A parameter's state. A slot that another rank has a part of is flat, unless it is a DTensor."""
     entry, first = run.catalog[lent.name], run.clocks.ranges[lent.name].start
     tensors = {"step": as_tensor(prepare(run.clocks.counts[first, ...]))}
     for key, (slot, flat) in arrays_of(run.buffers, lent.name).items():
+        if slot is not None and entry.slots[slot].is_coded:
+            if not decode:
+                tensors[key + CODES] = lent.shaped_codes(prepare(flat))
+                continue
+            flat = run.buffers.values_of(lent.name, slot)
         if slot is not None and entry.is_aside(slot) and flat.size:
             tensors[key] = as_tensor(entry.slots[slot].geometry.view(prepare(flat)))
         elif flat.size == lent.flat.size and not entry.is_aside(slot):
@@ -70,16 +104,33 @@ def tensors_of(
     return tensors
 
 
-def assignment(buffers: Buffers, lent: Lent, values: Mapping[str, Any]) -> Callable[[Run], None]:
-    """Checks new values by torch's keys, and gives what puts them in. None starts one afresh."""
+def assignment(
+    buffers: Buffers, lent: Lent, values: Mapping[str, Any], saved: Entry | None = None
+) -> Callable[[Run], None]:
+    """Checks new values by torch's keys, and gives what puts them in. None starts one afresh.
+
+    `saved` says how any codes among them are laid out, if not as here.
+    """
     entry, part = buffers.catalog[lent.name], buffers.parts[lent.name]
     arrays, initial = arrays_of(buffers, lent.name), {"step": 0, **entry.updater.scalars()}
     copies, fresh, numbers = [], {}, {}
     for key, value in values.items():
+        if not isinstance(key, str):
+            continue
         where = f"the state {key!r} of {lent.name!r}"
+        key, are_codes = key.removesuffix(CODES), key.endswith(CODES)
         if key in arrays and value is not None:
             slot, flat = arrays[key]
-            copies.append((flat, _laid_out(buffers, lent, slot, flat, value, where)))
+            if not isinstance(value, Tensor):
+                raise LayoutError(f"{where}: expected a tensor, got {brief(value)}.")
+            if slot is not None and are_codes:
+                copies.append((flat, _codes(buffers, lent, slot, value, where, saved or entry)))
+                continue
+            new = _laid_out(buffers, lent, slot, value, where)
+            if slot is not None and entry.slots[slot].is_coded:
+                coding.assign(entry.slots[slot], codes := np.empty_like(flat), new)
+                new = codes
+            copies.append((flat, new))
         elif key in arrays and (slot := arrays[key][0]) is not None:
             fresh[slot] = arrays[key][1]
         elif key in initial and key not in arrays:
@@ -88,7 +139,9 @@ def assignment(buffers: Buffers, lent: Lent, values: Mapping[str, Any]) -> Calla
                 numbers[key] = to_whole_number(number, least=0) if key == "step" else number
 
     def assign(run: Run) -> None:
-        initialize_slots(entry.updater, fresh, part.precise_weights if fresh else None)
+        coding.initialize(
+            entry.slots, fresh, part.precise_weights if fresh else None, len(part.piece)
+        )
         for flat, new in copies:
             if flat.__array_interface__ != new.__array_interface__:
                 flat[:] = new
@@ -102,22 +155,44 @@ def assignment(buffers: Buffers, lent: Lent, values: Mapping[str, Any]) -> Calla
     return assign
 
 
-def _laid_out(
-    buffers: Buffers, lent: Lent, slot: str | None, flat: Array, value: Any, where: str
-) -> Array:
+def _laid_out(buffers: Buffers, lent: Lent, slot: str | None, value: Any, where: str) -> Array:
     entry, part = buffers.catalog[lent.name], buffers.parts[lent.name]
-    if not isinstance(value, Tensor):
-        raise LayoutError(f"{where}: expected a tensor, got {brief(value)}.")
-    if flat.size < part.held.size and value.shape == flat.shape and not is_dtensor(value):
-        return as_array(value, where)  # this rank's share
     if slot is None or not entry.is_aside(slot):
-        held = lent.flattened(value, where)
-        return held[part.piece.start - part.held_from :][: flat.size]
-    geometry, given = entry.slots[slot].geometry, value
-    array = as_array(given.full_tensor() if is_dtensor(given) else given, where)  # type: ignore[attr-defined]
-    if array.shape != geometry.shape:
+        if len(part.piece) < part.held.size and value.shape == (len(part.piece),):
+            return as_array(value, where)  # this rank's share
+        return lent.flattened(value, where)[part.piece.start - part.held_from :][: len(part.piece)]
+    geometry, size = entry.slots[slot].geometry, part.slots[slot].size
+    array = as_array(value.full_tensor() if is_dtensor(value) else value, where)
+    if array.shape != geometry.shape and (size or array.size):
         raise LayoutError(f"{where}: expected the shape {geometry.shape}, got {array.shape}.")
-    return geometry.flatten(array)[: flat.size]
+    return geometry.flatten(array)[:size] if size else array.reshape(-1)[:0]
+
+
+def _codes(buffers: Buffers, lent: Lent, slot: str, value: Any, where: str, saved: Entry) -> Array:
+    """What to store for a slot that comes in 8 bits, as a whole or as this rank's piece."""
+    piece, stored = buffers.parts[lent.name].piece, buffers.parts[lent.name].slots[slot]
+    here, there = buffers.catalog[lent.name].slots[slot], saved.slots.get(slot)
+    is_alike = there is not None and (here.geometry, here.encoding) == (
+        there.geometry,
+        there.encoding,
+    )
+    if is_dtensor(value):
+        value = value.to_local() if is_alike else value.full_tensor()
+    codes = as_array(value, where).reshape(-1)
+    if (
+        there is None
+        or not there.is_coded
+        or codes.dtype != np.uint8
+        or codes.size not in (there.length, *[stored.size] * is_alike)
+    ):
+        raise LayoutError(f"{where}: these are not the bytes of its 8-bit state.")
+    if is_alike:
+        return (
+            codes if codes.size == stored.size else codes[here.offset(piece.start) :][: stored.size]
+        )
+    values = here.geometry.flatten(there.geometry.view(coding.values_of(there, codes)))
+    coding.assign(here, new := np.empty_like(stored), values[piece.start : piece.stop])
+    return new
 
 
 class States:
@@ -175,13 +250,28 @@ class States:
         shown = self._shown.get(tensor, {})
         return {key: x for key, x in state.get(tensor, {}).items() if key not in shown}
 
+    def all_notes(self, state: Mapping[Any, Any], loan: Loan) -> dict[str, dict[str, Any]]:
+        """By parameter, and under "" the entries of the state that belong to none."""
+        notes = {name: self.notes(state, lent.tensor) for name, lent in loan.lent.items()}
+        notes[""] = {key: x for key, x in state.items() if not isinstance(key, Tensor)}
+        return {name: own for name, own in notes.items() if own}
+
     def set_notes(
-        self, state: MutableMapping[Tensor, Any], tensor: Tensor, notes: Mapping[str, Any]
+        self, state: MutableMapping[Any, Any], loan: Loan, notes: Mapping[str, Any]
     ) -> None:
-        for key in self.notes(state, tensor):
-            del state[tensor][key]
-        if notes:
-            state.setdefault(tensor, {}).update(notes)
+        for name, own in self.all_notes(state, loan).items():
+            for key in own:
+                del (state[loan.lent[name].tensor] if name else state)[key]
+        for name, own in notes.items():
+            if not name or name in loan.lent:
+                (state.setdefault(loan.lent[name].tensor, {}) if name else state).update(own)
+        self._seen = _contents(state)
+
+    def let_go(self, name: str, keys: Collection[str]) -> None:
+        """Tensors that were taken out of the state keep their values, as they may be put back."""
+        shown = self._shown_by_name.get(name, {})
+        for key in shown.keys() & keys:
+            unshare(shown[key])
 
     def was_replaced(self, state: Mapping[Tensor, Any], loan: Loan, name: str) -> bool:
         """Whether none of a parameter's slots is still the one that was shown."""
@@ -200,7 +290,11 @@ class States:
             )
             for tensor in loan.tensors[name]:
                 own, keys = state.get(tensor), slot_keys(entry.updater)
-                dropped = {*earlier.get(tensor, ()), *keys, *tensors}
+                dropped = {
+                    *earlier.get(tensor, ()),
+                    *keys,
+                    *(state_keys(entry.updater) if tensors else ()),
+                }
                 notes = {key: x for key, x in (own or {}).items() if key not in dropped}
                 if not (tensors or notes):
                     state.pop(tensor, None)
@@ -210,6 +304,7 @@ class States:
                 own.clear()
                 own.update(tensors | notes)
                 own.torch_keys, self._shown[tensor] = keys, tensors
+                own.decoded = partial(tensors_of, run, loan.lent[name], decode=True)
         shown = [x for tensors in self._shown.values() for x in tensors.values()]
         self._plain = [x for x in shown if not is_dtensor(x)]
         self._plain_addresses = [*map(Tensor.data_ptr, self._plain)]
