@@ -23,10 +23,10 @@ def ours(config, weights, gradients):
     return opt
 
 
-def torchs(make, weights, gradients, clip=False):
-    params = [torch.tensor(values, requires_grad=True) for values in weights.values()]
+def torchs(make, weights, gradients, clip=False, dtype=torch.float32):
+    params = [torch.tensor(values, dtype=dtype, requires_grad=True) for values in weights.values()]
     for param, gradient in zip(params, gradients.values(), strict=True):
-        param.grad = torch.tensor(gradient)
+        param.grad = torch.tensor(gradient, dtype=dtype)
     optimizer = make(params)
 
     def step():
@@ -38,9 +38,9 @@ def torchs(make, weights, gradients, clip=False):
     return step
 
 
-def adapted(config, weights, gradients):
+def adapted(config, weights, gradients, **options):
     """Ours as a torch user runs it."""
-    return torchs(lambda params: ut.Optimizer(params, config), weights, gradients)
+    return torchs(lambda params: ut.Optimizer(params, config), weights, gradients, **options)
 
 
 def optaxs(transformation, weights, gradients):

@@ -91,11 +91,13 @@ def precision():
         (np.float32, "bfloat16"),
         (bfloat16, "bfloat16"),
         (np.float16, "float32"),
+        (bfloat16, "8bit"),
     ]:
         losses = []
         for rng in map(np.random.default_rng, range(8)):
             opt = up.Optimizer(
-                config.replace(state_dtype=state), digits["initial_weights"](rng, dtype)
+                config.replace(state_dtype=state, master_weights=state != "8bit"),
+                digits["initial_weights"](rng, dtype),
             )
             for _ in range(digits["EPOCHS"]):
                 digits["train_epoch"](opt, rng)

@@ -7,6 +7,7 @@ from pathlib import Path
 import adapter
 import files
 import loops
+import memory
 import scaling
 import sharding
 import steps
@@ -35,6 +36,7 @@ def adamw():
 SECTIONS = [
     adapter.adapter, adapter.lora, adamw, steps.rules, tensor_rules.tensor_rules,
     steps.zero_gradients, steps.sparse, loops.whole_loop, loops.precision,
+    memory.bytes_per_weight, memory.narrow_steps, memory.transformer_loss,
     scaling.growth, scaling.start_up, files.checkpoints, sharding.sharded,
 ]  # fmt: skip
 

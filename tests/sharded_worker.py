@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import random_arrays
+from helpers import fingerprint, random_arrays
+from ml_dtypes import bfloat16
 
 import updaters as up
 from updaters.distributed import ShardedOptimizer
@@ -98,6 +99,19 @@ def check_sums_span_the_ranks():
         sharded.save(FOLDER / "sums.ckpt")
         (sharded := ShardedOptimizer(config, VALUES)).restore(FOLDER / "sums.ckpt")
         step_both(sharded, single, range(3, 5))
+
+
+def check_the_number_of_ranks_changes_no_bit_of_8_bit_state():
+    config = {"updater": up.AdamW(), "state_dtype": "8bit", "master_weights": False}
+    values = random_arrays({"rows": (31, 301), "flat": (9001,)}, dtype=bfloat16)
+    for names in (["rows"], ["flat"], values):
+        own = {name: values[name] for name in names}
+        sharded, single = ShardedOptimizer(config, own), up.Optimizer(config, own)
+        for _ in range(3):
+            sharded.step(own if RANK == 0 else {}, batch_size=1)
+            single.step(own, batch_size=SIZE)
+        sharded.save(FOLDER / "bytes.ckpt")
+        assert fingerprint(up.load(FOLDER / "bytes.ckpt")) == fingerprint(single)
 
 
 def check_each_rank_holds_its_share_and_collectives_do_not_grow():

@@ -176,7 +176,8 @@ def test_what_came_after_the_first_release_yields_to_its_programs():
 def test_the_muon_config_keeps_embeddings_and_heads_on_adamw():
     others = [
         "transformer.wte.weight", "transformer.wpe.weight", "lm_head.weight", "model.embed_tokens.weight",
-        "tok_emb.weight", "shared.weight", "classifier.weight", "fc.weight", "output.weight", "Embed_0.embedding",
+        "tok_emb.weight", "shared.weight",
+        "classifier.weight", "fc.weight", "output.weight", "Embed_0.embedding",
     ]  # fmt: skip
     hidden = [
         "h.0.mlp.c_fc.weight",
