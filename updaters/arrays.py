@@ -65,6 +65,12 @@ def address(array: Array) -> int:
     return array.ctypes.data
 
 
+def spacing(addresses: Sequence[int]) -> int | None:
+    """The distance from each to the next, if that is always the same."""
+    distances = {second - first for first, second in pairwise(addresses)}
+    return distances.pop() if len(distances) == 1 else None
+
+
 def as_shape(shape: int | Sequence[int], where: str) -> Shape:
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))

@@ -1,10 +1,13 @@
 """numpy arrays as a `Device`."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from updaters.arrays import Array, DType, address, allocate
+from updaters.arrays import Array, DType, address, allocate, spacing
 from updaters.backends import compiles
 from updaters.backends.reference.engine import ReferenceEngine
 from updaters.step.plan import Plan
@@ -12,7 +15,7 @@ from updaters.step.protocols import Engine
 
 
 class Host:
-    @property
+    @cached_property
     def namespace(self) -> Any:
         import array_api_compat.numpy  # slow to import, and compiled steps never need it
 
@@ -31,6 +34,15 @@ class Host:
         return array
 
     to_host = from_host
+
+    def as_rows(self, arrays: Sequence[Array]) -> Array | None:
+        if (distance := spacing([*map(address, arrays)])) is None:
+            return None
+        return as_strided(arrays[0], (len(arrays), arrays[0].size), (distance, arrays[0].itemsize))
+
+    def spread(self, rows: Array, arrays: Sequence[Array]) -> None:
+        for row, array in zip(rows, arrays, strict=True):
+            array[:] = row
 
     def engine(self, plan: Plan) -> Engine:
         if not compiles():

@@ -26,6 +26,12 @@ class Kit:
     def eye(self, size: int, like: Value) -> Value:
         return self.xp.eye(size, dtype=like.dtype, device=getattr(like, "device", None))
 
+    def mix(self, mean: Value, sample: Value, decay: float) -> Value:
+        """One step of a running mean. torch does it in one call."""
+        if hasattr(self.xp, "lerp"):
+            return self.xp.lerp(mean, sample, 1 - decay)
+        return decay * mean + (1 - decay) * sample
+
     def product_plus(self, scale: float, a: Value, b: Value, weight: float, c: Value) -> Value:
         """`scale * a @ b + weight * c`, for batches. torch does it in one call."""
         if hasattr(self.xp, "baddbmm"):

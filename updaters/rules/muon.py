@@ -14,7 +14,7 @@ from updaters.config.schedule import LearningRate
 from updaters.config.slots import Mean
 from updaters.config.updater import Clock, RuleState, Slots, Value
 from updaters.errors import ConfigError, LayoutError, brief
-from updaters.rules.common import DecoupledDecay, Epsilon, MomentumFactor, Nesterov, decayed, mix
+from updaters.rules.common import DecoupledDecay, Epsilon, MomentumFactor, Nesterov, decayed
 
 Triple = tuple[float, float, float]
 
@@ -84,8 +84,8 @@ class Muon(MatrixRule):
         return super().slot_shapes(shape)
 
     def _update_batch(self, kit: Kit, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
-        state.m = mix(state.m, g, self.momentum)
-        direction = mix(state.m, g, self.momentum) if self.nesterov else state.m
+        state.m = kit.mix(state.m, g, self.momentum)
+        direction = kit.mix(state.m, g, self.momentum) if self.nesterov else state.m
         rows, columns = (
             g.shape[-2:] if self.matrices == "stack" else (g.shape[1], math.prod(g.shape[2:]))
         )

@@ -12,7 +12,7 @@ from updaters.config.schedule import LearningRate
 from updaters.config.slots import Sum
 from updaters.config.updater import Clock, RuleState, Slots, Value
 from updaters.rules.adam import AdamMoments
-from updaters.rules.common import Beta1, Beta2, DecoupledDecay, mix
+from updaters.rules.common import Beta1, Beta2, DecoupledDecay
 
 _MOST_AXES = 8
 
@@ -53,9 +53,8 @@ class SOAP(AdamMoments, MatrixRule):
         axes = [axis for axis in range(_MOST_AXES) if f"basis{axis}" in slots]
         for axis in axes:
             rows = xp.reshape(xp.moveaxis(g, axis + 1, 1), (g.shape[0], g.shape[axis + 1], -1))
-            slots[f"factor{axis}"] = mix(
-                slots[f"factor{axis}"], rows @ xp.matrix_transpose(rows), self.beta2
-            )
+            columns, key = xp.matrix_transpose(rows), f"factor{axis}"
+            slots[key] = kit.product_plus(1 - self.beta2, rows, columns, self.beta2, slots[key])
         factors, bases = (
             {axis: slots[f"{kind}{axis}"] for axis in axes} for kind in ("factor", "basis")
         )
@@ -66,11 +65,15 @@ class SOAP(AdamMoments, MatrixRule):
 
         def later() -> Any:
             rotated = _rotated(xp, g, bases)
-            m, v = mix(state.m, rotated, self.beta1), mix(state.v, rotated * rotated, self.beta2)
+            m, v = (
+                kit.mix(state.m, rotated, self.beta1),
+                kit.mix(state.v, rotated * rotated, self.beta2),
+            )
             size = self.learning_rate * (1 - self.beta2**t) ** 0.5 / (1 - self.beta1**t)
-            step = size * _rotated(xp, m / (xp.sqrt(v) + self.epsilon), bases, back=True)
-            if self.weight_decay:  # of the weights as they are after the step
-                step = step + self.learning_rate * self.weight_decay * (w - step)
+            step = _rotated(xp, m / (xp.sqrt(v) + self.epsilon), bases, back=True)
+            # The weights decay as they are after the step.
+            decay = self.learning_rate * self.weight_decay
+            step = kit.mix(size * step, w, 1 - decay) if self.weight_decay else size * step
             due = t % self.precondition_every == 0
             return step, *kit.either(
                 due, lambda: _refreshed(kit, m, v, factors, bases), lambda: (m, v, bases)

@@ -83,7 +83,8 @@ def step(
         if recipe.ema is not None:
             stores[AVERAGE] = _averaged(recipe.ema, loaded[AVERAGE], w, now.clock.t)
     for stream, name in slots.items():
-        stores[stream] = _flushed(w.lift(getattr(state, name)), recipe.dtypes[stream])
+        if (new := w.lift(getattr(state, name))) is not loaded[stream]:
+            stores[stream] = _flushed(new, recipe.dtypes[stream])
     for stream, value in stores.items():
         if not fits(value.axes, loaded[stream].axes):
             what = f"state.{slots[stream]}" if stream in slots else "the weights"
@@ -104,5 +105,4 @@ def _averaged(ema: Ema, average: Value, w: Value, t: Value) -> Value:
 def _flushed(x: Value, dtype: DType | None) -> Value:
     """A moment that decays into the subnormal numbers would slow every later step."""
     assert dtype is not None
-    smallest = x.number(float(np.finfo(widened(dtype)).tiny), fixed=True)
-    return np.where(abs(x) < smallest, x.number(0.0, fixed=True), x)
+    return x.zeroed_below(float(np.finfo(widened(dtype)).tiny))

@@ -116,6 +116,10 @@ class Operand(NDArrayOperatorsMixin):
         count = math.prod(self.shape[number] for number in chosen_axes(axis, self.ndim))
         return self.sum(axis, keepdims=keepdims) * (1 / max(count, 1))
 
+    def zeroed_below(self, smallest: float) -> Any:
+        is_tiny = abs(self) < self.number(smallest, fixed=True)
+        return np.where(is_tiny, self.number(0.0, fixed=True), self)
+
     def sum_over_parameters(self) -> Self:
         number = self.frame.shared_sums
         self.frame.shared_sums += 1

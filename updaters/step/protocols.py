@@ -49,4 +49,10 @@ class Device(Protocol):
     def to_host(self, array: DeviceArray) -> Array:
         """The same memory, wherever numpy can use that."""
 
+    def as_rows(self, arrays: Sequence[DeviceArray]) -> DeviceArray | None:
+        """One view of flat arrays from one buffer, if they lie at equal distances."""
+
+    def spread(self, rows: DeviceArray, arrays: Sequence[DeviceArray]) -> None:
+        """Copy each row into its flat array."""
+
     def engine(self, plan: Plan) -> Engine: ...

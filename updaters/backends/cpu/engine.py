@@ -84,7 +84,12 @@ class CpuEngine:
                 flat = self._device.from_host(targets[index].geometry.flatten(totals))
                 made[index] = np.ascontiguousarray(rows), totals, flat
                 addresses[index] = address(flat) or 1
-                own[index] = spans.sparse(index, targets[index], rows)
+                is_elementwise = self._tables.targets["body"][index]
+                own[index] = (
+                    spans.sparse(index, targets[index], rows)
+                    if is_elementwise
+                    else spans.to_measure(index, totals.size)
+                )
             work = spans.bundle([*own.values()])
             if any(spans.rows_share_blocks(targets[index]) for index in gradients.rows):
                 work = work._replace(most_helpers=0)

@@ -1,21 +1,23 @@
 """Steps the parameters whose rules take sums: phase by phase, with all threads in each."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from updaters.arrays import Array, address
+from updaters.arrays import Array, Geometry, address
 from updaters.backends.cpu import compiler, driver, jobs, spans, walker
 from updaters.backends.cpu.intrinsics import YIELD_ADDRESS
 from updaters.backends.cpu.tables import Tables
 from updaters.config.blocks import Blocks
 from updaters.step import sharing
-from updaters.step.plan import GRADIENT, Plan, Recipe, Values
+from updaters.step.plan import GRADIENT, Plan, Recipe, Target, Values
 from updaters.step.protocols import Reduce
 from updaters.step.trace import Pass, Phase, Trace
+
+_COST_OF_A_CALL = 256  # in elements
 
 
 @dataclass
@@ -30,6 +32,15 @@ class _Phase:
     shared: defaultdict[object, list[int]] = field(default_factory=lambda: defaultdict(list))
 
 
+class _Call(NamedTuple):
+    phase: _Phase
+    for_driver: Array
+    helpers: int
+    for_walker: Array
+    pointed_at: tuple[Array, ...]
+    blocks: Array
+
+
 class Passes:
     """`traces` has each such parameter's recipe and trace. Their inputs are read where they lie."""
 
@@ -41,19 +52,16 @@ class Passes:
         self._jobs: list[tuple[int, ...]] = []
         self._walks: list[int] = []
         self._sums: list[tuple[int, ...]] = []
-        self._known: dict[object, Any] = {}
+        self._known: dict[object, tuple[jobs.Walk, tuple[int, int], int]] = {}
         self._room_size, self._extents, size = 0, {}, 0
         for index, (recipe, traced, inputs) in traces.items():
-            starts, first = {}, size
+            target, first, totals = plan.targets[index], size, {}
             for total in traced.sums:
-                starts[total.array] = range(
-                    size,
-                    size := size
-                    + jobs.size_of(traced.domains[total.array], plan.targets[index].geometry),
-                )
-            self._extents[index] = first, size, list(starts.values())
-            for each in traced.passes:
-                self._add(index, recipe, traced, each, address(inputs), starts)
+                length = jobs.size_of(traced.domains[total.array], target.geometry)
+                totals[total.array], size = range(size, size + length), size + length
+            self._extents[index] = first, size, list(totals.values())
+            for together in _together(traced, target):
+                self._add(index, recipe, traced, together, address(inputs), totals)
         self._totals, self._room = np.zeros(size), np.zeros(self._room_size)
         sums = np.array(self._sums, np.int64).reshape(-1, 4)
         sums[:, 0] = address(self._totals) + 8 * sums[:, 0]
@@ -80,52 +88,60 @@ class Passes:
         index: int,
         recipe: Recipe,
         traced: Trace,
-        each: Pass,
+        passes: Sequence[Pass],
         inputs: int,
         totals: Mapping[int, range],
     ) -> None:
-        target, phase = self._plan.targets[index], self._phases[each.phase]
-        if (key := (id(each), target.geometry)) not in self._known:
-            walk = jobs.walk(traced, each, recipe, target.geometry)
+        """A thread takes each part through all these passes."""
+        target, phase, first_job = (
+            self._plan.targets[index],
+            self._phases[passes[0].phase],
+            len(self._jobs),
+        )
+        laid = [self._laid_out(recipe, traced, each, target.geometry) for each in passes]
+        parts, cost = max(walk.parts for walk, _, _ in laid), 0
+        for each, (walk, code, place) in zip(passes, laid, strict=True):
+            is_cut = each.domain == traced.domains[GRADIENT] and not each.wide
+            piece = target.piece if is_cut else range(jobs.size_of(each.domain, target.geometry))
+            counts = len(walk.lengths), len(recipe.dtypes), len(traced.domains)
+            self._jobs.append(
+                (index, *code, inputs, piece.start, piece.stop, parts, walk.granule, place, *counts,
+                 len(self._sums), len(each.prelude.results), Blocks.of(target.geometry).width)
+            )  # fmt: skip
+            cost += len(piece) // parts + _COST_OF_A_CALL
+            added_to = {array for (kind, array), _ in each.body.results if kind != "store"}
+            for total in traced.sums:
+                own, at = -1, totals[total.array]
+                if total.array in added_to and not walk.adds_in_place:
+                    own, self._room_size = self._room_size, self._room_size + parts * len(at)
+                    phase.blocks.append((at.start, len(at), own, parts))
+                if total.array in added_to and is_cut and target.gather is not None:
+                    phase.cut.append((at, target.speaks))
+                if total.array in added_to and total.shared is not None:
+                    phase.shared[recipe.settings.updater.type, total.shared].append(at.start)
+                self._sums.append((at.start, own, len(at), total.array in added_to))
+        phase.parts += [
+            (job, part) for part in range(parts) for job in range(first_job, len(self._jobs))
+        ]
+        phase.costs += [cost, *[0] * (len(passes) - 1)] * parts  # no task ends before a cost of 0
+
+    def _laid_out(
+        self, recipe: Recipe, traced: Trace, each: Pass, geometry: Geometry
+    ) -> tuple[jobs.Walk, tuple[int, int], int]:
+        """Its walk, its machine code, and where the walker finds the walk."""
+        if (key := (id(each), geometry)) not in self._known:
+            walk = jobs.walk(traced, each, recipe, geometry)
             code = compiler.prelude(each), compiler.runs(recipe, traced, each, walk.standing)
             self._known[key] = walk, code, len(self._walks)
             self._walks += walk.lengths + [x for strides in walk.strides for x in strides]
-        walk, code, place = self._known[key]
-        is_cut = each.domain == traced.domains[GRADIENT] and not each.wide
-        piece = target.piece if is_cut else range(jobs.size_of(each.domain, target.geometry))
-        added_to = {array for (kind, array), _ in each.body.results if kind != "store"}
-        counts = len(walk.lengths), len(recipe.dtypes), len(traced.domains)
-        self._jobs.append(
-            (index, *code, inputs, piece.start, piece.stop, walk.parts, walk.granule, place, *counts,
-             len(self._sums), len(each.prelude.results), Blocks.of(target.geometry).width)
-        )  # fmt: skip
-        for total in traced.sums:
-            own, at = -1, totals[total.array]
-            if total.array in added_to and not walk.adds_in_place:
-                own, self._room_size = self._room_size, self._room_size + walk.parts * len(at)
-                phase.blocks.append((at.start, len(at), own, walk.parts))
-            if total.array in added_to and is_cut and target.gather is not None:
-                phase.cut.append((at, target.speaks))
-            if total.array in added_to and total.shared is not None:
-                phase.shared[recipe.settings.updater.type, total.shared].append(at.start)
-            self._sums.append((at.start, own, len(at), total.array in added_to))
-        phase.parts += [(len(self._jobs) - 1, part) for part in range(walk.parts)]
-        phase.costs += [len(piece) // walk.parts + 256] * walk.parts
+        return self._known[key]
 
-    def _call_for(self, phase: _Phase) -> tuple[_Phase, Array, Array, int, Any]:
+    def _call_for(self, phase: _Phase) -> _Call:
         tasks, helpers = spans.tasks_of(np.array(phase.costs))
-        parts = np.array(phase.parts, np.int64)
+        parts, blocks = np.array(phase.parts, np.int64), np.array(phase.blocks, np.int64)
         index = np.vstack([driver.index_of(tasks, parts, *self._arrays), [0, 0, 0]])
-        call = np.array(
-            [[walker.RUN_TASK.address, address(index), len(tasks) - 1], [YIELD_ADDRESS, 0, 0]]
-        )
-        return (
-            phase,
-            index,
-            call,
-            helpers,
-            (tasks, parts, np.array(phase.blocks, np.int64).reshape(-1, 4)),
-        )
+        call = [[walker.RUN_TASK.address, address(index), len(tasks) - 1], [YIELD_ADDRESS, 0, 0]]
+        return _Call(phase, np.array(call), helpers, index, (tasks, parts), blocks)
 
     def run(
         self,
@@ -151,7 +167,7 @@ class Passes:
         for clocks in self._sharing:
             sharing.hand_to_newcomers(plan, clocks)
         scheduled = address(values.scheduled), *values.scheduled.shape
-        for phase, table, call, helpers, (_, _, blocks) in self._calls:
+        for phase, call, helpers, table, _, blocks in self._calls:
             table[-1] = scheduled
             drive(call, helpers)
             if phase.blocks:
@@ -167,3 +183,12 @@ class Passes:
         for clocks in self._sharing:
             live = self._extents.keys() & np.flatnonzero(self._tables.streams[:, GRADIENT]).tolist()
             sharing.hand_to_the_idle(plan, clocks, {plan.targets[x].clocks.start for x in live})
+
+
+def _together(traced: Trace, target: Target) -> list[Sequence[Pass]]:
+    """Where rows need nothing of each other, they go through all passes while they are in the cache."""
+    is_alone = target.gather is None and not spans.rows_share_blocks(target)
+    if not (is_alone and jobs.takes_rows(traced, target.geometry)):
+        return [[each] for each in traced.passes]
+    by_rows = [each for each in traced.passes if each.domain]
+    return [by_rows, *([each] for each in traced.passes if not each.domain)]

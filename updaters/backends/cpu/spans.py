@@ -115,6 +115,12 @@ def sparse(index: int, target: Target, rows: Array) -> Array:
     return _table(index, clocks, starts, np.arange(len(starts)) * width, width)
 
 
+def to_measure(index: int, size: int) -> Array:
+    """Spans that say only where a gradient's values lie."""
+    starts = np.arange(0, size, SPAN)
+    return _table(index, 0, starts, starts, np.minimum(SPAN, size - starts))
+
+
 def _blocks(geometry: Geometry) -> tuple[int, int]:
     """Into how many separate runs a row falls in memory, and their length. In C order, one."""
     sizes = [geometry.shape[axis] for axis in geometry.axes]

@@ -84,6 +84,14 @@ class Computed(Operand):
             raise AwaitsOthers(total)
         return self.number(total)
 
+    def zeroed_below(self, smallest: float) -> Any:
+        if not (self.varies and hasattr(self.value, "hardshrink")):
+            return super().zeroed_below(smallest)
+        limit = float(
+            np.nextafter(smallest, 0, dtype=self.frame.work_dtype)
+        )  # torch does it in one pass
+        return Computed(self.on_device().hardshrink(limit), self.frame, True, self.axes)
+
     def rearranged(self, axes: Axes) -> "Computed":
         if self.frame.is_piece:
             raise NeedsWhole

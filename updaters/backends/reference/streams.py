@@ -1,6 +1,7 @@
 """Loads one parameter's arrays in the form that a rule sees, and stores what comes back."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from updaters.backends.reference.computed import narrowed
 from updaters.config.blocks import Blocks
 from updaters.config.slots import CODES
 from updaters.step import encoding, rounding
-from updaters.step.plan import GRADIENT, WEIGHTS, DeviceArray, Recipe, Target
+from updaters.step.plan import FIRST_SLOT, GRADIENT, WEIGHTS, DeviceArray, Recipe, Target
 from updaters.step.protocols import Device
 
 
@@ -29,8 +30,8 @@ class Streams:
     ) -> None:
         self.target, self.recipe, self.device, self.rows = target, recipe, device, rows
         self.geometries = geometries
-        streams = dict(enumerate(target.arrays())) | {GRADIENT: gradient, WEIGHTS: weights}
-        self.arrays = {stream: x for stream, x in streams.items() if x is not None}
+        self.arrays = [*target.arrays()]
+        self.arrays[GRADIENT], self.arrays[WEIGHTS] = gradient, weights
         self.is_piece = target.gather is not None
         """Whether its values are flat. If it is turned off, they are gathered from all processes."""
 
@@ -141,6 +142,44 @@ class Streams:
             single = narrowed(values, FLOAT32, device)
             values = rounding.rounded(device.namespace, single, rounding.noise(at, key, cut), cut)
         return values if kind in CODES else narrowed(values, dtype, device)
+
+
+def load_batch(batch: Sequence[Streams], stream: int) -> DeviceArray:
+    """The values of parameters that are alike, along a first axis."""
+    first, xp = batch[0], batch[0].device.namespace
+    if len(batch) == 1:
+        return first.load(stream)[None]
+    if not _moves_at_once(first, stream):
+        return xp.stack([streams.load(stream) for streams in batch])
+    arrays = [streams.arrays[stream] for streams in batch]
+    joined = first.device.as_rows(arrays) if stream >= FIRST_SLOT else None
+    joined = xp.concat(arrays) if joined is None else joined
+    return xp.reshape(joined, (len(batch), *first.geometries[stream].shape))
+
+
+def store_batch(batch: Sequence[Streams], stream: int, values: DeviceArray, count: int) -> None:
+    first, dtype = batch[0], batch[0].recipe.dtypes[stream]
+    if (
+        dtype is not None
+        and first.recipe.roundings[stream] is None
+        and _moves_at_once(first, stream)
+    ):
+        rows = first.device.namespace.reshape(
+            narrowed(values, dtype, first.device), (len(batch), -1)
+        )
+        arrays = [streams.arrays[stream] for streams in batch]
+        if stream < FIRST_SLOT or (joined := first.device.as_rows(arrays)) is None:
+            return first.device.spread(rows, arrays)
+        joined[...] = rows
+        return
+    for streams, own in zip(batch, values, strict=True):
+        streams.store(stream, own, count)
+
+
+def _moves_at_once(streams: Streams, stream: int) -> bool:
+    axes = streams.geometries[stream].axes
+    is_plain = streams.target.gather is None and streams.recipe.roundings[stream] not in CODES
+    return is_plain and axes == tuple(sorted(axes))
 
 
 def shaped(flat: DeviceArray, geometry: Geometry, device: Device) -> DeviceArray:

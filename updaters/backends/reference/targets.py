@@ -10,7 +10,7 @@ import numpy as np
 from updaters.arrays import Array
 from updaters.backends.reference import whole
 from updaters.backends.reference.computed import AwaitsOthers, Call, Computed, NeedsWhole
-from updaters.backends.reference.streams import Streams
+from updaters.backends.reference.streams import Streams, load_batch, store_batch
 from updaters.config.clipping import AdaptiveClip
 from updaters.config.matrix import takes_batches
 from updaters.config.updater import Clock, TensorRule, gets_arrays
@@ -72,17 +72,32 @@ class Step:
             )
             if kind not in known:
                 recipe = plan.recipe(target, values.settings[target.cohort])
-                known[kind] = recipe, recipe.geometries(target.geometry)
-            recipe, geometries = known[kind]
-            rule, size = recipe.settings.updater, target.geometry.size
-            if isinstance(rule, TensorRule) and not (size and (target.piece or target.gather)):
+                rule, by_unit = (
+                    recipe.settings.updater,
+                    isinstance(recipe.settings.clip, AdaptiveClip),
+                )
+                geometries = recipe.geometries(target.geometry)
+                known[kind] = (
+                    recipe,
+                    geometries,
+                    isinstance(rule, TensorRule),
+                    takes_batches(rule) and not by_unit,
+                )
+            recipe, geometries, is_whole, in_batches = known[kind]
+            size = target.geometry.size
+            if is_whole and not (size and (target.piece or target.gather)):
                 continue
             weights = target.weights if values.weights is None else values.weights[index]
             streams = Streams(target, recipe, self.device, gradient, rows, weights, geometries)
-            streams.is_piece &= not isinstance(rule, TensorRule) and len(set(geometries)) == 1
+            streams.is_piece = streams.is_piece and not is_whole and len(set(geometries)) == 1
             key: object = index
-            if takes_batches(rule) and not isinstance(recipe.settings.clip, AdaptiveClip):
-                key = kind, plan.counters.counts.item(target.clocks.start), self.norms[index]
+            if in_batches:
+                key = (
+                    kind,
+                    plan.counters.counts.item(target.clocks.start),
+                    self.norms[index],
+                    target.gather is None,
+                )
             if key not in growing or len(growing[key]) * size >= _BATCH:
                 growing[key] = []
                 batches.append(growing[key])
@@ -117,9 +132,9 @@ class Step:
         )
         work, batched = self.device.dtype(recipe.work_dtype), takes_batches(rule)
         loaded = {}
-        for stream in first.arrays:
-            each = [streams.load(stream) for _, streams in batch]
-            array = each[0] if not batched else xp.stack(each) if len(each) > 1 else each[0][None]
+        alike = [streams for _, streams in batch]
+        for stream in (stream for stream, x in enumerate(first.arrays) if x is not None):
+            array = load_batch(alike, stream) if batched else first.load(stream)
             # Slots are copied, since a rule may assign one to another. The rest is only read.
             array = xp.astype(array, work, copy=stream >= FIRST_SLOT and not batched)
             axes = axes_of(first.geometries[stream].shape)
@@ -150,12 +165,12 @@ class Step:
         self.before_storing()
         for clock, new in new_scalars.items():
             scalars[clock] = [scalar.value for scalar in new]
-        for place, (_, streams) in enumerate(batch):
-            for stream, new in reversed(results.items()):  # a slot may be given w or g as it lies
-                counts = counters.counts[
-                    streams.target.clocks.start + _clocks_of(streams, stream, flat=True)
-                ]
-                streams.store(stream, new[place] if batched else new, counts)
+        for stream, new in reversed(results.items()):  # a slot may be given w or g as it lies
+            counts = counters.counts[target.clocks.start + _clocks_of(first, stream, flat=True)]
+            if batched:
+                store_batch(alike, stream, new, int(counts))
+            else:
+                first.store(stream, new, counts)
 
     def _hand_scalars_to_other_ranks(self, reduce: Reduce) -> None:
         """Those of the rules that only one rank steps."""

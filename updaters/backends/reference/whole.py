@@ -7,7 +7,7 @@ import numpy as np
 
 from updaters.backends.reference.computed import Computed
 from updaters.config.matrix import Kit, update_batch
-from updaters.config.updater import Clock, RuleState, UpdaterConfig
+from updaters.config.updater import Clock, RuleState, UpdaterConfig, gets_arrays
 
 
 def on_batch(rule: UpdaterConfig, w: Computed, g: Computed, state: RuleState, clock: Clock) -> Any:
@@ -51,8 +51,10 @@ def _call(
         )
 
     fields = {name: plain(x) for name, x in rule if isinstance(x, Computed)}
-    own = RuleState({name: plain(x) for name, x in vars(state).items()})
+    own = RuleState(given := {name: plain(x) for name, x in vars(state).items()})
     now = Clock(*(int(x.value) for x in clock))
     result = update(rule.model_copy(update=fields), plain(w), plain(g), own, now)
-    vars(state).update({name: operand(x, getattr(state, name)) for name, x in vars(own).items()})
+    for name, x in vars(own).items():
+        if x is not given[name] or gets_arrays(rule):  # which may have changed it in place
+            setattr(state, name, operand(x, getattr(state, name)))
     return None if result is None else operand(result, w)
