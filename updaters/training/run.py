@@ -135,12 +135,15 @@ class Run:
         """
         with self.turns.lock:
             stepper = self._stepper
-            if stepper is None or not stepper.indivisible or self.occupation or self.evaluating:
+            is_busy = self.occupation or self.training_weights is not None
+            if is_busy or stepper is None or not stepper.indivisible:
                 return self.change(
                     "step", lambda: self._step(read, batch_size, grad_scale, zero_grads)
                 )
             try:  # holding signals back would cost as much as a small step does
                 self.occupation = "step"
+                if read is None and not (self.companions or self.catalog.dormant or zero_grads):
+                    return stepper.step_own(batch_size, grad_scale)
                 return self._step(read, batch_size, grad_scale, zero_grads)
             finally:
                 self.occupation = None

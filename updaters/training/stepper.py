@@ -33,8 +33,7 @@ class Stepper:
 
     def prepare(self, given: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> Batch:
         """`given` is `Gradients`, a flat mapping by name, or None for the run's own."""
-        examples = None if batch_size is None else positive(batch_size, "batch_size")
-        unscale = 1.0 if grad_scale is None else 1 / positive(grad_scale, "grad_scale")
+        examples, unscale = _scales(batch_size, grad_scale)
         self._ready()
         if given is None:
             gradients, to_clear = self._intake.own
@@ -57,6 +56,15 @@ class Stepper:
             for array in batch.to_clear:
                 array[...] = 0
         return report
+
+    def step_own(self, batch_size: Any, grad_scale: Any) -> StepReport:
+        """`prepare` and `step` for the run's own gradients, with no team: a tenth quicker if small."""
+        examples, unscale = _scales(batch_size, grad_scale)
+        self._ready()
+        gradients = self._intake.own[0]
+        if not self.indivisible:  # a setting has changed
+            return self.step(Batch(gradients, examples, unscale, ()), False)
+        return self._update(gradients, unscale / (examples or 1), unscale, False)
 
     def flush(self) -> StepReport:
         run = self._run
@@ -138,10 +146,15 @@ class Stepper:
             raise
         if not outcome.applied:
             return self._refuse(self._plan, outcome)
-        return StepReport(outcome.norm, False, iteration + 1, True)
+        return tuple.__new__(StepReport, (outcome.norm, False, iteration + 1, True))  # saves a call
 
     def _refuse(self, plan: Plan, outcome: Outcome) -> StepReport:
         if self._run.catalog.config.on_nonfinite == "raise":
             raise refusal(plan.targets, outcome)
         self._run.skipped_steps += 1
         return StepReport(outcome.norm, True, self._run.iteration.item(), False)
+
+
+def _scales(batch_size: Any, grad_scale: Any) -> tuple[float | None, float]:
+    examples = None if batch_size is None else positive(batch_size, "batch_size")
+    return examples, 1.0 if grad_scale is None else 1 / positive(grad_scale, "grad_scale")

@@ -67,7 +67,9 @@ def adding_plan(run: "Run") -> Plan:
                 gradient_dtype=run.team.reduced_dtype(dtype),
                 piece=part.piece,
                 cohort=int(entry.idle),
-                gather=partial(run.team.gather, entry, part.piece) if run.team.cuts(entry) else None,
+                gather=partial(run.team.gather, entry, part.piece)
+                if run.team.cuts(entry)
+                else None,
                 speaks=run.team.writes(name),
                 weights=None
                 if entry.idle
