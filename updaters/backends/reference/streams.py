@@ -32,7 +32,7 @@ class Streams:
         self.geometries = geometries
         self.arrays = [*target.arrays()]
         self.arrays[GRADIENT], self.arrays[WEIGHTS] = gradient, weights
-        self.is_piece = target.gather is not None
+        self.is_piece = target.gather is not None or len(target.piece) < target.geometry.size
         """Whether its values are flat. If it is turned off, they are gathered from all processes."""
 
     def load(self, stream: int) -> DeviceArray:
