@@ -1,4 +1,4 @@
-"""Optimizers as data: JSON configs, flat state, fused CPU kernels and exact resume."""
+"""Optimizers as data: JSON configs, flat state, fused kernels and exact resume."""
 
 from updaters import moved  # noqa: F401
 from updaters.config.clipping import (

@@ -54,15 +54,40 @@ def widened(dtype: DType) -> DType:
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
 
-def allocate(size: int, dtype: DType) -> Array:
-    """Zeros that start on a cache line. A large array takes no memory until it is touched."""
+class Far:
+    """Stands in for an `Array` whose memory is on another device. `backends/far.py` has the rest."""
+
+    home: Any
+    """The `Device` that it is on."""
+
+
+def home_of(array: object) -> Any:
+    """None on the host."""
+    return array.home if isinstance(array, Far) else None
+
+
+def where(condition: Array, first: Array, second: Any) -> Array:
+    """`np.where`, on the device of `second`."""
+    chosen: Array = (
+        second.where(condition, first) if home_of(second) else np.where(condition, first, second)
+    )
+    return chosen
+
+
+def allocate(size: int, dtype: DType, beside: Any = None) -> Array:
+    """Zeros that start on a cache line, on the device of the array that they are `beside`.
+
+    On the host, a large array takes no memory until it is touched.
+    """
+    if home_of(beside):
+        return cast(Array, beside.zeros(size, dtype))
     raw = np.zeros(size * dtype.itemsize + _CACHE_LINE, np.uint8)
     skip = -address(raw) % _CACHE_LINE
     return raw[skip : skip + size * dtype.itemsize].view(dtype)
 
 
-def address(array: Array) -> int:
-    return array.ctypes.data
+def address(array: Any) -> int:
+    return int(array.address if home_of(array) else array.ctypes.data)
 
 
 def spacing(addresses: Sequence[int]) -> int | None:
@@ -139,7 +164,10 @@ class Geometry(NamedTuple):
 
     def flatten(self, array: Array) -> Array:
         """The values in this order: a view where the array already lies so, else a copy."""
-        return np.require(array.transpose(self.axes), requirements=("C", "A", "E")).reshape(-1)
+        ordered = array.transpose(self.axes)
+        if home_of(array):
+            return ordered.ravel()
+        return np.require(ordered, requirements=("C", "A", "E")).reshape(-1)
 
 
 def check_writable(array: object, where: str) -> Array:
@@ -195,22 +223,28 @@ def share_storage(first: Array, second: Array) -> bool:
     )
 
 
+def _takes_memory(flat: Array) -> bool:
+    return bool(flat.size) and not home_of(flat)
+
+
 class Footprint:
-    """The memory of some flat arrays that do not overlap each other."""
+    """The host's memory of some flat arrays that do not overlap each other."""
 
     def __init__(self, flats: Iterable[Array] = ()) -> None:
-        self._places = sorted((address(flat), flat.nbytes) for flat in flats if flat.size)
+        self._places = sorted((address(flat), flat.nbytes) for flat in flats if _takes_memory(flat))
 
     def overlaps(self, array: Array) -> bool:
         """For an array without gaps."""
         start = address(array)
         index = bisect_left(self._places, (start + array.nbytes, 0))
-        return index > 0 and start < sum(self._places[index - 1])
+        return index > 0 and not home_of(array) and start < sum(self._places[index - 1])
 
 
 def check_disjoint(flats: Mapping[str, Array]) -> None:
     """Refuse flat arrays that overlap, since writing one would corrupt another."""
-    places = sorted((address(flat), flat.nbytes, name) for name, flat in flats.items() if flat.size)
+    places = sorted(
+        (address(flat), flat.nbytes, name) for name, flat in flats.items() if _takes_memory(flat)
+    )
     for (start, length, first), (following, _, second) in pairwise(places):
         if following < start + length:
             raise LayoutError(f"{first} and {second} share memory. Give each its own.")

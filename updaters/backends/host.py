@@ -33,7 +33,10 @@ class Host:
     def from_host(self, array: Array) -> Array:
         return array
 
-    to_host = from_host
+    to_host = adopt = from_host
+
+    def in_float64(self, array: Array) -> Array:
+        return array.astype(np.float64, copy=False)
 
     def as_rows(self, arrays: Sequence[Array]) -> Array | None:
         if (distance := spacing([*map(address, arrays)])) is None:

@@ -1,21 +1,32 @@
-"""torch's CPU tensors as a `Device`."""
+"""torch's devices, each as a `Device`."""
 
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
+from torch._subclasses import FakeTensor
 
 from updaters.arrays import Array, DType, allocate, float_dtype, is_bfloat16, spacing
-from updaters.backends import compiles
+from updaters.backends import chosen, compiles
+from updaters.backends.far import FarArray
 from updaters.backends.reference.engine import ReferenceEngine
+from updaters.backends.reference.late import LateEngine
+from updaters.config.updater import gets_arrays
 from updaters.step.plan import Plan
 from updaters.step.protocols import Engine
 
+_MOST_PINNED = 2**22  # bytes. A copy from pinned memory does not wait, but torch keeps that memory.
 
-class TorchCpu:
+
+def is_near(tensor: torch.Tensor) -> bool:
+    """Whether numpy can use its memory. With "triton", even a CPU tensor goes a GPU's way."""
+    return type(tensor) is not FakeTensor and tensor.is_cpu and chosen() != "triton"
+
+
+class _Torch:
     @cached_property
     def namespace(self) -> Any:
         import array_api_compat.torch
@@ -25,13 +36,24 @@ class TorchCpu:
     def dtype(self, dtype: DType) -> Any:
         return getattr(torch, dtype.type.__name__.rstrip("_"))
 
+    def spread(self, rows: torch.Tensor, arrays: Sequence[torch.Tensor]) -> None:
+        torch.split_with_sizes_copy(
+            rows.reshape(-1), [rows.shape[1]] * len(arrays), out=list(arrays)
+        )
+
+
+class TorchCpu(_Torch):
+    """It also passes tensors of other devices through, as `FarArray`s."""
+
     def zeros(self, size: int, dtype: DType) -> torch.Tensor:
         return self.from_host(allocate(size, dtype))  # torch.zeros would touch every page
 
     def count_up(self, size: int) -> torch.Tensor:
         return torch.arange(size, dtype=torch.int32)
 
-    def from_host(self, array: Array) -> torch.Tensor:
+    def from_host(self, array: Array | FarArray) -> torch.Tensor:
+        if isinstance(array, FarArray):
+            return array.tensor.detach()
         if not array.flags.writeable or min(array.strides, default=0) < 0:  # torch has neither
             array = array.copy("K")
         if is_bfloat16(array.dtype):
@@ -40,9 +62,17 @@ class TorchCpu:
 
     def to_host(self, array: torch.Tensor) -> Array:
         tensor = array.detach().resolve_neg()
-        if tensor.dtype == torch.bfloat16:
-            return tensor.view(torch.int16).numpy().view(float_dtype("bfloat16"))
-        return tensor.numpy()
+        return (
+            _shared(tensor)
+            if is_near(tensor)
+            else cast(Array, FarArray(tensor, far(tensor.device)))
+        )
+
+    def adopt(self, array: torch.Tensor) -> torch.Tensor:
+        return array.cpu()
+
+    def in_float64(self, array: torch.Tensor) -> torch.Tensor:
+        return array.double()
 
     def as_rows(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor | None:
         if (distance := spacing([*map(torch.Tensor.data_ptr, arrays)])) is None:
@@ -50,11 +80,6 @@ class TorchCpu:
         first = self.to_host(arrays[0])  # torch would see only this one's part of the buffer
         rows = as_strided(first.view(np.uint8), (len(arrays), first.nbytes), (distance, 1))
         return self.from_host(rows.view(first.dtype))
-
-    def spread(self, rows: torch.Tensor, arrays: Sequence[torch.Tensor]) -> None:
-        torch.split_with_sizes_copy(
-            rows.reshape(-1), [rows.shape[1]] * len(arrays), out=list(arrays)
-        )
 
     def engine(self, plan: Plan) -> Engine:
         if not compiles():
@@ -66,3 +91,78 @@ class TorchCpu:
 
 
 TORCH_CPU = TorchCpu()
+
+
+class TorchFar(_Torch):
+    """Any other device. All its work goes onto the current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.place, self.has_float64 = device, device.type != "mps"
+
+    def __str__(self) -> str:
+        return str(self.place)
+
+    def __reduce__(self) -> Any:
+        return far, (self.place,)
+
+    def zeros(self, size: int, dtype: DType) -> torch.Tensor:
+        with torch.inference_mode(False):  # or no later step could change them
+            return torch.zeros(size, dtype=self.dtype(dtype), device=self.place)
+
+    def count_up(self, size: int) -> torch.Tensor:
+        return torch.arange(size, dtype=torch.int32, device=self.place)
+
+    def from_host(self, array: Array) -> torch.Tensor:
+        if not array.ndim:  # a copy would wait for the device
+            return torch.full((), array.item(), dtype=self.dtype(array.dtype), device=self.place)
+        tensor = TORCH_CPU.from_host(array)
+        is_quick = self.place.type == "cuda" and array.nbytes <= _MOST_PINNED
+        if is_quick and type(tensor) is not FakeTensor:
+            return tensor.pin_memory().to(self.place, non_blocking=True)
+        return tensor.to(self.place, copy=True)
+
+    def to_host(self, array: torch.Tensor) -> Array:
+        return _shared(array.detach().to("cpu", copy=True))
+
+    def fetch(self, array: torch.Tensor) -> Callable[[], Array]:
+        """Begin a copy to the host. What it returns waits for that alone, and not for later work."""
+        if self.place.type != "cuda":
+            return partial(self.to_host, array)
+        copy = array.to("cpu", non_blocking=True)
+        done = torch.cuda.current_stream(self.place).record_event()
+        return lambda: done.synchronize() or _shared(copy)
+
+    def adopt(self, array: torch.Tensor) -> torch.Tensor:
+        return array if array.device == self.place else array.to(self.place)
+
+    def in_float64(self, array: torch.Tensor) -> torch.Tensor:
+        return (array if self.has_float64 else array.cpu()).double()
+
+    def as_rows(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        if (distance := spacing([int(x.storage_offset()) for x in arrays])) is None:
+            return None
+        return arrays[0].as_strided((len(arrays), len(arrays[0])), (distance, 1))
+
+    def engine(self, plan: Plan) -> Engine:
+        stepped = [target for target in plan.targets if not target.settings.frozen]
+        if not self.has_float64 or any(
+            x.device is not self or gets_arrays(x.settings.updater) for x in stepped
+        ):
+            return ReferenceEngine(plan, self)
+        wanted = chosen() == "triton" or (chosen() != "reference" and self.place.type == "cuda")
+        if not wanted or type(stepped[0].weights) is FakeTensor:
+            return LateEngine(plan, self, self.fetch)
+        from updaters.backends.triton.engine import TritonEngine
+
+        return TritonEngine(plan, self)
+
+
+@cache
+def far(device: torch.device) -> TorchFar:
+    return TorchFar(device)
+
+
+def _shared(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(float_dtype("bfloat16"))
+    return tensor.numpy()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from updaters.arrays import BYTE, Array, DType, allocate, check_disjoint, flat_view
+from updaters.arrays import BYTE, Array, DType, allocate, check_disjoint, flat_view, home_of, where
 from updaters.config.updater import TensorRule
 from updaters.errors import LayoutError
 from updaters.state import coding
@@ -36,7 +36,7 @@ class Part(NamedTuple):
         master, weights = self.per_weight.get("master"), self.weights
         if master is None:
             return weights
-        return np.where(master.astype(weights.dtype) == weights, master, weights)
+        return where(master.astype(weights.dtype) == weights, master, weights)
 
 
 class Buffers:
@@ -60,14 +60,25 @@ class Buffers:
             name: _lengths(entry, pieces[name], borrowed[name].size if borrowed else None)
             for name, entry in catalog.items()
         }
+        homes = {name: home_of(flat) for name, flat in (borrowed or {}).items()}
+
+        def own(name: str, spot: Spot) -> str:
+            """Each device has a buffer of its own."""
+            return f"{spot.buffer}/{homes[name]}" if homes.get(name) else spot.buffer
+
         sizes: Counter[str] = Counter()
+        held_as = {} if any(homes.values()) else {x: y for x, (y, _) in self.shelves.sizes.items()}
+        beside: dict[str, Array | None] = {}
         for name, spots in self.shelves.spots.items():
             for kind, spot in spots.items():
-                sizes[spot.buffer] += sum(lengths[name][kind].values())
+                buffer = own(name, spot)
+                sizes[buffer] += sum(lengths[name][kind].values())
+                held_as[buffer] = self.shelves.sizes[spot.buffer][0]
+                beside[buffer] = borrowed[name] if borrowed else None
 
         wanted = {
             buffer: (dtype, sizes[buffer])
-            for buffer, (dtype, _) in self.shelves.sizes.items()
+            for buffer, dtype in held_as.items()
             if borrowed is None or kind_of(buffer) != "params"
         }
         if "grads" in self.given:  # or else the run makes them when they are first needed
@@ -80,7 +91,7 @@ class Buffers:
         self.flat = {
             buffer: _checked(given[buffer], buffer, dtype, size)
             if given and buffer in given
-            else allocate(size, dtype)
+            else allocate(size, dtype, beside.get(buffer))
             for buffer, (dtype, size) in wanted.items()
         }
         check_disjoint(self.flat)
@@ -90,23 +101,24 @@ class Buffers:
         self.parts: dict[str, Part] = {}
         ends: Counter[str] = Counter()
 
-        def take(spot: Spot, length: int) -> Array:
-            ends[spot.buffer] += length
-            return self.flat[spot.buffer][ends[spot.buffer] - length : ends[spot.buffer]]
+        def take(buffer: str, length: int) -> Array:
+            ends[buffer] += length
+            return self.flat[buffer][ends[buffer] - length : ends[buffer]]
 
         for name, entry in catalog.items():
-            spots, piece = self.shelves.spots[name], pieces[name]
-            held = borrowed[name] if borrowed else take(spots["params"], entry.geometry.size)
-            state = spots["state"].buffer if "state" in spots else "state"
+            buffers = {kind: own(name, spot) for kind, spot in self.shelves.spots[name].items()}
+            piece = pieces[name]
+            held = borrowed[name] if borrowed else take(buffers["params"], entry.geometry.size)
+            state = buffers.get("state", "state")
             start = ends[state]
             slots = {
-                slot: entry.slots[slot].typed(take(spots["state"], n))
+                slot: entry.slots[slot].typed(take(buffers["state"], n))
                 for slot, n in lengths[name]["state"].items()
             }
             self.parts[name] = Part(
                 piece, held, 0 if held.size == entry.geometry.size else piece.start,
                 slice(start, ends[state]), slots,
-                {kind: take(spots[kind], len(piece)) for kind in PER_WEIGHT if kind in spots},
+                {kind: take(buffers[kind], len(piece)) for kind in PER_WEIGHT if kind in buffers},
             )  # fmt: skip
 
     @property

@@ -23,7 +23,9 @@ def values_of(slot: Slot, stored: Array, count: int | None = None) -> Array:
     if not slot.is_coded:
         return stored
     count, blocks = slot.geometry.size if count is None else count, Blocks.of(slot.geometry)
-    values: Array = encoding.decoded(_namespace(), stored, count, blocks, str(slot.encoding))
+    values: Array = encoding.decoded(
+        _namespace(), np.asarray(stored), count, blocks, str(slot.encoding)
+    )
     values.flags.writeable = False
     return values
 

@@ -38,8 +38,8 @@ class _ByName(Mapping[str, V]):
         """The one array that all the views are of."""
         if self._flat is None:
             raise LayoutError(
-                "these do not lie in one flat array, since they have several dtypes or are shards "
-                "of DTensors. Take them by name."
+                "these do not lie in one flat array, since they have several dtypes or devices, or "
+                "are shards of DTensors. Take them by name."
             )
         return self._flat
 

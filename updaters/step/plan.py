@@ -65,6 +65,8 @@ class Target(NamedTuple):
     """Whether bfloat16 weights are rounded stochastically."""
     speaks: bool = True
     """Whether this piece counts in sums over the processes. Another may hold the same."""
+    device: Any = None
+    """The `Device` that its arrays are on, if that may not be the engine's."""
 
     def arrays(self) -> tuple[DeviceArray, ...]:
         """By stream, with None for one that is absent or arrives with each step."""
@@ -190,6 +192,8 @@ class Values:
     """Clear the dense gradients, if the step goes ahead."""
     weights: Sequence[DeviceArray] | None = None
     """For targets that have none of their own."""
+    may_be_late: bool = False
+    """Whether the caller can go on before the outcome is known."""
 
     def scale_of(self, target: Target) -> float:
         return self.divided if target.settings.divide_by_batch else self.undivided
@@ -197,13 +201,16 @@ class Values:
 
 @dataclass(slots=True)
 class Outcome:
-    """Its numbers may lie on the device, so reading one can wait for the step."""
-
     norm: Value
     """Of all the scaled gradients. None if nothing needed it."""
     applied: Value
     squares: Array
     """Each raw gradient's sum of squares, if there is a norm. Valid until the next step."""
+    later: "Callable[[], Outcome] | None" = None
+    """If this one only hopes for the best: waits for the true one, and puts the counters right.
+
+    If the plan checks, call it before the next step.
+    """
 
 
 def schedules_of(settings: Settings) -> list[Schedule]:

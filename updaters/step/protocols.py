@@ -49,6 +49,12 @@ class Device(Protocol):
     def to_host(self, array: DeviceArray) -> Array:
         """The same memory, wherever numpy can use that."""
 
+    def adopt(self, array: DeviceArray) -> DeviceArray:
+        """An array of the namespace, moved here if it is on another device."""
+
+    def in_float64(self, array: DeviceArray) -> DeviceArray:
+        """On the host, if this device has none."""
+
     def as_rows(self, arrays: Sequence[DeviceArray]) -> DeviceArray | None:
         """One view of flat arrays from one buffer, if they lie at equal distances."""
 

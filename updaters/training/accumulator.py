@@ -6,7 +6,7 @@ import numpy as np
 
 from updaters.step.gradients import Gradients
 from updaters.step.plan import Values
-from updaters.training.targets import ADDING, adding_plan
+from updaters.training.targets import ADDING, adding_plan, engine_for
 from updaters.training.window import Window
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Accumulator:
     def __init__(self, run: "Run") -> None:
         self.plan, self._device = adding_plan(run), run.device
-        self.engine = run.device.engine(self.plan)
+        self.engine = engine_for(run, self.plan)
         sums = [target.weights for target in self.plan.targets]
         self._all = Gradients(sums, buffer=next(iter(run.buffers.of_kind("accumulator")), None))
         self._frozen = np.array([entry.idle for entry in run.catalog.values()])

@@ -51,7 +51,7 @@ def _averages(run: Run, by_rule: bool) -> dict[str, Array]:
         parts = run.buffers.parts.items()
         return {name: x.per_weight["average"] for name, x in parts if "average" in x.per_weight}
     return {
-        entry.name: rule.evaluation_weight(part.precise_weights, state)
+        entry.name: rule.evaluation_weight(np.asarray(part.precise_weights), state)
         for entry, part, rule, state, _ in _defining(run, "evaluation_weight")
     }
 
@@ -104,7 +104,7 @@ def _catch_up(run: Run) -> None:
     run.sync()
     for _, part, rule, state, clock in _defining(run, "caught_up_weight"):
         if clock.t:  # one that has never had a gradient is left wholly alone
-            weights = rule.caught_up_weight(part.precise_weights, state, clock)
+            weights = rule.caught_up_weight(np.asarray(part.precise_weights), state, clock)
             part.weights[:] = weights
             if "master" in part.per_weight:
                 part.per_weight["master"][:] = weights

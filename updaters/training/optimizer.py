@@ -127,12 +127,12 @@ class Optimizer:
     @property
     def iteration(self) -> int:
         """The number of updates so far, which schedules read. Setting it leaves step counts alone."""
-        return int(self.__run__.iteration[0])
+        return int(self.__run__.counted().iteration[0])
 
     @iteration.setter
     def iteration(self, value: int) -> None:
         with self.__run__.turns.lock:
-            self.__run__.iteration[0] = to_whole_number(value, "iteration", least=0)
+            self.__run__.counted().iteration[0] = to_whole_number(value, "iteration", least=0)
 
     @property
     def epoch(self) -> int:
@@ -148,11 +148,11 @@ class Optimizer:
     @property
     def skipped_steps(self) -> int:
         """How many steps `on_nonfinite="skip"` has passed over."""
-        return self.__run__.skipped_steps
+        return self.__run__.counted().skipped_steps
 
     def step_count(self, name: str) -> int:
         """How many updates this parameter has had, which its bias correction reads."""
-        return self.__run__.clocks.history(self.__run__.catalog[name].name).counts[0]
+        return self.__run__.counted().clocks.history(self.__run__.catalog[name].name).counts[0]
 
     @property
     def extra(self) -> Any:
@@ -180,7 +180,7 @@ class Optimizer:
         if not run.companions:
             return run.step(read, batch_size, grad_scale, zero_grads)
         with run.turns.lock, uninterrupted():
-            report = run.step(read, batch_size, grad_scale, zero_grads)
+            report = run.final(run.step(read, batch_size, grad_scale, zero_grads))
             run.weights_changed()
             return report
 
@@ -190,7 +190,7 @@ class Optimizer:
 
     def learning_rate(self, name: str) -> float:
         """The rate that the next step will use: NaN for a rule without one, and 0 if frozen."""
-        return self.__run__.rate_of(name)
+        return self.__run__.counted().rate_of(name)
 
     def set_learning_rate(
         self,

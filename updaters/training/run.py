@@ -70,6 +70,8 @@ class Run:
         self.training_weights: dict[str, Array] | None = None
         """Flat copies of the weights, while others are swapped in for evaluation."""
         self.iteration = np.zeros(1, np.int64)  # an array, since engines advance it
+        self.late_report: StepReport | None = None
+        """Of the last update that was waited for only afterwards."""
         self._grads: Views | None = None
         self.reset(buffers, {})
 
@@ -179,9 +181,32 @@ class Run:
         def work() -> StepReport:
             self.team.meet("flush")
             self.sync()
-            return self._stepping().flush()
+            return self.final(self._stepping().flush())
 
         return self.change("step", work)
+
+    def is_provisional(self, report: StepReport) -> bool:
+        """Whether the last step's report is to be replaced, once the device has been heard."""
+        return report.updated and self._stepper is not None and self._stepper.is_late
+
+    def final(self, report: StepReport) -> StepReport:
+        """The last step's report, for a caller who can wait."""
+        if not self.is_provisional(report):
+            return report
+        self.settle()
+        assert self.late_report is not None
+        return self.late_report
+
+    def settle(self, wholly: bool = True) -> None:
+        """Wait for a device, before the counts are read or, if `wholly`, the rules' scalars."""
+        if self._stepper is not None and self._stepper.is_late:
+            with self.turns.lock:
+                self._stepper.settle(wholly)
+
+    def counted(self) -> "Run":
+        """Itself, once it knows whether the last step counts."""
+        self.settle(wholly=False)
+        return self
 
     def _stepping(self) -> Stepper:
         if self._stepper is None:
@@ -223,6 +248,7 @@ class Run:
         ]
 
     def sync(self) -> None:
+        self.settle()
         for companion in self.companions.values():
             companion.sync()
 

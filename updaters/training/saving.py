@@ -27,7 +27,7 @@ def save(run: Run, place: Place, extra: Any = None, idle_weights: bool = True) -
         warn_of_nonfinite(place, write(place, snapshot(run, extra, idle_weights), run.team))
 
     run.team.once(
-        f"{place} at {run.iteration.item()}",
+        f"{place} at {run.counted().iteration.item()}",
         lambda: run.occupied("save", work),
         lambda _: place.kind() is not None,
     )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from updaters.arrays import Array
+from updaters.arrays import Array, home_of, where
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Entry
@@ -38,14 +38,15 @@ class Starter:
     def _restart_slots(self, entry: Entry) -> None:
         part, history = self._buffers.parts[entry.name], self._clocks.history(entry.name)
         following = [name for name, slot in entry.slots.items() if slot.initial is FROM_WEIGHTS]
-        fresh: Array | bool = True
+        fresh: Array | None = None
         if history.row_clocks is not None:
             rows = np.equal(history.counts, 0)[history.row_clocks]
             whole = np.broadcast_to(rows.reshape(-1, *[1] * (len(entry.shape) - 1)), entry.shape)
             fresh = entry.geometry.flatten(whole)[part.piece.start : part.piece.stop]
-        elif is_used(entry, part.slots) or (
+        elif (not home_of(part.held) and is_used(entry, part.slots)) or (
             "state" in self._buffers.given and len(following) == len(entry.slots)
         ):
             return  # another process or an updater has stepped it, or may have
         for name in following:
-            np.copyto(part.slots[name], part.precise_weights, "unsafe", where=fresh)
+            slot, weights = part.slots[name], part.precise_weights
+            slot[...] = weights if fresh is None else where(fresh, weights.astype(slot.dtype), slot)

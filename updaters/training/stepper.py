@@ -1,5 +1,6 @@
 """One call of `step`: take the gradients in, accumulate or update, and deal with a refusal."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from updaters.config.settings import Settings
@@ -11,7 +12,7 @@ from updaters.step.plan import Outcome, Plan, Values
 from updaters.training.accumulator import Accumulator
 from updaters.training.intake import Intake, positive, to_be_cleared
 from updaters.training.report import StepReport
-from updaters.training.targets import update_plan
+from updaters.training.targets import engine_for, update_plan
 from updaters.training.team import Batch
 from updaters.training.tuning import Cohorts
 from updaters.training.window import Window
@@ -28,6 +29,10 @@ class Stepper:
         self._cohorts: Cohorts | None = None
         self._settings: list[Settings] = []
         self._accumulator: Accumulator | None = None
+        self._later: Callable[[], Outcome] | None = None
+        mode, accumulate = run.catalog.config.on_nonfinite, run.catalog.config.accumulate
+        # A window has to know at once whether a gradient went into it.
+        self._may_be_late = mode == "ignore" or (mode == "skip" and accumulate == 1)
         self.indivisible = False
         """Whether all that a step changes is changed in one compiled call."""
 
@@ -57,6 +62,11 @@ class Stepper:
                 array[...] = 0
         return report
 
+    @property
+    def is_late(self) -> bool:
+        """Whether the last update's outcome has yet to be read."""
+        return self._later is not None
+
     def step_own(self, batch_size: Any, grad_scale: Any) -> StepReport:
         """`prepare` and `step` for the run's own gradients, with no team: a tenth quicker if small."""
         examples, unscale = _scales(batch_size, grad_scale)
@@ -76,13 +86,24 @@ class Stepper:
         run.weights_changed()
         return report
 
+    def settle(self, wholly: bool = True) -> None:
+        """Wait for the last step's outcome. If not `wholly`, only where it decides the counts."""
+        if (later := self._later) is None or not (wholly or self._plan.checks):
+            return
+        with uninterrupted():
+            outcome, self._later = later(), None
+            self._run.late_report = self._report(outcome)
+
     def _ready(self) -> None:
         """Make the engines, and evaluate the schedules, which must fail before anything changes."""
         run = self._run
+        if self._later is not None:
+            self.settle(wholly=False)
         cohorts, settings, timetable = run.tuning.resolved()
         if cohorts is not self._cohorts:
+            self.settle()
             self._plan = update_plan(run, cohorts.of)
-            self._engine = run.device.engine(self._plan)
+            self._engine = engine_for(run, self._plan)
             if run.catalog.config.accumulate > 1 and self._accumulator is None:
                 self._accumulator = Accumulator(run)
             self._cohorts, self._settings = cohorts, []
@@ -134,7 +155,9 @@ class Stepper:
         run = self._run
         if run.starter.pending:
             run.starter.follow(gradients)
-        values = Values(self._settings, self._scheduled, divided, undivided, zero)
+        values = Values(
+            self._settings, self._scheduled, divided, undivided, zero, None, self._may_be_late
+        )
         iteration = run.iteration.item()
         try:
             outcome = self._engine.step(gradients, values, run.team.sum)
@@ -144,9 +167,14 @@ class Stepper:
             if not self.indivisible and run.iteration.item() != iteration:
                 run.torn_by = f"a step ({type(error).__name__}: {error})"
             raise
+        self._later = outcome.later
+        return self._report(outcome)
+
+    def _report(self, outcome: Outcome) -> StepReport:
         if not outcome.applied:
             return self._refuse(self._plan, outcome)
-        return tuple.__new__(StepReport, (outcome.norm, False, iteration + 1, True))  # saves a call
+        fields = outcome.norm, False, self._run.iteration.item(), True
+        return tuple.__new__(StepReport, fields)  # saves a call
 
     def _refuse(self, plan: Plan, outcome: Outcome) -> StepReport:
         if self._run.catalog.config.on_nonfinite == "raise":

@@ -118,7 +118,7 @@ class Checkpoints:
             raise ConfigError(
                 "maybe_save needs every_iterations, every_epochs, every_seconds or stop_on."
             )
-        now = run.iteration.item(), run.epoch
+        now = run.counted().iteration.item(), run.epoch
         counters = zip(now, self._counters, self._intervals, strict=True)
         due = any(every and count // every != then // every for count, then, every in counters)
         if timed or stoppable:
@@ -218,7 +218,7 @@ class Checkpoints:
 
     def _mark(self, run: Run) -> None:
         self._in_use = True
-        self._counters, self._time = (run.iteration.item(), run.epoch), time.monotonic()
+        self._counters, self._time = (run.counted().iteration.item(), run.epoch), time.monotonic()
 
     def _save(
         self, run: Run, metrics: Mapping[str, float] | None, extra: Any, in_background: bool
@@ -232,7 +232,7 @@ class Checkpoints:
             detached = in_background and run.team.size == 1 and background.can_start()
             place, save = self._directory.place, partial(self._save_in_turn, run, metrics, extra)
             name = run.team.once(
-                f"{place} at {run.iteration.item()}",
+                f"{place} at {run.counted().iteration.item()}",
                 lambda: run.occupied("save", lambda: save(detached)),
                 lambda name: detached or (place / name).kind() is not None,
             )
@@ -244,7 +244,7 @@ class Checkpoints:
     def _save_in_turn(
         self, run: Run, metrics: Mapping[str, float] | None, extra: Any, detached: bool
     ) -> str:
-        team, directory, iteration = run.team, self._directory, run.iteration.item()
+        team, directory, iteration = run.team, self._directory, run.counted().iteration.item()
         numbers = team.first(lambda: directory.checked_metrics(metrics or {}))
         saving.warn_of_missing_counts(run)
         if not self._in_use:

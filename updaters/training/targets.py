@@ -4,10 +4,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from updaters.arrays import widened
+from updaters.arrays import home_of, widened
 from updaters.config.settings import Settings
 from updaters.rules.sgd import Sgd
 from updaters.step.plan import Counters, Plan, Target
+from updaters.step.protocols import Device, Engine
 
 if TYPE_CHECKING:
     from updaters.training.run import Run
@@ -47,6 +48,7 @@ def update_plan(run: "Run", cohorts: list[int]) -> Plan:
                 if run.team.cuts(entry)
                 else None,
                 speaks=run.team.writes(name),
+                device=home_of(part.held) or run.device,
             )
         )
     counters = Counters(clocks.counts, clocks.scalars, run.iteration)
@@ -71,9 +73,16 @@ def adding_plan(run: "Run") -> Plan:
                 if run.team.cuts(entry)
                 else None,
                 speaks=run.team.writes(name),
+                device=home_of(part.held) or run.device,
                 weights=None
                 if entry.idle
                 else run.device.from_host(part.per_weight["accumulator"]),
             )
         )
     return Plan(targets, Counters.unread(), checks=run.catalog.config.on_nonfinite != "ignore")
+
+
+def engine_for(run: "Run", plan: Plan) -> Engine:
+    """If any target is on another device than the host, that device provides it."""
+    devices: list[Device] = [x.device for x in plan.targets if not x.settings.frozen]
+    return next((x for x in devices if x is not run.device), run.device).engine(plan)

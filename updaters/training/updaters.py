@@ -1,5 +1,6 @@
 """A parameter's or a layer's `GradientUpdater`, over a run's own state."""
 
+from updaters.arrays import home_of
 from updaters.errors import LayoutError
 from updaters.standalone.layer import LayerUpdater
 from updaters.standalone.updater import GradientUpdater, counting_in
@@ -17,6 +18,8 @@ def updater_of(run: Run, name: str) -> GradientUpdater:
     entries = _entries(catalog, name)
     if any(len(parts[entry.name].piece) < entry.geometry.size for entry in entries):
         raise LayoutError(f"{name!r} has no updater: some of its state is on another rank.")
+    if home := next(filter(None, (home_of(parts[x.name].held) for x in entries)), None):
+        raise LayoutError(f"{name!r} is on {home}, and an updater steps numpy arrays. Use step.")
     first = clocks.ranges[entries[0].name].start
     rows, entry = slice(first, first + len(entries)), entries[0]
     run.starter.follow()

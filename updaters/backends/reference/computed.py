@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from updaters.arrays import FLOAT32, DType, float_dtype
+from updaters.arrays import FLOAT32, FLOAT64, DType, float_dtype
 from updaters.step.axes import Axes, Frame
 from updaters.step.operand import Operand
 from updaters.step.protocols import Device
@@ -31,32 +31,41 @@ class AwaitsOthers(Exception):
 @dataclass
 class Call(Frame):
     device: Device = field(kw_only=True)
+    is_late: bool = False
     is_piece: bool = False
     shared: Sequence[Any] = ()
     """The shared sums that are known so far."""
 
 
 class Computed(Operand):
-    """An array on the device if it varies, and else a float64 on the host."""
+    """An array on the device if it varies, and else a float64: on the host, unless it is late."""
 
     def __init__(self, value: Any, frame: Call, varies: bool, axes: Axes = ()) -> None:
         self.frame: Call = frame
         self.value, self.device, self.varies, self.axes = value, frame.device, varies, axes
 
-    def number(self, value: float, *, fixed: bool = False) -> "Computed":
-        return Computed(np.float64(value), self.frame, varies=False)
+    def number(self, value: Any, *, fixed: bool = False) -> "Computed":
+        is_plain = isinstance(value, int | float)
+        return Computed(np.float64(value) if is_plain else value, self.frame, False)
 
-    def on_device(self) -> Any:
-        """Its numbers as floats that the device can compute with."""
-        xp, dtype = self.device.namespace, self.device.dtype(self.frame.work_dtype)
-        if not self.varies:
-            return self.device.from_host(np.asarray(self.value, self.frame.work_dtype))
-        return xp.astype(self.value, dtype) if self.value.dtype == xp.bool else self.value
+    @property
+    def is_on_host(self) -> bool:
+        return not self.varies and isinstance(self.value, float)
+
+    def on_device(self, dtype: DType | None = None) -> Any:
+        """Its numbers as floats that the device can compute with, by default in the working dtype."""
+        dtype = dtype or self.frame.work_dtype
+        if self.is_on_host:
+            return self.device.from_host(np.asarray(self.value, dtype))
+        return self.device.namespace.astype(self.value, self.device.dtype(dtype), copy=False)
 
     def computed(self, operation: str, *operands: "Computed") -> "Computed":
         varies = any(operand.varies for operand in operands)
-        if not varies:
+        if all(operand.is_on_host for operand in operands):
             value = np.float64(getattr(np, operation)(*(operand.value for operand in operands)))
+        elif not varies:
+            wide = (operand.on_device(FLOAT64) for operand in operands)
+            value = self.device.in_float64(self._elementwise(operation, *wide))
         elif operation == "where" and operands[0].varies:
             condition, *choices = operands
             xp = self.device.namespace
@@ -73,13 +82,14 @@ class Computed(Operand):
         if shared is not None and shared < len(frame.shared):
             return self.number(frame.shared[shared])
         if self.varies:
-            wide = xp.astype(self.value, xp.float64)
+            wide = self.device.in_float64(self.value)
             wide = wide * wide if squared else wide
             if any(x is not None for number, x in enumerate(self.axes) if number not in axes):
                 # Counted from the end, as a batch has another axis in front.
                 total = xp.sum(wide, axis=tuple(x - len(self.axes) for x in axes), keepdims=True)
-                return Computed(xp.astype(total, self.device.dtype(frame.work_dtype)), frame, True)
-            total = float(xp.sum(wide))
+                total = xp.astype(total, self.device.dtype(frame.work_dtype))
+                return Computed(self.device.adopt(total), frame, True)
+            total = xp.sum(wide) if frame.is_late else float(xp.sum(wide))
         if shared is not None:
             raise AwaitsOthers(total)
         return self.number(total)

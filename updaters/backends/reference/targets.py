@@ -1,9 +1,9 @@
 """Steps parameters: load their streams, run `maths.step`, and store what comes back."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from updaters.step.axes import axes_of
 from updaters.step.plan import FIRST_SLOT, GRADIENT, WEIGHTS, DeviceArray, Plan, Values
 from updaters.step.protocols import Device, Reduce
 
+# By target. A dense gradient is flat. A sparse one is shaped, and comes with its distinct rows.
+Live: TypeAlias = Mapping[int, tuple[DeviceArray, Array | None]]
+
 _BATCH = 2**19  # values. More would leave the cache, and cost fresh pages for each temporary.
 
 
@@ -30,16 +33,18 @@ class Step:
     plan: Plan
     device: Device
     values: Values
-    norms: Sequence[Any]
+    norms: Sequence[Any] | Mapping[int, Any]
     """Each target's, of the gradients that are clipped together with its own."""
-    before_storing: Callable[[], None] = lambda: None
+    is_late: bool = False
+    """Whether sums stay on the device, where the scalars then are too."""
+    verdict: DeviceArray = None
+    """If only the device knows it. Where it is false, all values are stored as they were."""
+    has_stored: bool = False
 
-    def take(
-        self, live: Mapping[int, tuple[DeviceArray, Array | None]], reduce: Reduce | None
-    ) -> None:
-        """A dense gradient is flat. A sparse one is shaped, and comes with its distinct rows."""
+    def take(self, live: Live, reduce: Reduce | None) -> None:
         waiting = self._batches(live)
         shared: dict[str, list[Any]] = {}
+        as_index = self.device.from_host if self.is_late else np.asarray
         while waiting:
             parts: defaultdict[str, list[Any]] = defaultdict(list)
             waiting = [batch for batch in waiting if not self._try(batch, shared, parts)]
@@ -47,17 +52,19 @@ class Step:
                 if kind in shared:
                     shared[kind].append(sum(each))
                 else:  # only now is it known to share its scalars, so it starts again with those
-                    sharing.hand_to_newcomers(self.plan, sharing.clocks_sharing(self.plan, kind))
+                    sharing.hand_to_newcomers(
+                        self.plan, sharing.clocks_sharing(self.plan, kind), as_index
+                    )
                     shared[kind] = []
         stepped = {clock for index in live for clock in self.plan.targets[index].clocks}
         for kind in shared:
-            sharing.hand_to_the_idle(self.plan, sharing.clocks_sharing(self.plan, kind), stepped)
+            sharing.hand_to_the_idle(
+                self.plan, sharing.clocks_sharing(self.plan, kind), stepped, as_index
+            )
         if reduce is not None:
             self._hand_scalars_to_other_ranks(reduce)
 
-    def _batches(
-        self, live: Mapping[int, tuple[DeviceArray, Array | None]]
-    ) -> list[list[tuple[int, Streams]]]:
+    def _batches(self, live: Live) -> list[list[tuple[int, Streams]]]:
         plan, values, batches = self.plan, self.values, []
         known: dict[object, Any] = {}
         growing: dict[object, list[tuple[int, Streams]]] = {}
@@ -69,6 +76,7 @@ class Step:
                 target.dtype,
                 target.gradient_dtype,
                 target.encodings,
+                target.device,
             )
             if kind not in known:
                 recipe = plan.recipe(target, values.settings[target.cohort])
@@ -88,7 +96,8 @@ class Step:
             if is_whole and not (size and (target.piece or target.gather)):
                 continue
             weights = target.weights if values.weights is None else values.weights[index]
-            streams = Streams(target, recipe, self.device, gradient, rows, weights, geometries)
+            device = target.device or self.device
+            streams = Streams(target, recipe, device, gradient, rows, weights, geometries)
             streams.is_piece = streams.is_piece and not is_whole and len(set(geometries)) == 1
             key: object = index
             if in_batches:
@@ -126,7 +135,8 @@ class Step:
         frame = Call(
             target.geometry.shape,
             recipe.work_dtype,
-            device=self.device,
+            device=first.device,
+            is_late=self.is_late,
             is_piece=first.is_piece,
             shared=shared,
         )
@@ -137,6 +147,8 @@ class Step:
             array = load_batch(alike, stream) if batched else first.load(stream)
             # Slots are copied, since a rule may assign one to another. The rest is only read.
             array = xp.astype(array, work, copy=stream >= FIRST_SLOT and not batched)
+            if batched and stream == GRADIENT and self.verdict is not None:
+                array = xp.where(self.verdict, array, 0.0)  # a decomposition would warn of a NaN
             axes = axes_of(first.geometries[stream].shape)
             loaded[stream] = Computed(array, frame, True, axes)
         loaded.setdefault(WEIGHTS, loaded[GRADIENT])  # absent only if the rule does not read them
@@ -153,18 +165,23 @@ class Step:
                 number(self.norms[index]),
             )
             stores, new_scalars[clock] = maths.step(
-                recipe, loaded, [*map(number, scalars[clock])], now, *call
+                recipe, loaded, [*map(number, scalars[clock] * 1)], now, *call
             )
             for stream, value in stores.items():
                 new = value.on_device()
                 if own:
-                    follows = self.device.from_host(np.asarray(_clocks_of(first, stream) == own))
+                    follows = first.device.from_host(np.asarray(_clocks_of(first, stream) == own))
                     new = xp.where(follows, new, results[stream])
                 results[stream] = new
+        if self.verdict is not None:
+            results = {
+                x: xp.where(self.verdict, new, loaded[x].value) for x, new in results.items()
+            }
 
-        self.before_storing()
+        self.has_stored = True
         for clock, new in new_scalars.items():
-            scalars[clock] = [scalar.value for scalar in new]
+            for column, scalar in enumerate(new):
+                scalars[clock, column] = scalar.value
         for stream, new in reversed(results.items()):  # a slot may be given w or g as it lies
             counts = counters.counts[target.clocks.start + _clocks_of(first, stream, flat=True)]
             if batched:

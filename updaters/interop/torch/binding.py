@@ -55,6 +55,7 @@ class Binding:
         return report
 
     def _read(self) -> Any:
+        self.run.settle(wholly=False)
         self.follow()
         for lent in self._stepped_copies:
             lent.refresh()
@@ -69,6 +70,7 @@ class Binding:
         return gradients
 
     def seen_state(self) -> Any:
+        self.run.settle()
         if self.states.is_stale() or (self._dormant and needs_gradient(self._dormant)):
             self.sync()
         self.state_was_seen = True
@@ -82,6 +84,7 @@ class Binding:
 
     def sync(self) -> None:
         with self.run.turns.lock:
+            self.run.settle()
             if not self._paused:
                 self.follow()
                 for lent in self.loan.copies:
@@ -124,6 +127,7 @@ class Binding:
     def _adapt(self, rearranged: bool, moved: bool) -> None:
         """A failure leaves the user's side as it is, so that the next call finds the same."""
         run, owner, model, old = self.run, self.owner, self.model, self.loan
+        run.settle()
         for lent in () if moved else old.copies:  # state may be about to start from them
             lent.refresh()
         if rearranged:
@@ -185,7 +189,8 @@ class Binding:
             self.sync()
             if self.run.buffers.gathered is not None or self.loan.why_not_one_array():
                 return
-            if not any(map(Tensor.is_shared, self.loan.names)):  # other processes would lose them
+            on_host = [x for x in self.loan.names if x.is_cpu]
+            if not any(map(Tensor.is_shared, on_host)):  # other processes would lose them
                 with uninterrupted():
                     self.loan = following.gathered(self.run, self.model, self.loan)
                     self.show()

@@ -89,7 +89,11 @@ def follow(run: Run, model: Model, old: Loan, new: Loan, awake: Collection[str])
     if not same_model:
         group = run.team.group if isinstance(run.team, Ranks) else None
         run.team = _scattering(new, catalog, group) or Replicas(model.process_group)
-    if same_model and (catalog.dormant, new.dtypes) == (before.dormant, old.dtypes):
+    if same_model and (catalog.dormant, new.dtypes, new.homes) == (
+        before.dormant,
+        old.dtypes,
+        old.homes,
+    ):
         if new is not old:
             run.buffers.borrow(new.flats)
             run.set_buffers(run.buffers)

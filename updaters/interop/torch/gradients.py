@@ -84,6 +84,10 @@ class Reader:
             raise GradientError(
                 f"{where}: expected {tensor.dtype}, as the parameter has, got {tensor.grad.dtype}."
             )
+        if tensor.grad.device != tensor.device:
+            raise GradientError(
+                f"{where}: expected it on {tensor.device}, as the parameter is, got {tensor.grad.device}."
+            )
         try:
             flat = lent.flattened(tensor.grad, where)
         except LayoutError as error:
@@ -112,6 +116,7 @@ def _is_plain(gradient: Tensor, parameter: Tensor) -> bool:
     strides = zip(gradient.shape, gradient.stride(), parameter.stride(), strict=False)
     return (
         (gradient.dtype, gradient.shape) == (parameter.dtype, parameter.shape)
+        and gradient.device == parameter.device
         and all(length == 1 or own == expected for length, own, expected in strides)
         and has_memory(gradient)
     )

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from updaters.arrays import Array, Geometry, is_float
+from updaters.arrays import Array, Geometry, address, is_float
 from updaters.config.blocks import Blocks, bytes_for
 from updaters.errors import LayoutError
-from updaters.interop.torch.tensors import as_array, as_tensor, is_dtensor, obstacle, resolved
+from updaters.interop.torch.tensors import as_tensor, is_dtensor, memory_of, obstacle, resolved
 
 
 class Lent:
@@ -41,9 +41,9 @@ class Lent:
             start = first * math.prod(tensor.shape[x] for x in axes[1:])
             self.piece = range(start, start + array.size) or range(0)
         # A tensor that is mapped from a file may be unaligned, which is no reason to copy it.
-        self.flat = np.ravel(array.transpose(self._local_geometry.axes))
-        self.memory = None if self.obstacle else as_array(local, self._where)
-        self.is_copy = bool(array.size) and not np.may_share_memory(self.flat, self.memory)
+        self.flat = array.transpose(self._local_geometry.axes).ravel()
+        self.memory = None if self.obstacle else memory_of(local, self._where)
+        self.is_copy = bool(array.size) and address(self.flat) != address(self.memory)
         self.is_copy |= not self.obstacle and (local.is_neg() or local.is_conj())
         if self.is_copy and tensor.requires_grad and 0 in local.squeeze().stride():
             raise LayoutError(f"{self._where} is expanded, so its values share memory. Clone it.")
@@ -75,7 +75,7 @@ class Lent:
         if tensor.is_complex():
             tensor = resolved(tensor, where).reshape(tensor.shape or 1).contiguous()
             tensor = tensor.view(tensor.dtype.to_real())
-        return as_array(tensor, where)
+        return memory_of(tensor, where)
 
     def flattened(self, tensor: Tensor, where: str) -> Array:
         """The values of a tensor shaped like the parameter, laid out as `flat` is."""
@@ -146,7 +146,7 @@ def look_of(tensor: Tensor) -> tuple[object, ...]:
     if why := obstacle(local):
         return (why,)
     flags = local.is_neg(), local.is_conj()
-    return local.data_ptr(), local.stride(), local.shape, local.dtype, flags
+    return local.data_ptr(), local.stride(), local.shape, local.dtype, local.device, flags
 
 
 def _local(tensor: Any) -> Tensor:

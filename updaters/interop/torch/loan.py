@@ -1,17 +1,19 @@
 """A model's parameters as the run borrows them: stepped where they lie, and followed if they move."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from updaters.arrays import Array, DType, address, allocate
+from updaters.arrays import Array, DType, address, allocate, home_of
 from updaters.errors import LayoutError
 from updaters.interop.torch.lent import Lent, look_of
 from updaters.interop.torch.naming import Model
-from updaters.interop.torch.tensors import as_tensor, guard, is_dtensor
+from updaters.interop.torch.tensors import as_tensor, guard, is_dtensor, is_fake
 from updaters.state.catalog import Catalog, ConfigLike
 
 _GRAD, _REQUIRES_GRAD = attrgetter("grad"), attrgetter("requires_grad")
@@ -46,6 +48,10 @@ class Loan:
     @property
     def flats(self) -> dict[str, Array]:
         return {name: x.flat for name, x in self.lent.items()}
+
+    @property
+    def homes(self) -> dict[str, Any]:
+        return {name: home_of(x.flat) for name, x in self.lent.items()}
 
     def has_moved(self) -> bool:
         doubtful = self._unusual if self._are_alike(*self._ordinary) else self._all
@@ -83,6 +89,9 @@ class Loan:
         examples = {x.flat.dtype: name for name, x in self.lent.items()}
         if len(examples) > 1:
             return "but " + ", ".join(f"{name!r} is {dtype}" for dtype, name in examples.items())
+        homes = {x.tensor.device: name for name, x in self.lent.items()}
+        if len(homes) > 1:
+            return "but " + ", ".join(f"{name!r} is on {home}" for home, name in homes.items())
         for name, x in self.lent.items():
             if not x.can_train or is_dtensor(x.tensor) or x.tensor.is_complex():
                 return f"but {name!r} is no plain tensor of real floats"
@@ -90,7 +99,8 @@ class Loan:
 
     def gather(self, catalog: Catalog) -> Array:
         """Point the tensors at one new array. This loan is then out of date."""
-        flat = allocate(catalog.size, next(iter(self.dtypes.values())))
+        first = next(iter(self.flats.values()))
+        flat = allocate(catalog.size, first.dtype, beside=first)
         for name, entry in catalog.items():
             lent, own = self.lent[name], flat[entry.params]
             own[:] = lent.flat
@@ -110,9 +120,28 @@ def needs_gradient(tensors: list[Tensor]) -> bool:
 
 def _first_of_each_memory(each: list[Lent]) -> dict[str, str]:
     """For each parameter that is just what an earlier one is, that one. Other overlaps are refused."""
-    placed = [
-        (_bounds(x.memory), x, x.memory) for x in each if x.memory is not None and x.memory.size
-    ]
+    spaces: defaultdict[object, list[tuple[tuple[int, int], Lent, Array]]] = defaultdict(list)
+    for lent in each:
+        if lent.memory is not None and lent.memory.size and not is_fake(lent.tensor):
+            space, memory = _located(lent.memory)
+            spaces[space].append((_bounds(memory), lent, memory))
+    return {x: y for placed in spaces.values() for x, y in _repeats(placed).items()}
+
+
+def _located(memory: Array) -> tuple[object, Array]:
+    """The space that its addresses are in, and a numpy array at those, which must never be read."""
+    if not home_of(memory):
+        return None, memory
+    tensor = as_tensor(memory)
+    interface = {
+        "version": 3, "data": (address(memory), True), "typestr": f"V{memory.itemsize}",
+        "shape": memory.shape, "strides": memory.strides,
+    }  # fmt: skip
+    space = tensor.device, tensor.untyped_storage().data_ptr()
+    return space, np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _repeats(placed: list[tuple[tuple[int, int], Lent, Array]]) -> dict[str, str]:
     first: dict[str, str] = {}
     reaching: list[tuple[int, Lent, Array]] = []
     for (start, stop), lent, memory in sorted(placed, key=lambda item: item[0]):

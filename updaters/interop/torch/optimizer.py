@@ -33,6 +33,16 @@ from updaters.training.restoring import Winner
 from updaters.training.run import Run
 
 
+class _LateReport:
+    """Shows through where an optimizer has no `report` of its own, and waits for the device."""
+
+    def __get__(self, optimizer: "Optimizer | None", owner: type) -> StepReport | None:
+        if optimizer is None:
+            return None
+        optimizer.__run__.settle()
+        return optimizer.__run__.late_report
+
+
 class Optimizer(torch.optim.Optimizer):
     """Steps a model's tensors where they lie, from gradients where autograd left them.
 
@@ -43,8 +53,8 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     inner: core.Optimizer
-    report: StepReport | None = None
-    """Of the last step."""
+    report: StepReport | None = _LateReport()  # type: ignore[assignment]
+    """Of the last step. On a GPU, reading it waits for that step."""
 
     def __init__(
         self,
@@ -121,6 +131,8 @@ class Optimizer(torch.optim.Optimizer):
         if torch.compiler.is_compiling():
             step = torch.compiler.disable(step)  # type: ignore[no-untyped-call]
         self.report = step(batch_size, grad_scale)
+        if self.__run__.is_provisional(self.report):
+            del self.report
         return loss
 
     @property

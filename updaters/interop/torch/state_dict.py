@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from updaters.arrays import Array
 from updaters.distributed.sharing import Sharing
 from updaters.interop.torch import record
 from updaters.interop.torch.binding import Binding
@@ -29,7 +30,10 @@ def taken(binding: Binding) -> dict[str, Any]:
             "or use optimizer.save, which restores on any number of ranks."
         )
     is_small = sum(flat.nbytes for flat in run.buffers.flat.values()) < COPIED_BELOW
-    prepare: Any = np.copy if is_small else lambda array: array if array.ndim else array.copy()
+
+    def prepare(array: Array) -> Array:
+        return array.copy() if is_small or not array.ndim else array
+
     tensors = [tensor for values in owner.param_groups for tensor in values["params"]]
     state: dict[Any, Any] = {key: x for key, x in binding.state.items() if not torch.is_tensor(key)}
     for number, tensor in enumerate(tensors):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from updaters.arrays import Array
+from updaters.arrays import Array, home_of
 from updaters.config.fields import to_number, to_whole_number
 from updaters.config.problems import located
 from updaters.config.updater import UpdaterConfig
@@ -143,7 +143,7 @@ def assignment(
             entry.slots, fresh, part.precise_weights if fresh else None, len(part.piece)
         )
         for flat, new in copies:
-            if flat.__array_interface__ != new.__array_interface__:
+            if home_of(flat) or home_of(new) or flat.__array_interface__ != new.__array_interface__:
                 flat[:] = new
         clocks = run.clocks.ranges[lent.name]
         for column, key in enumerate(initial, start=-1):

@@ -3,29 +3,40 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
+from torch._subclasses import FakeTensor
 
-from updaters.arrays import Array
+from updaters.arrays import FLOATS, Array
 from updaters.backends.torch import TORCH_CPU
 from updaters.errors import LayoutError
 from updaters.step.sparse import SparseRows
 
 as_tensor = TORCH_CPU.from_host
+_ARRAY_DTYPES = {
+    getattr(torch, name)
+    for name in (*FLOATS, "bool", "complex64", "complex128", "int8", "int16", "int32", "int64")
+}
 
 
 def is_dtensor(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")  # its module takes a second to import
 
 
+def is_fake(tensor: Tensor) -> bool:
+    """It is stepped like any other, which lets torch's tools plan a run without a device."""
+    return type(tensor) is FakeTensor
+
+
 def obstacle(tensor: Tensor) -> str | None:
     """Why its values cannot be read as an array, if so."""
     if torch.nn.parameter.is_lazy(tensor):
         return "is not initialized yet"
-    if not tensor.is_cpu:
-        return f"is on {tensor.device}. updaters runs on the CPU: move it there"
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if tensor.is_meta:
+        return "is on meta, where it has no values. Move it to a real device"
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_fake(tensor):
         return f"is a {type(tensor).__name__}, which keeps its values in a form of its own"
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return "is sparse, quantized or nested. Make it a dense tensor"
@@ -49,9 +60,13 @@ def has_memory(tensor: Tensor) -> bool:
     """Autograd gives some zeros no memory, and a storage can be freed under its tensor."""
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
-    return not tensor.numel() or (
-        tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
-        and tensor.untyped_storage().nbytes() >= needed
+    return (
+        is_fake(tensor)
+        or not tensor.numel()
+        or (
+            tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
+            and tensor.untyped_storage().nbytes() >= needed
+        )
     )
 
 
@@ -59,21 +74,25 @@ def resolved(tensor: Tensor, where: str) -> Tensor:
     """A plain tensor that holds the values which this one stands for: itself, if it is one."""
     if why := obstacle(tensor):
         raise LayoutError(f"{where} {why}.")
-    tensor = tensor.detach().as_subclass(Tensor)
+    tensor = tensor.detach() if is_fake(tensor) else tensor.detach().as_subclass(Tensor)
     if not has_memory(tensor):
         if not tensor._is_zerotensor():  # noqa: SLF001
             raise LayoutError(f"{where} has no memory: its storage was freed.")
-        return torch.zeros(tensor.shape, dtype=tensor.dtype)
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg()
 
 
-def as_array(tensor: Tensor, where: str) -> Array:
-    """A dtype that numpy lacks, such as an 8-bit float, comes as whole numbers of its size."""
+def memory_of(tensor: Tensor, where: str) -> Array:
+    """On its own device. A dtype that numpy lacks, such as an 8-bit float, comes as whole numbers."""
     plain = resolved(tensor, where)
-    try:
-        return TORCH_CPU.to_host(plain)
-    except TypeError:
-        return plain.view(getattr(torch, f"uint{8 * plain.element_size()}")).numpy()
+    if plain.dtype not in _ARRAY_DTYPES:
+        plain = plain.view(getattr(torch, f"uint{8 * plain.element_size()}"))
+    return TORCH_CPU.to_host(plain)
+
+
+def as_array(tensor: Tensor, where: str) -> Array:
+    """On the host."""
+    return np.asarray(memory_of(tensor, where))
 
 
 def as_rows(gradient: Tensor, where: str) -> SparseRows:
