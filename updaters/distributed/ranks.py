@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from updaters import errors
 from updaters.arrays import Array, DType
+from updaters.backends.torch import TORCH_CPU
 from updaters.config.base import differences
 from updaters.errors import ConfigError, LayoutError, UpdatersError, brief, bullets
 from updaters.process import let_signals_in, uninterrupted
@@ -28,7 +29,7 @@ _PATIENCE = 500  # roll calls, a hundredth of a second apart
 
 
 def as_bytes(flat: Array) -> torch.Tensor:
-    return torch.from_numpy(flat.view(np.uint8))
+    return TORCH_CPU.from_host(flat.view(np.uint8))
 
 
 @contextmanager
@@ -50,7 +51,21 @@ class Ranks(Team):
             )
         self.group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self._kinds = [x.partition(":")[0] for x in dist.get_backend_config(group).split(",")]
+        """Of the devices that the group can send from."""
         self.sum = lambda values: self.stack(values).sum(axis=0)
+
+    def sendable(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Itself, or a copy on the group's own device: NCCL takes nothing from the host."""
+        return tensor if tensor.device.type in self._kinds else tensor.to(self._kinds[0])
+
+    @contextmanager
+    def receiving(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Its `sendable` form, for a collective to write to."""
+        with talking():
+            yield (carrier := self.sendable(tensor))
+        if carrier is not tensor:
+            tensor.copy_(carrier)
 
     def check_agreement(self, catalog: Catalog, dtypes: Mapping[str, DType]) -> None:
         model = {
@@ -76,14 +91,14 @@ class Ranks(Team):
     def stack(self, values: Array) -> Array:
         """Every rank's small flat array, as the rows of one."""
         rows = np.empty((self.size, values.size), values.dtype)
-        with talking():
-            dist.all_gather([as_bytes(row) for row in rows], as_bytes(np.array(values)), self.group)
+        with self.receiving(as_bytes(rows)) as carrier:
+            dist.all_gather([*carrier], self.sendable(as_bytes(np.array(values))), self.group)
         return rows
 
     def merge(self, flat: Array) -> None:
         """Combine arrays that are zero wherever another rank's is not."""
-        with talking():
-            dist.all_reduce(as_bytes(flat), group=self.group)
+        with self.receiving(as_bytes(flat)) as carrier:
+            dist.all_reduce(carrier, group=self.group)
 
     def gather(self, entry: Entry, piece: range, values: Array) -> Array:
         whole = np.zeros(entry.geometry.size, values.dtype)

@@ -22,10 +22,13 @@ _FAILED, _EXAMPLES, _HAS_ALL, _UNSCALE, _SETTINGS = range(5)
 class Reducer:
     def __init__(self, run: Run, ranks: "Sharing") -> None:
         self.buffers, self._run, self._ranks = run.buffers, run, ranks
-        dtype, owned = run.params.flat.dtype, ranks.owned(run.catalog)
-        self._sum = allocate(len(owned), widened(dtype))
-        self._received = allocate(len(owned), dtype)
-        self._staging = allocate(run.catalog.size, dtype)  # untouched while `grads` is used
+        weights = run.params.flat
+        dtype, owned = weights.dtype, ranks.owned(run.catalog)
+        self._sum = allocate(len(owned), widened(dtype), weights)
+        self._received = allocate(len(owned), dtype, weights)
+        self._staging = allocate(
+            run.catalog.size, dtype, weights
+        )  # untouched while `grads` is used
         pieces, at = [], 0
         for part in run.buffers.parts.values():
             pieces.append(run.device.from_host(self._sum[at : at + len(part.piece)]))

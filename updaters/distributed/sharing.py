@@ -10,7 +10,7 @@ import torch.distributed as dist
 from updaters.arrays import Array, DType, widened
 from updaters.config.updater import TensorRule
 from updaters.distributed.partition import partition
-from updaters.distributed.ranks import Ranks, as_bytes, talking
+from updaters.distributed.ranks import Ranks, as_bytes
 from updaters.distributed.reducer import Reducer
 from updaters.state.catalog import Catalog, Entry
 from updaters.state.views import Views
@@ -49,8 +49,8 @@ class Sharing(Ranks):
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Give every rank the first one's values."""
         values = tensor.detach().contiguous()
-        with talking():
-            dist.broadcast(values.view(-1).view(torch.uint8), group=self.group, group_src=0)
+        with self.receiving(values.view(-1).view(torch.uint8)) as carrier:
+            dist.broadcast(carrier, group=self.group, group_src=0)
         if not tensor.is_contiguous():
             tensor.detach().copy_(values)
 
@@ -70,10 +70,10 @@ class Sharing(Ranks):
 
     def all_gather(self, flat: Array, ranges: Sequence[range]) -> None:
         """In place: each rank broadcasts its range."""
-        with talking():
+        with self.receiving(as_bytes(flat)) as carrier:
             pending = [
                 dist.broadcast(
-                    as_bytes(flat[at.start : at.stop]),
+                    carrier[at.start * flat.itemsize : at.stop * flat.itemsize],
                     group=self.group,
                     async_op=True,
                     group_src=rank,
@@ -90,7 +90,7 @@ class Sharing(Ranks):
         sent = flat[ranges[ahead].start : ranges[ahead].stop]
         sizes_in = [received.nbytes * (rank == behind) for rank in range(self.size)]
         sizes_out = [sent.nbytes * (rank == ahead) for rank in range(self.size)]
-        with talking():
+        with self.receiving(as_bytes(received)) as carrier:
             dist.all_to_all_single(
-                as_bytes(received), as_bytes(sent), sizes_in, sizes_out, self.group
+                carrier, self.sendable(as_bytes(sent)), sizes_in, sizes_out, self.group
             )
