@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -7,12 +8,23 @@ from hypothesis import settings
 import updaters as up
 from updaters.config import registry
 
+if os.environ.get("TEST_DEVICE", "cpu") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=150, database=None
 )
 settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and Python then leaves it so.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_sessionstart():
+    if os.environ.get("TEST_DEVICE") == "cuda":  # or its tests would be skipped, and seem to pass
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.exit("TEST_DEVICE=cuda, but torch sees no card.", returncode=1)
 
 
 @pytest.fixture(params=VARIANTS)

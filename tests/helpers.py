@@ -30,6 +30,31 @@ BY_ROWS = {
     for name, rule in RULES.items()
     if not issubclass(rule, up.TensorRule | up.StableAdamW | up.Prodigy)
 }
+FALLING = up.Exponential(initial_value=0.1, gamma=0.8)
+FEATURES = {
+    **{
+        name: {"clip": clip(**({"max_norm": 0.5} if name == "GlobalNorm" else {}))}
+        for name, clip in up.Clip.registered().items()
+    },
+    **{
+        name: {"regularization": penalty(coefficient=FALLING)}
+        for name, penalty in up.Regularization.registered().items()
+    },
+    "accumulate": {"accumulate": 2, "clip": up.GlobalNorm(max_norm=0.5)},
+    "ema": {"ema": {"decay": 0.7, "warmup": True}},
+    "skip": {"on_nonfinite": "skip"},
+    "ignore": {"on_nonfinite": "ignore"},
+    "groups": {
+        "groups": [
+            {"match": "a.v", "frozen": True},
+            {"match": "b.*", "maximize": True, "divide_by_batch": False, "learning_rate_scale": 2},
+        ]
+    },
+}
+
+
+def takes_rows(config):
+    return config.updater.type in BY_ROWS and not getattr(config.updater, "cautious", False)
 
 
 def cases(file):

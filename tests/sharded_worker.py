@@ -232,6 +232,12 @@ def check_the_torch_adapter():
         optimizer.step()
 
 
+def check_the_torch_adapter_on_a_gpus_way():
+    os.environ.update(UPDATERS_BACKEND="triton", TRITON_INTERPRET="1")
+    check_the_torch_adapter()
+    del os.environ["UPDATERS_BACKEND"]
+
+
 def check_saving_and_restoring():
     """Three ranks save in mid-accumulation. Two restore that, and save it again."""
     config = CONFIG.replace(accumulate=2)

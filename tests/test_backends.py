@@ -2,20 +2,15 @@
 
 import numpy as np
 import pytest
-from helpers import BY_ROWS, RULES, python, random_arrays
+from helpers import FALLING, FEATURES, RULES, python, random_arrays, takes_rows
 from ml_dtypes import bfloat16
 
 import updaters as up
 from updaters.training.run import run_of
 
 SHAPES = {"a.w": (7, 5), "a.v": (2, 3), "b.w": (4, 9)}
-FALLING = up.Exponential(initial_value=0.1, gamma=0.8)
 PLACEHOLDER = "<a placeholder>"
 OTHERS = [("cpu", "numpy"), ("cpu", "torch"), ("reference", "torch")]
-
-
-def takes_rows(config):
-    return config.updater.type in BY_ROWS and not getattr(config.updater, "cautious", False)
 
 
 def outcome(backend, device, config, dtype, monkeypatch):
@@ -59,28 +54,6 @@ def assert_all_agree(config, dtype, tolerance, monkeypatch):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f8", 1e-13), ("f4", 2e-6)])
 def test_a_rule(rule, dtype, tolerance, monkeypatch):
     assert_all_agree(rule, dtype, tolerance, monkeypatch)
-
-
-FEATURES = {
-    **{
-        name: {"clip": clip(**({"max_norm": 0.5} if name == "GlobalNorm" else {}))}
-        for name, clip in up.Clip.registered().items()
-    },
-    **{
-        name: {"regularization": penalty(coefficient=FALLING)}
-        for name, penalty in up.Regularization.registered().items()
-    },
-    "accumulate": {"accumulate": 2, "clip": up.GlobalNorm(max_norm=0.5)},
-    "ema": {"ema": {"decay": 0.7, "warmup": True}},
-    "skip": {"on_nonfinite": "skip"},
-    "ignore": {"on_nonfinite": "ignore"},
-    "groups": {
-        "groups": [
-            {"match": "a.v", "frozen": True},
-            {"match": "b.*", "maximize": True, "divide_by_batch": False, "learning_rate_scale": 2},
-        ]
-    },
-}
 
 
 @pytest.mark.parametrize("rule", [up.Momentum, up.Lars, up.Muon])

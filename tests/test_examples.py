@@ -10,8 +10,9 @@ def figure(pattern, output):
     return float(re.search(pattern, output)[1])
 
 
-def test_the_demo_resumes_to_the_byte_and_learns_the_digits(backend):
-    output = python("examples/digits.py").stdout
+@pytest.mark.parametrize("name", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
+def test_the_demo_resumes_to_the_byte_and_learns_the_digits(name):
+    output = python("examples/digits.py", env={"UPDATERS_BACKEND": name}).stdout
     assert figure(r"accuracy: ([\d.]+)%", output) >= 96
     assert "identical to the unbroken run: True" in output
 
