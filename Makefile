@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: demo test test-slow test-trainers test-dl4j test-s3 bench-s3 bench schemas surface
+.PHONY: demo test test-slow test-trainers test-dl4j test-s3 bench-s3 test-gpu bench-gpu bench schemas surface
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -29,6 +29,13 @@ test-s3: .venv/s3
 
 bench-s3: .venv/s3
 	PYTHONPATH=tests $(BIN)/python benchmarks/uploads.py
+
+# These two need a CUDA card.
+test-gpu: .venv/trainers
+	TEST_DEVICE=cuda $(BIN)/python -m pytest -q -m "" tests/test_devices.py
+
+bench-gpu: .venv/dev
+	$(BIN)/python -m benchmarks.gpu
 
 # `make bench ONLY="adamw sparse"` runs some sections.
 bench: .venv/bench
