@@ -32,6 +32,7 @@ def test_a_grown_vocabulary_is_learned():
     )
 
 
+@pytest.mark.trainers
 def test_a_trainer_run_resumes_and_follows_torch():
     pytest.importorskip("transformers")
     output = python("examples/finetune.py", "--tiny").stdout
