@@ -1,11 +1,12 @@
 """The shapes of a rule's values, in terms of their parameter's axes."""
 
+import math
 import operator
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
-from updaters.arrays import DType, Shape
+from updaters.arrays import DType, Geometry, Shape
 from updaters.errors import ConfigError, brief
 
 # For each axis of a value, the parameter's axis that it runs along, or None if its length is 1.
@@ -36,6 +37,10 @@ def axes_of(shape: Shape) -> Axes:
 
 def domain_of(axes: Axes) -> Domain:
     return tuple(axis for axis in axes if axis is not None)
+
+
+def size_of(domain: Domain, geometry: Geometry) -> int:
+    return math.prod(geometry.shape[axis] for axis in domain)
 
 
 def broadcast(*each: Axes) -> Axes:

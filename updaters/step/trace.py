@@ -119,6 +119,11 @@ class Trace(NamedTuple):
         """Whether some rows can be stepped without the others."""
         return all(0 in domain for domain in self.domains) or self.is_elementwise
 
+    @property
+    def shares_sums(self) -> bool:
+        """Whether it sums over all the parameters of its rule."""
+        return any(total.shared is not None for total in self.sums)
+
     def loads(self, stream: int) -> bool:
         return any(("load", stream) in each.body.instructions for each in self.passes)
 

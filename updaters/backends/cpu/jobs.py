@@ -6,7 +6,7 @@ from typing import NamedTuple
 from updaters.arrays import Geometry
 from updaters.config.blocks import Blocks
 from updaters.config.slots import CODES
-from updaters.step.axes import Domain
+from updaters.step.axes import size_of
 from updaters.step.plan import Recipe
 from updaters.step.trace import Pass, Trace
 
@@ -28,10 +28,6 @@ class Walk(NamedTuple):
     """Parts begin at multiples of this."""
     adds_in_place: bool
     """Whether no two parts add to the same value, so that they need no sums of their own."""
-
-
-def size_of(domain: Domain, geometry: Geometry) -> int:
-    return math.prod(geometry.shape[axis] for axis in domain)
 
 
 def walk(traced: Trace, each: Pass, recipe: Recipe, geometry: Geometry) -> Walk:

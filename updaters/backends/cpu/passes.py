@@ -13,6 +13,7 @@ from updaters.backends.cpu.intrinsics import YIELD_ADDRESS
 from updaters.backends.cpu.tables import Tables
 from updaters.config.blocks import Blocks
 from updaters.step import sharing
+from updaters.step.axes import size_of
 from updaters.step.plan import GRADIENT, Plan, Recipe, Target, Values
 from updaters.step.protocols import Reduce
 from updaters.step.trace import Pass, Phase, Trace
@@ -57,7 +58,7 @@ class Passes:
         for index, (recipe, traced, inputs) in traces.items():
             target, first, totals = plan.targets[index], size, {}
             for total in traced.sums:
-                length = jobs.size_of(traced.domains[total.array], target.geometry)
+                length = size_of(traced.domains[total.array], target.geometry)
                 totals[total.array], size = range(size, size + length), size + length
             self._extents[index] = first, size, list(totals.values())
             for together in _together(traced, target):
@@ -76,11 +77,7 @@ class Passes:
             plan.counters.scalars,
         )  # fmt: skip
         self._calls = [self._call_for(self._phases[key]) for key in sorted(self._phases)]
-        kinds = {
-            x[0].settings.updater.type
-            for x in traces.values()
-            if any(y.shared is not None for y in x[1].sums)
-        }
+        kinds = {x[0].settings.updater.type for x in traces.values() if x[1].shares_sums}
         self._sharing = [sharing.clocks_sharing(plan, kind) for kind in sorted(kinds)]
 
     def _add(
@@ -102,7 +99,7 @@ class Passes:
         parts, cost = max(walk.parts for walk, _, _ in laid), 0
         for each, (walk, code, place) in zip(passes, laid, strict=True):
             is_cut = each.domain == traced.domains[GRADIENT] and not each.wide
-            piece = target.piece if is_cut else range(jobs.size_of(each.domain, target.geometry))
+            piece = target.piece if is_cut else range(size_of(each.domain, target.geometry))
             counts = len(walk.lengths), len(recipe.dtypes), len(traced.domains)
             self._jobs.append(
                 (index, *code, inputs, piece.start, piece.stop, parts, walk.granule, place, *counts,

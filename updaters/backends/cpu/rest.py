@@ -40,7 +40,7 @@ class Rest:
             recipe.settings.updater.type
             for indices, recipe, traced in others
             if traced is not None
-            and any(total.shared is not None for total in traced.sums)
+            and traced.shares_sums
             and any(plan.targets[index].row_clocks is not None for index in indices)
         }
         compiled = [

@@ -55,7 +55,7 @@ class TritonEngine(LateEngine):
         if code != self._code:
             self._stepping, self._code = layout.stepping(self._plan, fused, self._device), code
             self._is_left = np.array([x not in fused for x in range(len(self._plan.targets))])
-            kinds = {x.recipe.settings.updater.type for x in fused.values() if _shares(x.trace)}
+            kinds = {x.recipe.settings.updater.type for x in fused.values() if x.trace.shares_sums}
             self._sharing = [sharing.clocks_sharing(self._plan, kind) for kind in sorted(kinds)]
             self._compile(settings, fused)
         self._settings = settings
@@ -81,7 +81,7 @@ class TritonEngine(LateEngine):
             is_whole = target.gather is None and target.geometry.size > 0
             if target.row_clocks is None and (is_whole or traced.is_elementwise):
                 found[index] = key
-            elif _shares(traced):  # such a sum needs all its parameters in one place
+            elif traced.shares_sums:  # such a sum needs all its parameters in one place
                 left.add(own.updater.type)
         starts, inputs = {}, list[float]()
         for key in dict.fromkeys(found.values()):
@@ -194,10 +194,6 @@ def _tries_samples() -> bool:
     from updaters.backends.triton import kernels
 
     return not kernels.IS_INTERPRETED
-
-
-def _shares(traced: Trace) -> bool:
-    return any(total.shared is not None for total in traced.sums)
 
 
 def _of_a_sample(plan: Plan, device: "TorchFar") -> TritonEngine:

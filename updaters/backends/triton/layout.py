@@ -1,8 +1,7 @@
 """Cuts targets' passes into tiles, and gathers those that one kernel runs into one launch."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from updaters.backends.triton import source
 from updaters.backends.triton.source import KEPT, SUMMED_PER_PART, Loop, Operand
 from updaters.backends.triton.writer import Source
 from updaters.config.blocks import BLOCK, Blocks, bytes_for
+from updaters.step.axes import size_of
 from updaters.step.plan import GRADIENT, DeviceArray, Plan, Recipe, Target
 from updaters.step.protocols import Device
 from updaters.step.rounding import seed_of
@@ -121,7 +121,7 @@ def stepping(plan: Plan, fused: Mapping[int, Fused], device: Device) -> Launches
         together = {}
         for total in traced.sums:
             if total.shared is None:
-                place = launches.reserve(_size(traced.domains[total.array], target.geometry))
+                place = launches.reserve(size_of(traced.domains[total.array], target.geometry))
             else:
                 key = recipe.settings.updater.type, total.shared
                 if key not in shared:
@@ -156,7 +156,7 @@ def _add_pass(
 ) -> None:
     traced, geometry = fused.trace, target.geometry
     order = [axis for axis in geometry.axes if axis in each.domain]
-    size = len(target.piece) if traced.is_elementwise else _size(each.domain, geometry)
+    size = len(target.piece) if traced.is_elementwise else size_of(each.domain, geometry)
     fields |= {f"length{number}": geometry.shape[axis] for number, axis in enumerate(order)}
     fields |= {"size": size, "coefficients": launches.reserve(len(each.prelude.results))}
     if each.prelude.results:
@@ -168,7 +168,7 @@ def _add_pass(
         blocks = size // fields["width"] * -(-fields["width"] // BLOCK)
     tiles, by_axes = -(-blocks // loop.rows), set()
     for array in (array for (kind, array), _ in each.body.results if kind != "store"):
-        depth, count = tiles, _size(traced.domains[array], geometry)
+        depth, count = tiles, size_of(traced.domains[array], geometry)
         if array in shared:
             shared[array].members.append((fields, f"parts{array}", tiles))
             continue
@@ -201,7 +201,3 @@ def _loop(fused: Fused, each: Pass, geometry: Geometry, order: list[int], size: 
         )
     dtype = FLOAT64 if each.wide else recipe.work_dtype
     return Loop(each.body, dtype, tuple(operands), len(order), size > _LONG)
-
-
-def _size(domain: Iterable[int], geometry: Geometry) -> int:
-    return math.prod(geometry.shape[axis] for axis in domain)

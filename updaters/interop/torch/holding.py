@@ -4,10 +4,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from updaters.interop.torch.tensors import is_dtensor
+from updaters.interop.torch.tensors import local_of
 
 COPIED_BELOW = 64 * 2**20  # bytes
 
@@ -16,11 +15,11 @@ class Held(list[weakref.ref[Tensor]]):
     """Tensors over the run's own memory. Those that still exist when it is to change get a copy."""
 
     def watch(self, tensors: Iterable[Tensor]) -> None:
-        self.extend(weakref.ref(_local(x)) for x in tensors)
+        self.extend(weakref.ref(local_of(x)) for x in tensors)
 
     def forget(self, tensors: Iterable[Any]) -> list[Tensor]:
         """Returns those of these that were watched."""
-        given = {id(_local(x)) for x in tensors}
+        given = {id(local_of(x)) for x in tensors}
         found = [x for reference in self if (x := reference()) is not None and id(x) in given]
         self[:] = [reference for reference in self if id(reference()) not in given]
         return found
@@ -33,10 +32,5 @@ class Held(list[weakref.ref[Tensor]]):
 
 
 def unshare(tensor: Tensor) -> None:
-    local = _local(tensor)
+    local = local_of(tensor)
     local.data = local.clone()
-
-
-@torch.no_grad()
-def _local(tensor: Any) -> Any:
-    return tensor.to_local() if is_dtensor(tensor) else tensor

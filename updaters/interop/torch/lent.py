@@ -10,7 +10,14 @@ from torch import Tensor
 from updaters.arrays import Array, Geometry, address, is_float
 from updaters.config.blocks import Blocks, bytes_for
 from updaters.errors import LayoutError
-from updaters.interop.torch.tensors import as_tensor, is_dtensor, memory_of, obstacle, resolved
+from updaters.interop.torch.tensors import (
+    as_tensor,
+    is_dtensor,
+    local_of,
+    memory_of,
+    obstacle,
+    resolved,
+)
 
 
 class Lent:
@@ -23,7 +30,7 @@ class Lent:
         self.name, self.tensor, self._where = name, tensor, f"parameter {name!r}"
         self.look = look_of(tensor)
         self._cut = _cut_of(tensor) if is_dtensor(tensor) else None
-        local = _local(tensor)
+        local = local_of(tensor)
         self.obstacle = obstacle(local)
         """Why its values cannot be read. It can then be held, but neither stepped nor saved."""
         if self.obstacle and (tensor.requires_grad and not torch.nn.parameter.is_lazy(tensor)):
@@ -71,7 +78,7 @@ class Lent:
                     tensor = tensor.redistribute(own.device_mesh, own.placements).to_local()
             tensor = tensor.wait() if hasattr(tensor, "wait") else tensor
         elif self._cut is not None:
-            tensor = tensor.narrow(*self._cut, _local(own).shape[self._cut[0]])
+            tensor = tensor.narrow(*self._cut, local_of(own).shape[self._cut[0]])
         if tensor.is_complex():
             tensor = resolved(tensor, where).reshape(tensor.shape or 1).contiguous()
             tensor = tensor.view(tensor.dtype.to_real())
@@ -136,23 +143,17 @@ class Lent:
             from torch.distributed.tensor import distribute_tensor
 
             values = distribute_tensor(values, own.device_mesh, own.placements, src_data_rank=None)
-        values = _local(values)
-        _local(own).copy_(values if self.can_train else values.view(own.dtype))
+        values = local_of(values)
+        local_of(own).copy_(values if self.can_train else values.view(own.dtype))
 
 
 def look_of(tensor: Tensor) -> tuple[object, ...]:
     """What changes when a tensor is moved, cast, transposed or resized."""
-    local = _local(tensor)
+    local = local_of(tensor)
     if why := obstacle(local):
         return (why,)
     flags = local.is_neg(), local.is_conj()
     return local.data_ptr(), local.stride(), local.shape, local.dtype, local.device, flags
-
-
-def _local(tensor: Any) -> Tensor:
-    with torch.no_grad():
-        local: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
-    return local
 
 
 def _cut_of(tensor: Any) -> tuple[int, int] | None:

@@ -25,6 +25,13 @@ def is_dtensor(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")  # its module takes a second to import
 
 
+def local_of(tensor: Any) -> Tensor:
+    """This rank's shard of a DTensor, or else the tensor itself."""
+    with torch.no_grad():
+        local: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return local
+
+
 def is_fake(tensor: Tensor) -> bool:
     """It is stepped like any other, which lets torch's tools plan a run without a device."""
     return type(tensor) is FakeTensor
