@@ -11,7 +11,11 @@ from helpers import RECORDED, ROOT
 from updaters.interop import dl4j
 
 RUNS = RECORDED / "dl4j-runs"
-CASES = json.loads((RUNS / "runs.json").read_text())["cases"]
+CASES = [
+    case
+    for file in ("runs.json", "samediff.json")
+    for case in json.loads((RUNS / file).read_text())["cases"]
+]
 # Files that DL4J's authors saved. They are not part of this repository.
 MODELS = ROOT.parent / "shared" / "dl4j-models"
 needs_models = pytest.mark.skipif(not MODELS.is_dir(), reason="../shared/dl4j-models is absent")

@@ -25,6 +25,7 @@ from updaters.interop import dl4j
 
 ENTRIES = ("coefficients.bin", "updaterState.bin")
 MLP = RUNS / "mlp_blocks.zip"
+CAPSULES = RUNS / "capsules.zip"
 
 
 def dotted(name):
@@ -43,7 +44,10 @@ def test_a_recorded_run_is_continued_and_handed_back(case, tmp_path, path):
     assert len(opt.layout) == len(case["params"])
     for parameter in case["params"]:
         expected = vector(source, ENTRIES[0])[parameter["flat_index"]]
-        np.testing.assert_array_equal(opt.params[dotted(parameter["name"])].ravel(), expected)
+        values = opt.params[dotted(parameter["name"])]
+        np.testing.assert_array_equal(values.ravel(), expected)
+        row = [1, values.size] if values.ndim == 1 else None  # how DL4J holds most vectors
+        assert parameter["shape"] in (list(values.shape), row)
     dl4j.save(opt, tmp_path / "same.zip")
     assert all(
         vector(tmp_path / "same.zip", e).tobytes() == vector(source, e).tobytes() for e in ENTRIES
@@ -256,3 +260,61 @@ def test_a_layer_built_on_samediff_keeps_its_updater_under_another_key(tmp_path)
     assert (
         configuration(tmp_path / "out.zip")["confs"][0]["layer"]["updater"]["learningRate"] == 0.5
     )
+
+
+def test_a_hint_wins_over_what_is_known_of_a_layer():
+    shapes = {"W": (6, 8), "b": (4,)}
+    for layers in ({"0": shapes}, {"PrimaryCapsules": shapes}):
+        opt = dl4j.load(CAPSULES, layers=layers)
+        assert list(opt.layout)[:3] == ["0.W", "0.b", "1.weight"]
+        assert opt.params["0.W"].shape == (6, 8)
+        assert opt.params["0.W"].flags.f_contiguous
+
+
+def test_a_users_samediff_layer_can_be_laid_out_like_one_of_dl4js(tmp_path):
+    edited = with_config(
+        tmp_path, lambda c: c["confs"][0]["layer"].update({"@class": "my.Fancy"}), CAPSULES
+    )
+    with pytest.raises(up.CheckpointError, match="'Fancy' is unknown"):
+        dl4j.load(edited)
+    opt = dl4j.load(edited, layers={"Fancy": "SelfAttentionLayer"})
+    assert fingerprint(opt) == fingerprint(dl4j.load(CAPSULES))
+
+
+def listing(**weights):
+    return {"weightParams": weights, "biasParams": {"bias": [4]}}
+
+
+@pytest.mark.parametrize(
+    ("listed", "message"),
+    [
+        (None, "layer '0': it has no layerParams.*layers="),
+        ({}, "layer '0'.*weightParams"),
+        ([1], "not as DL4J writes it, in layer '0'"),
+        (listing(weight=None), "not as DL4J writes it, in layer '0'"),
+        (listing(weight=[-6, -8]), "layer '0': weight: expected"),
+        (listing(weight=[6, 8.5]), "layer '0': weight: expected"),
+        (listing(weight=[1] * 100 + [48]), "layer '0': weight: expected"),
+        (listing(weight=[2**40, 2**40]), "implies"),
+        (listing(weight=[48], empty=[0, 2**70]), "layer '0'.*a size of 0"),
+        (listing(weight=[48], bias=[4]), "the same name"),
+    ],
+)
+def test_a_bad_list_of_shapes_is_refused(tmp_path, listed, message):
+    edited = with_config(
+        tmp_path, lambda c: c["confs"][0]["layer"].update(layerParams=listed), CAPSULES
+    )
+    with pytest.raises(up.CheckpointError, match=message):
+        dl4j.load(edited)
+
+
+def test_a_vertex_is_written_only_with_a_clip_that_dl4j_would_apply(tmp_path):
+    def clipped(clip):
+        opt = dl4j.load(RUNS / "attention_vertex.zip")
+        groups = [*opt.config.groups, {"match": "two_heads.*", "clip": clip}]
+        return opt.rebuild(opt.params, config=opt.config.replace(groups=groups))[0]
+
+    dl4j.save(opt := clipped(up.ClipL2PerParamType(threshold=0.1)), out := tmp_path / "out.zip")
+    assert fingerprint(train(dl4j.load(out), 2)) == fingerprint(train(opt, 2))
+    with pytest.raises(up.CheckpointError, match="the clip of 'two_heads.Wq'"):
+        dl4j.save(clipped(up.ClipL2PerLayer(threshold=0.1)), out)

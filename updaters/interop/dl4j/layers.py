@@ -5,7 +5,12 @@ from enum import Enum, auto
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
+from updaters.errors import CheckpointError
+
 Json: TypeAlias = dict[str, Any]
+
+# DL4J applies these to a layer's gradient as one array. A vertex offers none, and so is skipped.
+_WHOLE_LAYER_CLIPS = ("RenormalizeL2PerLayer", "ClipL2PerLayer", "ClipElementWiseAbsoluteValue")
 
 
 class Role(Enum):
@@ -22,6 +27,7 @@ class Entry(NamedTuple):
     order: str = "c"
     role: Role = Role.WEIGHT
     pretrain: bool = False
+    ignored_clips: tuple[str, ...] = ()
 
 
 def type_and_fields(node: Json) -> tuple[str, Json]:
@@ -118,6 +124,26 @@ def _variational_autoencoder(layer: Json) -> list[Entry]:
     ]
 
 
+def _same_diff(layer: Json) -> list[Entry]:
+    """These list their own shapes, and DL4J lays them out from that list, not from their sizes."""
+    is_vertex = "vertexParams" in layer
+    field = "vertexParams" if is_vertex else "layerParams"
+    if (listed := layer.get(field)) is None:
+        raise CheckpointError(
+            f"it has no {field}, where DL4J's own class lists its shapes. Give them in storage "
+            "order with layers=, or say there which type it is laid out like."
+        )
+    entries = [
+        Entry(key, tuple(shape), role=role, ignored_clips=_WHOLE_LAYER_CLIPS if is_vertex else ())
+        for group, role in (("weightParams", Role.WEIGHT), ("biasParams", Role.BIAS))
+        for key, shape in listed[group].items()
+    ]
+    # DL4J refuses these too. The length of the flat vector puts no bound on their other sizes.
+    if any(0 in entry.shape for entry in entries):
+        raise CheckpointError(f"its {field} has a shape with a size of 0.")
+    return entries
+
+
 TABLE: dict[str, Callable[[Json], list[Entry]]] = {
     **dict.fromkeys(["DenseLayer", "OutputLayer", "RnnOutputLayer", "EmbeddingLayer"], _dense),
     "EmbeddingSequenceLayer": lambda layer: _dense(layer, has_bias=False),
@@ -156,6 +182,19 @@ TABLE: dict[str, Callable[[Json], list[Entry]]] = {
         Entry("W", (layer["nin"],)),
         Entry("b", (layer["nin"],), role=Role.BIAS),
     ],
+    **dict.fromkeys(
+        [
+            "SelfAttentionLayer",
+            "LearnedSelfAttentionLayer",
+            "RecurrentAttentionLayer",
+            "AttentionVertex",
+            "LocallyConnected1D",
+            "LocallyConnected2D",
+            "PrimaryCapsules",
+            "CapsuleLayer",
+        ],
+        _same_diff,
+    ),
 }
 WITHOUT_PARAMETERS = {
     "ActivationLayer", "DropoutLayer", "LossLayer", "CnnLossLayer", "Cnn3DLossLayer",
@@ -164,6 +203,7 @@ WITHOUT_PARAMETERS = {
     "LocalResponseNormalization", "ZeroPaddingLayer", "ZeroPadding1DLayer", "ZeroPadding3DLayer",
     "Cropping1D", "Cropping2D", "Cropping3D", "Upsampling1D", "Upsampling2D", "Upsampling3D",
     "SpaceToBatchLayer", "SpaceToDepthLayer", "RepeatVector", "MaskLayer",
+    "CapsuleStrengthLayer", "IdentityLayer",
     "MergeVertex", "SubsetVertex", "ElementWiseVertex", "L2Vertex", "L2NormalizeVertex",
     "PreprocessorVertex", "ReshapeVertex", "ScaleVertex", "ShiftVertex", "StackVertex",
     "UnstackVertex", "PoolHelperVertex", "LastTimeStepVertex", "DuplicateToTimeSeriesVertex",

@@ -67,6 +67,8 @@ class Network:
                 f"{source}: configuration.json is not as DL4J writes it, in {self._where}: {error!r}."
             ) from None
         self.parameters = {p.name: p for layer in self.layers for p in layer.parameters}
+        if len(self.parameters) < sum(len(layer.parameters) for layer in self.layers):
+            raise CheckpointError(f"{source}: two of the network's parameters have the same name.")
         if not self.parameters:
             raise CheckpointError(f"{source}: the network has no parameters to train.")
 
@@ -144,7 +146,7 @@ class Network:
         penalties = {Role.WEIGHT: fields["regularization"], Role.BIAS: fields["regularizationBias"]}
         clip = (
             None
-            if fields.get("gradientNormalization") in (None, "None")
+            if fields.get("gradientNormalization") in (None, "None", *entry.ignored_clips)
             else Clip.parse(
                 {
                     key: value
