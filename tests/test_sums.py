@@ -187,3 +187,18 @@ def test_the_muon_config_keeps_embeddings_and_heads_on_adamw():
     shapes = dict.fromkeys(others + hidden, (4, 4)) | {"conv.weight": (4, 4, 3, 3)}
     layout = up.Layout(up.TrainingConfig.load(ROOT / "config" / "muon.json"), shapes)
     assert [name for name in layout if layout[name].updater.type == "AdamW"] == others
+
+
+def test_rows_with_a_clock_of_their_own_read_the_shared_sums_once():
+    """New rows step as a new parameter of their values does."""
+    rng = np.random.default_rng(0)
+    old = up.Optimizer(up.Prodigy(), {"w": rng.normal(size=(4, 3))})
+    for _ in range(3):
+        old.step({"w": rng.normal(size=(4, 3))})
+    w, more = old.params["w"], np.ones((2, 3))
+    joined, _ = old.rebuild({"w": np.vstack([w, more])}, rows={"w": [0, 1, 2, 3, -1, -1]})
+    apart, _ = old.rebuild({"w": w, "more": more})
+    for g in rng.normal(size=(3, 6, 3)):
+        joined.step({"w": g})
+        apart.step({"w": g[:4], "more": g[4:]})
+    np.testing.assert_allclose(joined.params["w"], np.vstack([*apart.params.values()]), rtol=1e-12)

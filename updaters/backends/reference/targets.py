@@ -158,6 +158,7 @@ class Step:
         results: dict[int, DeviceArray] = {}
         new_scalars = {}
         for own, clock in enumerate(target.clocks):
+            frame.shared_sums = 0  # each clock reads the same ones
             now = maths.Moment(
                 Clock(number(counters.counts.item(clock)), number(counters.iteration.item() - 1)),
                 [number(value) for value in self.values.scheduled[target.cohort]],
