@@ -1,7 +1,5 @@
 """DL4J's schedules, with its formulas. `i` is the iteration or the epoch, from 0."""
 
-import math
-from bisect import bisect_right
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -15,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from updaters.config.arithmetic import at_most, choose, exp, floor, look_up, power, ratio
 from updaters.config.base import FrozenMap
 from updaters.config.fields import Count, Finite, ItemByItem, NonNegative, Positive, PositiveCount
 from updaters.config.problems import explain, invalid
@@ -58,7 +57,7 @@ class Inverse(CounterSchedule):
     """The divisor's exponent."""
 
     def at(self, i: int) -> float:
-        return self.initial_value / math.pow(1 + self.gamma * i, self.power)
+        return self.initial_value / power(1 + self.gamma * i, self.power)
 
 
 @register
@@ -72,7 +71,7 @@ class Step(CounterSchedule):
     """Steps between drops; may be fractional."""
 
     def at(self, i: int) -> float:
-        return self.initial_value * self.decay_rate ** math.floor(i / self.step)
+        return self.initial_value * self.decay_rate ** floor(ratio(i, self.step))
 
 
 @register
@@ -87,7 +86,7 @@ class Sigmoid(CounterSchedule):
 
     def at(self, i: int) -> float:
         try:
-            return self.initial_value / (1 + math.exp(-self.gamma * (i - self.step_size)))
+            return self.initial_value / (1 + exp(-self.gamma * (i - self.step_size)))
         except OverflowError:
             return 0.0
 
@@ -103,9 +102,11 @@ class Poly(CounterSchedule):
     """The step from which the value is 0."""
 
     def at(self, i: int) -> float:
-        if i >= self.max_iter:
-            return 0.0
-        return self.initial_value * math.pow(1 + i / self.max_iter, self.power)
+        return choose(
+            i < self.max_iter,
+            lambda: self.initial_value * power(1 + i / self.max_iter, self.power),
+            0.0,
+        )
 
 
 def _steps_to_values(given: Any) -> FrozenMap:
@@ -141,11 +142,12 @@ class Map(CounterSchedule):
     """From which step on each value holds. Step 0 is required."""
 
     @cached_property
-    def _steps(self) -> list[int]:
-        return list(self.values)
+    def _table(self) -> tuple[list[int], list[float]]:
+        return list(self.values), list(self.values.values())
 
     def at(self, i: int) -> float:
-        return self.values[self._steps[bisect_right(self._steps, i) - 1]]
+        steps, values = self._table
+        return look_up(steps, i, values)[0]
 
 
 @register
@@ -176,11 +178,11 @@ class Cycle(CounterSchedule):
         low, high = self.initial_learning_rate, self.max_learning_rate
         slopes, position = self.cycle_length - self.annealing_length, i % self.cycle_length
         half = slopes // 2
-        if position < half:
-            return low + (high - low) / half * position
-        if position < 2 * half:
-            return high - (high - low) / half * (position - half)
-        return low * self.annealing_decay ** (position - slopes)
+        slope = (high - low) / max(half, 1)
+        sloped = choose(position < half, low + slope * position, high - slope * (position - half))
+        return choose(
+            position < 2 * half, sloped, lambda: low * self.annealing_decay ** (position - slopes)
+        )
 
 
 @register
@@ -193,5 +195,5 @@ class Ramp(Schedule):
     """Iterations in the ramp."""
 
     def value_at(self, iteration: int, epoch: int = 0) -> float:
-        share = min(1.0, (iteration + 1) / self.num_iter)
+        share = at_most(ratio(iteration + 1, self.num_iter), 1.0)
         return self.base_schedule.value_at(iteration, epoch) * share

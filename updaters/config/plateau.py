@@ -1,10 +1,12 @@
 """Cutting the rate when a metric stops improving, as TensorFlow Federated does."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from updaters.config.arithmetic import Number, at_least, at_most, choose
 from updaters.config.base import Config
 from updaters.config.fields import (
     AnyFloat,
@@ -97,38 +99,47 @@ class ReduceLROnPlateau(_PlateauFields):
 
     def improves_best(self, metric: float) -> bool:
         """Whether `metric` is better than the best so far, by more than `min_delta`."""
-        assert self.best is not None
         with located(f"the metric {self.monitor!r}"):
-            value = to_number(metric)
-        return (
-            value < self.best - self.min_delta
-            if self.minimize
-            else value > self.best + self.min_delta
-        )
+            return bool(_improves(self, to_number(metric), self.best))
 
     def update(self, metric: float) -> Self:
         """The state after one more observation. NaN counts as no improvement."""
-        assert self.metrics_window is not None and self.best is not None
-        assert self.cooldown_counter is not None
+        assert self.metrics_window is not None
         with located(f"the metric {self.monitor!r}"):
             window = (*self.metrics_window[1:], to_number(metric))
-        mean = sum(window) / len(window)
-        rate, best, wait = self.learning_rate, self.best, self.wait
-        cooling = self.cooldown_counter
-        if cooling > 0:
-            cooling, wait = cooling - 1, 0
-        if self.improves_best(mean):
-            best, wait = mean, 0
-        elif cooling <= 0:
-            wait += 1
-            if wait >= self.patience and rate > self.min_lr:
-                rate = max(rate * self.decay_factor, self.min_lr)
-                cooling, wait = self.cooldown or 0, 0
+        progress = advanced(self, vars(self), sum(window) / len(window))
         # Not `replace`, which would validate the whole window again.
-        progress = {
-            "best": best,
-            "wait": wait,
-            "cooldown_counter": cooling,
-            "metrics_window": window,
-        }
-        return self.model_copy(update={"learning_rate": rate, **progress})
+        return self.model_copy(update={**progress, "metrics_window": window})
+
+
+def _improves(plateau: ReduceLROnPlateau, metric: Number, best: Number) -> Number:
+    return (
+        metric < best - plateau.min_delta if plateau.minimize else metric > best + plateau.min_delta
+    )
+
+
+def advanced(
+    plateau: ReduceLROnPlateau, progress: Mapping[str, Number], mean: Number
+) -> dict[str, Number]:
+    """The fields that change, other than the window, given its new mean."""
+    rate, cooling = progress["learning_rate"], progress["cooldown_counter"]
+    wait, cooling = (
+        choose(cooling > 0, 0, progress["wait"]),
+        choose(cooling > 0, cooling - 1, cooling),
+    )
+    improved = _improves(plateau, mean, progress["best"])
+    stalls = choose(improved, False, cooling <= 0)
+    wait = choose(improved, 0, wait + stalls)
+    cuts = stalls & (wait >= plateau.patience) & (rate > plateau.min_lr)
+    return {
+        "learning_rate": choose(cuts, at_least(rate * plateau.decay_factor, plateau.min_lr), rate),
+        "best": choose(improved, mean, progress["best"]),
+        "wait": choose(cuts, 0, wait),
+        "cooldown_counter": choose(cuts, plateau.cooldown or 0, cooling),
+    }
+
+
+def after_cuts(plateau: Plateau, rate: Number, factor: Number) -> float:
+    """The floor never raises a rate that is scheduled below it."""
+    cut: float = at_least(rate * factor, at_most(rate, plateau.min_lr))
+    return cut

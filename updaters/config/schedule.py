@@ -53,7 +53,7 @@ def evaluate(setting: float | Schedule, iteration: int, epoch: int) -> float:
     if isinstance(setting, float | int):
         return setting
     try:
-        value = setting.value_at(iteration, epoch)
+        value = float(setting.value_at(iteration, epoch))  # one written for JAX gives an array
     except (ArithmeticError, ValueError):
         value = math.nan
     if not 0 <= value < math.inf:

@@ -1,13 +1,23 @@
 """Warmups, decays and restarts, as optax and torch have them. Each holds its last value."""
 
 import math
-from bisect import bisect_right
 from collections import abc
+from functools import cache, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from updaters.config.arithmetic import (
+    at_least,
+    at_most,
+    choose,
+    cos,
+    is_traced,
+    look_up,
+    power,
+    ratio,
+)
 from updaters.config.base import Given
 from updaters.config.fields import (
     AnyCase,
@@ -31,10 +41,15 @@ Curve = Annotated[
 ]
 
 
-def _blend(start: float, end: float, progress: float, curve: str, power: float = 1.0) -> float:
-    progress = min(max(progress, 0.0), 1.0)
-    remaining = 1 - progress if curve == "linear" else (1 + math.cos(math.pi * progress)) / 2
-    return end + (start - end) * math.pow(remaining, power)
+def _blend(start: float, end: float, progress: float, curve: str, exponent: float = 1.0) -> float:
+    progress = at_most(at_least(progress, 0.0), 1.0)
+    remaining = 1 - progress if curve == "linear" else (1 + cos(math.pi * progress)) / 2
+    return end + (start - end) * power(remaining, exponent)
+
+
+def _warmed(schedule: "WarmupCosine | WarmupStableDecay", i: int, afterwards: float) -> float:
+    first, peak, steps = schedule.initial_value, schedule.peak, schedule.warmup_steps
+    return choose(i < steps, lambda: _blend(first, peak, ratio(i, steps), "linear"), afterwards)
 
 
 @register
@@ -49,7 +64,7 @@ class Linear(CounterSchedule):
     """Steps before the change begins."""
 
     def at(self, i: int) -> float:
-        progress = (i - self.delay_steps) / self.steps
+        progress = ratio(i - self.delay_steps, self.steps)
         return _blend(self.initial_value, self.end_value, progress, "linear")
 
 
@@ -65,7 +80,9 @@ class Polynomial(CounterSchedule):
     """The exponent; 1 is a straight line."""
 
     def at(self, i: int) -> float:
-        return _blend(self.initial_value, self.end_value, i / self.steps, "linear", self.power)
+        return _blend(
+            self.initial_value, self.end_value, ratio(i, self.steps), "linear", self.power
+        )
 
 
 @register
@@ -95,10 +112,8 @@ class WarmupCosine(CounterSchedule):
         return self
 
     def at(self, i: int) -> float:
-        if i < self.warmup_steps:
-            return _blend(self.initial_value, self.peak, i / self.warmup_steps, "linear")
-        progress = (i - self.warmup_steps) / (self.total_steps - self.warmup_steps)
-        return _blend(self.peak, self.end_value, progress, "cosine", self.power)
+        progress = ratio(i - self.warmup_steps, self.total_steps - self.warmup_steps)
+        return _warmed(self, i, _blend(self.peak, self.end_value, progress, "cosine", self.power))
 
 
 @register
@@ -124,10 +139,8 @@ class WarmupStableDecay(CounterSchedule):
         return self
 
     def at(self, i: int) -> float:
-        if i < self.warmup_steps:
-            return _blend(self.initial_value, self.peak, i / self.warmup_steps, "linear")
-        progress = (i - (self.total_steps - self.decay_steps)) / self.decay_steps
-        return _blend(self.peak, self.end_value, progress, self.curve)
+        progress = ratio(i - (self.total_steps - self.decay_steps), self.decay_steps)
+        return _warmed(self, i, _blend(self.peak, self.end_value, progress, self.curve))
 
 
 @register
@@ -142,10 +155,24 @@ class CosineRestarts(CounterSchedule):
     end_value: EndValue = 0.0
 
     def at(self, i: int) -> float:
-        length = self.cycle_steps
-        while self.cycle_growth > 1 and i >= length:
-            i, length = i - length, length * self.cycle_growth
-        return _blend(self.peak, self.end_value, i % length / length, "cosine")
+        if self.cycle_growth == 1:
+            i, length = i % self.cycle_steps, float(self.cycle_steps)
+        else:
+            starts, lengths = _growing_cycles(self.cycle_steps, self.cycle_growth)
+            start, length = look_up(starts, i, starts, lengths)
+            i = i - start
+        return _blend(self.peak, self.end_value, ratio(i, length), "cosine")
+
+
+@cache
+def _growing_cycles(length: int, growth: int) -> tuple[list[int], list[float]]:
+    """The start and the length of each that a counter can reach."""
+    starts, lengths, start = [], [], 0
+    while start < 2**63:
+        starts.append(start)
+        lengths.append(float(length))
+        start, length = start + length, length * growth
+    return starts, lengths
 
 
 @register
@@ -180,10 +207,14 @@ class OneCycle(CounterSchedule):
         last = first / self.final_divisor
         back = [(2 * top, first)] if self.three_phase else []
         knots = [(0.0, first), (top, self.peak), *back, (self.total_steps - 1.0, last)]
-        for (start, start_value), (end, end_value) in pairwise(knots):
-            if start < end and i <= end:
-                return _blend(start_value, end_value, (i - start) / (end - start), self.curve)
-        return last
+        value = last
+        for (start, start_value), (end, end_value) in reversed([*pairwise(knots)]):
+            if start < end:
+                phase = partial(
+                    _blend, start_value, end_value, ratio(i - start, end - start), self.curve
+                )
+                value = choose(i <= end, phase, value)
+        return value
 
 
 @register
@@ -226,10 +257,16 @@ class Sequence(CounterSchedule):
 
     def value_at(self, iteration: int, epoch: int = 0) -> float:
         by_epoch = self.schedule_type == "epoch"
-        index = bisect_right(self.boundaries, epoch if by_epoch else iteration)
-        start = self.boundaries[index - 1] if index else 0
-        clocks = (iteration, epoch - start) if by_epoch else (iteration - start, epoch)
-        return self.schedules[index].value_at(*clocks)
+        i, starts = epoch if by_epoch else iteration, (0, *self.boundaries)
+
+        def value_of(index: int) -> float:
+            own = i - starts[index]
+            return self.schedules[index].value_at(*((iteration, own) if by_epoch else (own, epoch)))
+
+        indices = range(len(starts))
+        if is_traced(i):
+            return look_up(starts, i, [*map(value_of, indices)])[0]
+        return value_of(*look_up(starts, i, indices))
 
     def at(self, i: int) -> float:
         return self.value_at(i, i)

@@ -1,6 +1,6 @@
 """A config's plateau at work in a run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from updaters.config.base import fields_of
 from updaters.config.fields import to_number
@@ -28,7 +28,11 @@ def started(plateau: Plateau, earlier: ReduceLROnPlateau | None = None) -> Reduc
     return fresh.replace(**kept)
 
 
-def monitored(plateau: Plateau, metrics: Mapping[str, float] | float) -> float:
+def monitored(
+    plateau: Plateau,
+    metrics: Mapping[str, float] | float,
+    as_number: Callable[[object], float] = to_number,
+) -> float:
     name = plateau.monitor
     if isinstance(metrics, Mapping) and name not in metrics:
         raise ConfigError(
@@ -36,4 +40,4 @@ def monitored(plateau: Plateau, metrics: Mapping[str, float] | float) -> float:
             "Pass that metric, or change plateau.monitor."
         )
     with located(f"the metric {name!r}"):
-        return to_number(metrics[name] if isinstance(metrics, Mapping) else metrics)
+        return as_number(metrics[name] if isinstance(metrics, Mapping) else metrics)

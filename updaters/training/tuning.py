@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from updaters.config.fields import as_list
-from updaters.config.plateau import ReduceLROnPlateau
+from updaters.config.plateau import ReduceLROnPlateau, after_cuts
 from updaters.config.problems import located
 from updaters.config.schedule import Schedule, evaluate, to_setting
 from updaters.config.settings import Settings, exactly
@@ -157,8 +157,7 @@ class Tuning:
             return 0.0 if settings.frozen else math.nan
         rate = evaluate(source, iteration, epoch) * settings.learning_rate_scale
         if self.plateau is not None and self.catalog.config.plateau is not None:
-            floor = min(self.catalog.config.plateau.min_lr, rate)
-            return max(rate * self.plateau.learning_rate, floor)
+            return after_cuts(self.catalog.config.plateau, rate, self.plateau.learning_rate)
         return rate
 
     def rates_to_report(self, iteration: int, epoch: int) -> list[float]:
