@@ -8,13 +8,12 @@ from updaters.arrays import Array
 from updaters.backends.host import HOST
 from updaters.config.fields import to_whole_number
 from updaters.config.settings import Settings
-from updaters.config.updater import TensorRule
 from updaters.process import uninterrupted
 from updaters.step.clipping import refusal
 from updaters.step.gradients import Gradients
-from updaters.step.plan import WEIGHTS, Plan, Values
+from updaters.step.plan import Plan, Values
 from updaters.step.timetable import Timetable
-from updaters.step.trace import trace
+from updaters.step.trace import reads_weights
 
 
 class Bare:
@@ -26,14 +25,7 @@ class Bare:
 
     @cached_property
     def reads_weights(self) -> bool:
-        return any(
-            isinstance(target.settings.updater, TensorRule)
-            or trace(self.plan.recipe(target, target.settings), target.geometry.shape).loads(
-                WEIGHTS
-            )
-            for target in self.plan.targets
-            if not target.settings.frozen
-        )
+        return reads_weights(self.plan)
 
     def step(
         self,
@@ -52,7 +44,7 @@ class Bare:
                 gradients, Values(self._settings, scheduled, weights=weights)
             )
         if not outcome.applied:
-            raise refusal(self.plan.targets, outcome)
+            raise refusal(self.plan.targets, outcome.squares)
 
 
 def _rate(settings: Settings, iteration: int, epoch: int) -> float:

@@ -184,6 +184,10 @@ class Catalog(Mapping[str, Entry]):
         self.trainable_size += 0 if settings.frozen else geometry.size
         return self.entries[name]
 
+    def answer_to(self, names: Mapping[str, str]) -> None:
+        """Let look-ups, but not patterns, find parameters by these further names."""
+        self._first_names |= {x: y for x, y in names.items() if x not in self and y in self.entries}
+
     def layer(self, name: str) -> list[Entry]:
         if name not in self.layers:
             for alias in self.aliases:

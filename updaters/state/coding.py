@@ -9,7 +9,7 @@ from updaters.arrays import FLOAT32, Array
 from updaters.config.blocks import Blocks
 from updaters.config.slots import Slot
 from updaters.config.updater import FROM_WEIGHTS
-from updaters.step import encoding, rounding
+from updaters.step import encoding
 
 
 def _namespace() -> Any:
@@ -33,8 +33,8 @@ def values_of(slot: Slot, stored: Array, count: int | None = None) -> Array:
 def assign(slot: Slot, stored: Array, values: Array) -> None:
     """From the flat values of the same piece, which are rounded to nearest."""
     if slot.is_coded:
-        xp, cut = _namespace(), encoding.CUT_BITS
-        nearest = rounding.rounded(xp, np.ascontiguousarray(values, FLOAT32), 2 ** (cut - 1), cut)
+        xp = _namespace()
+        nearest = encoding.nearest(xp, np.ascontiguousarray(values, FLOAT32))
         values = encoding.encoded(xp, nearest, Blocks.of(slot.geometry), str(slot.encoding))
     stored[...] = values
 

@@ -31,9 +31,9 @@ class Shelves:
         self, catalog: Catalog, dtypes: Mapping[str, DType], omitted: Collection[str] = ()
     ) -> None:
         self.dtypes = {name: dtypes[name] for name in catalog}
-        kinds_of = cache(partial(_kinds, catalog.config))
+        known = cache(partial(kinds_of, catalog.config))
         each = {
-            name: kinds_of(self.dtypes[name], x.settings.state_dtype) for name, x in catalog.items()
+            name: known(self.dtypes[name], x.settings.state_dtype) for name, x in catalog.items()
         }
         self.dtype = next(iter(found)) if len(found := set(self.dtypes.values())) == 1 else None
         """That of all the parameters, if they have one."""
@@ -80,7 +80,7 @@ class Shelves:
                 self.sizes[buffer] = dtype, start + size
 
 
-def _kinds(config: TrainingConfig, dtype: DType, state: str | None) -> dict[str, DType]:
+def kinds_of(config: TrainingConfig, dtype: DType, state: str | None) -> dict[str, DType]:
     """The arrays of a parameter that is being trained."""
     wide = widened(dtype)
     needed = (

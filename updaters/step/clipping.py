@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from updaters.arrays import FLOAT64
+from updaters.arrays import FLOAT64, Array
 from updaters.config.clipping import (
     AdaptiveClip,
     ClipElementWiseAbsoluteValue,
@@ -17,7 +17,7 @@ from updaters.config.clipping import (
 )
 from updaters.config.updater import Value
 from updaters.errors import GradientError, listed
-from updaters.step.plan import GRADIENT, LARGEST_FLOAT32, Outcome, Recipe, Target
+from updaters.step.plan import GRADIENT, LARGEST_FLOAT32, Recipe, Target
 
 _ZERO_NORM = 1e-5  # what DL4J divides by when a norm is exactly 0
 _LEAST_UNIT_NORM = 1e-6
@@ -32,8 +32,8 @@ def passes(norm: Value, scale: Value, largest: float) -> Value:
     return np.isfinite(norm) & ((scale <= 1) | (np.maximum(norm, scale) <= largest))
 
 
-def refusal(targets: Sequence[Target], outcome: Outcome) -> GradientError:
-    names = [targets[i].name for i in np.flatnonzero(~np.isfinite(outcome.squares)).tolist()]
+def refusal(targets: Sequence[Target], squares: Array) -> GradientError:
+    names = [targets[i].name for i in np.flatnonzero(~np.isfinite(squares)).tolist()]
     return GradientError(
         f"the gradient of {listed(names) or 'the model'} holds a NaN or an infinity, or is so "
         "large, after grad_scale and batch_size, that its norm is one. Nothing was changed. To "

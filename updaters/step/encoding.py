@@ -10,9 +10,15 @@ from typing import Any
 
 from updaters.config.blocks import BLOCK, HEADER, Blocks, bytes_for
 from updaters.step.plan import DeviceArray
+from updaters.step.rounding import rounded
 
 CUT_BITS = 20  # of a float32's mantissa
 MAGNITUDE = 0x7FF  # what is left of it, without the sign
+
+
+def cut_bits(rounding: str) -> int:
+    """For one of the 8-bit codes, or "bfloat16"."""
+    return 16 if rounding == "bfloat16" else CUT_BITS
 
 
 def levels_of(encoding: str) -> int:
@@ -20,18 +26,36 @@ def levels_of(encoding: str) -> int:
     return 255 if encoding == "unsigned" else 127
 
 
+def nearest(xp: Any, values: DeviceArray) -> DeviceArray:
+    """float32 values, rounded to the nearest that have a code."""
+    return rounded(xp, values, 2 ** (CUT_BITS - 1), CUT_BITS)
+
+
+def codes_of(xp: Any, values: DeviceArray, encoding: str) -> tuple[DeviceArray, DeviceArray]:
+    """The codes and the scale, as int32, of rounded float32 values. A block lies along the last axis."""
+    bits = values.view(xp.int32) >> CUT_BITS
+    magnitudes = bits & MAGNITUDE
+    top = xp.max(magnitudes, axis=-1, keepdims=True)
+    base = xp.clip((top | 7) - levels_of(encoding), min=0)
+    lowest = xp.zeros_like(top) if encoding == "momentum" else xp.clip(magnitudes, max=1)
+    codes = xp.maximum(magnitudes - base, lowest)
+    return codes if encoding == "unsigned" else codes | (bits >> 4 & 0x80), base
+
+
+def values_of(xp: Any, codes: DeviceArray, base: DeviceArray, encoding: str) -> DeviceArray:
+    magnitudes = codes & levels_of(encoding)
+    bits = (magnitudes + base * xp.clip(magnitudes, max=1)) << CUT_BITS | (codes ^ magnitudes) << 24
+    return bits.view(xp.float32)
+
+
 def encoded(xp: Any, values: DeviceArray, blocks: Blocks, encoding: str) -> DeviceArray:
     """The bytes of a flat piece of float32 values, which have been rounded already."""
     rows, width = blocks.grid(values.shape[0])
-    bits, parts = xp.reshape(values.view(xp.int32) >> CUT_BITS, (rows, width)), []
+    grid, parts = xp.reshape(values, (rows, width)), []
     for start, count, size in _runs_of_blocks(width):
-        each = xp.reshape(bits[:, start : start + count * size], (rows, count, size))
-        magnitudes = each & MAGNITUDE
-        top = xp.max(magnitudes, axis=-1, keepdims=True)
-        base, zero = xp.clip((top | 7) - levels_of(encoding), min=0), xp.zeros_like(top)
-        lowest = zero if encoding == "momentum" else xp.clip(magnitudes, max=1)
-        codes = xp.maximum(magnitudes - base, lowest)
-        codes = codes if encoding == "unsigned" else codes | (each >> 4 & 0x80)
+        each = xp.reshape(grid[:, start : start + count * size], (rows, count, size))
+        codes, base = codes_of(xp, each, encoding)
+        zero = xp.zeros_like(base)
         block = [zero, zero, base << 4 & 0xFF, base >> 4, codes, *[zero] * (-size % 4)]
         joined = xp.concat([xp.astype(x, xp.uint8) for x in block], axis=-1)
         parts.append(xp.reshape(joined, (rows, count * bytes_for(size))))
@@ -46,14 +70,10 @@ def decoded(xp: Any, stored: DeviceArray, count: int, blocks: Blocks, encoding: 
         run = grid[:, bytes_for(start) :][:, : number * bytes_for(size)]
         each = xp.astype(xp.reshape(run, (rows, number, bytes_for(size))), xp.int32)
         base, codes = each[..., 2:3] >> 4 | each[..., 3:4] << 4, each[..., HEADER : HEADER + size]
-        magnitudes = codes & levels_of(encoding)
-        bits = (magnitudes + base * xp.clip(magnitudes, max=1)) << CUT_BITS | (
-            codes ^ magnitudes
-        ) << 24
-        parts.append(xp.reshape(bits, (rows, number * size)))
+        parts.append(xp.reshape(values_of(xp, codes, base, encoding), (rows, number * size)))
     if not parts:
         return xp.astype(stored, xp.float32)
-    return xp.reshape(xp.concat(parts, axis=1), (-1,)).view(xp.float32)
+    return xp.reshape(xp.concat(parts, axis=1), (-1,))
 
 
 def _runs_of_blocks(width: int) -> list[tuple[int, int, int]]:

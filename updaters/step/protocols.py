@@ -28,8 +28,8 @@ class Engine(Protocol):
         """
 
 
-class Device(Protocol):
-    """Where a step's arrays are."""
+class Arithmetic(Protocol):
+    """As much of a device as the maths of a step needs."""
 
     @property
     def namespace(self) -> Any:
@@ -37,11 +37,6 @@ class Device(Protocol):
 
     def dtype(self, dtype: DType) -> Any:
         """The namespace's own form of a numpy dtype."""
-
-    def zeros(self, size: int, dtype: DType) -> DeviceArray: ...
-
-    def count_up(self, size: int) -> DeviceArray:
-        """0, 1, 2 and so on, as int32."""
 
     def from_host(self, array: Array) -> DeviceArray:
         """The same memory, wherever the device can use that."""
@@ -54,6 +49,15 @@ class Device(Protocol):
 
     def in_float64(self, array: DeviceArray) -> DeviceArray:
         """On the host, if this device has none."""
+
+
+class Device(Arithmetic, Protocol):
+    """Where a step's arrays are."""
+
+    def zeros(self, size: int, dtype: DType) -> DeviceArray: ...
+
+    def count_up(self, size: int) -> DeviceArray:
+        """0, 1, 2 and so on, as int32."""
 
     def as_rows(self, arrays: Sequence[DeviceArray]) -> DeviceArray | None:
         """One view of flat arrays from one buffer, if they lie at equal distances."""

@@ -17,7 +17,7 @@ def seed_of(name: str) -> int:
     return zlib.crc32(name.encode()) >> 8 << 32
 
 
-def key_of(seed: int) -> int:
+def key_of(seed: Any) -> Any:
     """Consecutive seeds get unrelated keys."""
     key = seed % 2**64
     for shift, factor in MIXERS:

@@ -15,12 +15,12 @@ import numpy as np
 
 from updaters.arrays import Shape
 from updaters.config.slots import needs_shape
-from updaters.config.updater import Clock
+from updaters.config.updater import Clock, TensorRule
 from updaters.errors import ConfigError
 from updaters.step import maths
 from updaters.step.axes import Axes, Domain, Frame, domain_of
 from updaters.step.operand import Operand
-from updaters.step.plan import Recipe, schedules_of
+from updaters.step.plan import WEIGHTS, Plan, Recipe, schedules_of
 
 # An operation's name, then its operands: positions of earlier instructions, or a leaf's detail.
 Instruction = tuple[Any, ...]
@@ -186,6 +186,16 @@ def trace(recipe: Recipe, shape: Shape, masked: bool = False) -> Trace:
     ]
     sums = tuple(total for total, _, _ in frame.sums)
     return Trace(tuple(passes), sums, tuple(frame.domains), tuple(inputs), frame.reads_shape)
+
+
+def reads_weights(plan: Plan) -> bool:
+    """Of a plan that writes updates."""
+    kinds = {(x.cohort, x.geometry): x for x in plan.targets if not x.settings.frozen}
+    return any(
+        isinstance(x.settings.updater, TensorRule)
+        or trace(plan.recipe(x, x.settings), x.geometry.shape).loads(WEIGHTS)
+        for x in kinds.values()
+    )
 
 
 def _split(

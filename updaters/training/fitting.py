@@ -17,8 +17,12 @@ def saved_names(run: Run, saved: SavedRun) -> dict[str, str]:
     here, there = ([*x, *x.tied] for x in (run.catalog, saved.catalog))
     known = set(there)
     names = {name: name for name in here if name in known}
+    for old, name in run.catalog.aliases.items():
+        if name not in names and old in known and old not in names:
+            names[name] = old
     for companion in run.companions.values():
-        others = {companion.same_name(name): name for name in there if name not in names}
+        used = set(names.values())
+        others = {companion.same_name(name): name for name in there if name not in used}
         for name in here:
             if name not in names and companion.same_name(name) in others:
                 names[name] = others.pop(companion.same_name(name))

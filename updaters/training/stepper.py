@@ -178,7 +178,7 @@ class Stepper:
 
     def _refuse(self, plan: Plan, outcome: Outcome) -> StepReport:
         if self._run.catalog.config.on_nonfinite == "raise":
-            raise refusal(plan.targets, outcome)
+            raise refusal(plan.targets, outcome.squares)
         self._run.skipped_steps += 1
         return StepReport(outcome.norm, True, self._run.iteration.item(), False)
 

@@ -9,7 +9,7 @@ import numpy as np
 from updaters.arrays import FLOAT32, FLOAT64, DType, float_dtype
 from updaters.step.axes import Axes, Frame
 from updaters.step.operand import Operand
-from updaters.step.protocols import Device
+from updaters.step.protocols import Arithmetic
 
 _STANDARD_NAMES = {
     "absolute": "abs", "power": "pow", "rint": "round", "arctan": "atan", "arctan2": "atan2",
@@ -30,9 +30,11 @@ class AwaitsOthers(Exception):
 
 @dataclass
 class Call(Frame):
-    device: Device = field(kw_only=True)
+    device: Arithmetic = field(kw_only=True)
     is_late: bool = False
     is_piece: bool = False
+    is_traced: bool = False
+    """Whether XLA compiles it, whose code has no slow subnormal numbers."""
     shared: Sequence[Any] = ()
     """The shared sums that are known so far."""
 
@@ -95,6 +97,8 @@ class Computed(Operand):
         return self.number(total)
 
     def zeroed_below(self, smallest: float) -> Any:
+        if self.frame.is_traced:
+            return self
         if not (self.varies and hasattr(self.value, "hardshrink")):
             return super().zeroed_below(smallest)
         limit = float(
@@ -133,7 +137,7 @@ class Computed(Operand):
         return format(self.value, form)
 
 
-def narrowed(array: Any, dtype: DType, device: Device) -> Any:
+def narrowed(array: Any, dtype: DType, device: Arithmetic) -> Any:
     """Rounded to nearest. A 16-bit value is rounded from its float32, as its master weight is."""
     xp = device.namespace
     if dtype.itemsize == 2:

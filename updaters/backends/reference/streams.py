@@ -138,7 +138,7 @@ class Streams:
                 at = device.count_up(len(positions)) + rounding.signed(positions.start)
             else:
                 at = device.from_host(positions.astype(np.int32))
-            cut = encoding.CUT_BITS if kind in CODES else 16
+            cut = encoding.cut_bits(kind)
             single = narrowed(values, FLOAT32, device)
             values = rounding.rounded(device.namespace, single, rounding.noise(at, key, cut), cut)
         return values if kind in CODES else narrowed(values, dtype, device)

@@ -14,7 +14,12 @@ def on_batch(rule: UpdaterConfig, w: Computed, g: Computed, state: RuleState, cl
     def update(plain: UpdaterConfig, *arguments: Any) -> Any:
         return update_batch(plain, Kit(w.device.namespace), *arguments)
 
-    return _call(update, lambda x: x.on_device(), lambda x, like: x, rule, w, g, state, clock)
+    return on_device(update, rule, w, g, state, clock)
+
+
+def on_device(update: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `update` with the device's own arrays."""
+    return _call(update, lambda x: x.on_device(), lambda x, like: x, *arguments)
 
 
 def on_host(rule: UpdaterConfig, w: Computed, g: Computed, state: RuleState, clock: Clock) -> Any:
@@ -42,17 +47,19 @@ def _call(
     state: RuleState,
     clock: Clock,
 ) -> Computed | None:
+    is_traced = w.frame.is_traced
+
     def plain(x: Computed) -> Any:
-        return array(x) if x.varies else float(x.value)
+        return array(x) if x.varies or is_traced else float(x.value)
 
     def operand(x: Any, like: Computed) -> Computed:
-        return (
-            Computed(back(x, like), w.frame, True, like.axes) if like.varies else w.number(float(x))
-        )
+        if like.varies:
+            return Computed(back(x, like), w.frame, True, like.axes)
+        return w.number(x if is_traced else float(x))
 
     fields = {name: plain(x) for name, x in rule if isinstance(x, Computed)}
     own = RuleState(given := {name: plain(x) for name, x in vars(state).items()})
-    now = Clock(*(int(x.value) for x in clock))
+    now = Clock(*(x.value if is_traced else int(x.value) for x in clock))
     result = update(rule.model_copy(update=fields), plain(w), plain(g), own, now)
     for name, x in vars(own).items():
         if x is not given[name] or gets_arrays(rule):  # which may have changed it in place
