@@ -1,0 +1,106 @@
+"""JAX as the reference's operands and the rules that take arrays see it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from updaters.arrays import FLOAT16, FLOAT64, Array, DType, is_bfloat16
+from updaters.config.matrix import Kit, update_batch
+from updaters.config.updater import Clock, RuleState, UpdaterConfig, Value
+from updaters.errors import warn
+
+T = TypeVar("T")
+
+
+class _Namespace:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jnp, name)
+
+    @staticmethod
+    def astype(x: Any, dtype: Any, copy: bool = False) -> Any:
+        """XLA may drop a conversion to 16 bits that is widened again. It cannot drop these."""
+        if is_bfloat16(np.dtype(dtype)) and x.dtype != dtype:
+            return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7).astype(dtype)
+        converted = jnp.astype(x, dtype)
+        return jax.lax.optimization_barrier(converted) if dtype == FLOAT16 else converted
+
+
+class _Traced:
+    """An `Arithmetic`. Without `jax_enable_x64`, its float64 is float32."""
+
+    namespace: Any = _Namespace()
+
+    def dtype(self, dtype: DType) -> Any:
+        return jax.dtypes.canonicalize_dtype(dtype)
+
+    def from_host(self, array: Array) -> Any:
+        return jnp.asarray(array)
+
+    def to_host(self, array: Any) -> Array:
+        return np.asarray(array)
+
+    def adopt(self, array: Any) -> Any:
+        return array
+
+    def in_float64(self, array: Any) -> Any:
+        return jnp.astype(array, self.dtype(FLOAT64))
+
+
+TRACED = _Traced()
+
+
+class _TracedKit(Kit):
+    def either(self, condition: Value, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+        chosen: T = jax.lax.cond(condition, then, otherwise)
+        return chosen
+
+    def warn_unless(self, fine: Value, message: str) -> None:
+        jax.debug.callback(lambda known: Kit.warn_unless(self, known, message), fine)
+
+
+def as_batch(rule: UpdaterConfig, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
+    """A matrix rule's update of one parameter."""
+    batch = RuleState({name: x[None] for name, x in vars(state).items()})
+    update = update_batch(rule, _TracedKit(jnp), w[None], g[None], batch, clock)
+    vars(state).update({name: x[0] for name, x in vars(batch).items()})
+    return update[0]
+
+
+def through_host(rule: UpdaterConfig, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
+    """A user's `TensorRule` is promised numpy arrays, so compiled code calls back to it."""
+    scalars = rule.scalars()
+
+    def update(fields: Any, w: Any, g: Any, held: Any, clock: Clock) -> Any:
+        own = RuleState({k: float(x) if k in scalars else np.array(x) for k, x in held.items()})
+        plain = rule.model_copy(update={name: float(x) for name, x in fields.items()})
+        result = plain.update(np.asarray(w), np.array(g), own, Clock(*map(int, clock)))
+        return like(result, g), {name: like(x, held[name]) for name, x in vars(own).items()}
+
+    def like(x: Any, model: Any) -> Array:
+        return np.broadcast_to(np.asarray(x, model.dtype), model.shape)
+
+    fields = {name: x for name, x in rule if isinstance(x, jax.Array)}
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (g, vars(state)))
+    result, new = jax.pure_callback(
+        update, shapes, fields, w, g, vars(state), clock, vmap_method="sequential"
+    )
+    vars(state).update(new)
+    return result
+
+
+def warned_unless(fine: Value, message: Callable[..., str], *evidence: Value) -> Value:
+    """1 where it is not `fine`, and the host is then called to warn. XLA drops it if it is unused."""
+
+    def on_host(fine: Any, *evidence: Any) -> Any:
+        if not fine:  # under vmap, both branches run
+            warn(message(*map(np.asarray, evidence)))
+        return np.int32(not fine)
+
+    def call() -> Value:
+        count = jax.ShapeDtypeStruct((), jnp.int32)
+        return jax.pure_callback(on_host, count, fine, *evidence, vmap_method="sequential")
+
+    return jax.lax.cond(fine, lambda: jnp.astype(~fine, jnp.int32), call)

@@ -1,0 +1,136 @@
+"""A whole step under `jit`: measure the gradients, ask the verdict, and step each parameter."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from updaters.arrays import FLOAT64
+from updaters.backends.jax import narrow
+from updaters.backends.jax.device import TRACED
+from updaters.backends.jax.parameter import Now, Parameter, Waiting, stepped
+from updaters.backends.reference.computed import Call, Computed
+from updaters.step.clipping import passes, scopes_of
+from updaters.step.plan import DeviceArray, Plan, Recipe
+
+
+class Measured(NamedTuple):
+    squares: DeviceArray
+    """Each raw gradient's sum of squares."""
+    norms: list[DeviceArray]
+    """Each target's, of the scaled gradients that are clipped together with its own."""
+    scales: list[DeviceArray]
+    verdict: DeviceArray
+
+
+class Given(NamedTuple):
+    """What a step is given beside its parameters. The lists are by target."""
+
+    iteration: DeviceArray
+    is_first: DeviceArray
+    scheduled: Sequence[Sequence[DeviceArray]]
+    seeds: Sequence[Any]
+    """The upper half of `rounding.seed_of`."""
+
+
+def measured(
+    plan: Plan, gradients: Sequence[DeviceArray], divided: DeviceArray, undivided: DeviceArray
+) -> Measured:
+    """XLA drops what is not used."""
+    divides = [target.settings.divide_by_batch for target in plan.targets]
+    squares = jnp.stack([*map(_squared_norm, gradients)])
+    scaled, scopes = (
+        squares * jnp.where(np.array(divides), divided, undivided) ** 2,
+        scopes_of(plan.targets),
+    )
+    norm = jnp.sqrt(jnp.sum(scaled))
+    norms = {
+        scope: norm if len(set(scopes)) == 1 else jnp.sqrt(jnp.sum(scaled[np.equal(scopes, scope)]))
+        for scope in set(scopes)
+    }
+    verdict = jnp.minimum(divided, undivided) > 0
+    if plan.checks:
+        frame = Call((), FLOAT64, device=TRACED)
+        numbers = [
+            Computed(x, frame, varies=False) for x in (norm, jnp.maximum(divided, undivided))
+        ]
+        largest = min(plan.largest(), float(jnp.finfo(norm.dtype).max))
+        verdict &= passes(numbers[0], numbers[1], largest).value != 0
+    scales = [divided if x else undivided for x in divides]
+    return Measured(squares, [norms[scope] for scope in scopes], scales, verdict)
+
+
+@jax.jit  # so that it is traced once for each shape
+def _squared_norm(gradient: DeviceArray) -> DeviceArray:
+    return jnp.sum(jnp.square(TRACED.in_float64(gradient)))
+
+
+def step(
+    plan: Plan, parameters: Sequence[Parameter], measures: Measured, given: Given
+) -> list[Parameter]:
+    recipes = [plan.recipe(target, target.settings) for target in plan.targets]
+    keys, parameters = _rounding_keys(recipes, parameters, given.seeds), list(parameters)
+    functions: dict[object, Any] = {}
+    shared: dict[str, list[DeviceArray]] = {}
+
+    def attempt(index: int) -> Any:
+        """Parameters that are alike share a function, which is then traced once."""
+        target, recipe = plan.targets[index], recipes[index]
+        key = target.cohort, target.geometry, recipe.dtypes
+        if key not in functions:
+            functions[key] = jax.jit(partial(stepped, recipe, target.geometry.shape))
+        now = Now(
+            measures.verdict, given.iteration, given.is_first, given.scheduled[index],
+            measures.scales[index], measures.norms[index], keys[index],
+        )  # fmt: skip
+        return functions[key](parameters[index], now, shared.get(recipe.settings.updater.type, []))
+
+    results = {index: attempt(index) for index in range(len(parameters))}
+    while any(isinstance(result, Waiting) for result in results.values()):
+        waiting = defaultdict(list)
+        for index, result in results.items():
+            if isinstance(result, Waiting):
+                waiting[recipes[index].settings.updater.type].append(index)
+        for kind, indices in waiting.items():
+            if kind in shared:
+                shared[kind].append(jnp.sum(jnp.stack([results[index].part for index in indices])))
+            else:  # only now is it known to share its scalars, so it starts again with those
+                shared[kind] = []
+                _hand_to_newcomers(parameters, indices)
+            results |= {index: attempt(index) for index in indices}
+    return [*results.values()]
+
+
+def _hand_to_newcomers(parameters: list[Parameter], indices: Sequence[int]) -> None:
+    """All take the scalars of the clock that has stepped most."""
+    counts = jnp.stack([count for index in indices for count in parameters[index].counts])
+    rows = [row for index in indices for row in parameters[index].scalars]
+    common = [jnp.stack(column)[jnp.argmax(counts)] for column in zip(*rows, strict=True)]
+    for index in indices:
+        parameters[index] = parameters[index]._replace(
+            scalars=[common] * len(parameters[index].counts)
+        )
+
+
+def _rounding_keys(
+    recipes: Sequence[Recipe], parameters: Sequence[Parameter], seeds: Sequence[Any]
+) -> list[list[dict[int, DeviceArray]]]:
+    """All in one vector, as scalar arithmetic for each would be slow to compile."""
+    keys: list[list[dict[int, DeviceArray]]] = [[{} for _ in x.counts] for x in parameters]
+    wanted = [
+        (keys[index][clock], stream, seeds[index], recipe.noise_offset(stream), count)
+        for index, recipe in enumerate(recipes)
+        for clock, count in enumerate(parameters[index].counts)
+        for stream, kind in enumerate(recipe.roundings)
+        if kind is not None
+    ]
+    if wanted:
+        places, streams, own_seeds, offsets, counts = zip(*wanted, strict=True)
+        vector = narrow.keys_of(own_seeds, offsets, jnp.stack(counts) + 1)
+        for place, stream, key in zip(places, streams, jnp.unstack(vector), strict=True):
+            place[stream] = key
+    return keys
