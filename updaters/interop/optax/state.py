@@ -1,0 +1,215 @@
+"""A transformation's state, as a pytree and by name."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from updaters.arrays import FLOAT32, FLOAT64, widened
+from updaters.backends.jax import narrow
+from updaters.backends.jax.device import TRACED
+from updaters.config.plateau import ReduceLROnPlateau
+from updaters.config.slots import Slot
+from updaters.config.training import TrainingConfig
+from updaters.config.updater import FROM_WEIGHTS, UpdaterConfig
+from updaters.errors import LayoutError, listed
+from updaters.interop.optax.meshes import beside, full_like
+from updaters.interop.optax.model import Model
+from updaters.interop.optax.trees import by_name, filled
+from updaters.state.catalog import Entry
+from updaters.state.shelves import PER_WEIGHT
+from updaters.training.plateau import started
+
+WINDOW = ("calls", "gradients", "examples")
+
+
+class UpdatersState(NamedTuple):
+    """A tree has the parameters' structure, with None for those that have no such array."""
+
+    iteration: Any
+    """The updates so far, as schedules read them."""
+    count: Any
+    """The updates so far, as bias correction reads them."""
+    epoch: Any
+    skipped_steps: Any
+    slots: dict[str, Any]
+    """A tree for each slot. In 8 bits, these are the codes."""
+    master: Any
+    average: Any
+    accumulator: Any
+    window: dict[str, Any]
+    """What has gone into the accumulator."""
+    plateau: dict[str, Any]
+    aside: dict[str, dict[str, Any]]
+    """By parameter: slots of other shapes, the scales of those in 8 bits, and its rule's scalars."""
+    own: dict[str, dict[str, Any]]
+    """By parameter, what a run that came through `to_optax` has set it apart by.
+
+    That is a "rate"; how far each of its clocks is "behind" the count, and its "row_clocks"; or the
+    name that is the "key" of its rounding noise, and that name's "seed".
+    """
+
+
+def remapped(
+    state: UpdatersState, change: Callable[[Any, Any], Any], other: Any = None
+) -> UpdatersState:
+    """With each tree changed, given its counterpart in another state."""
+    other = other or state
+    slots = {slot: change(tree, other.slots[slot]) for slot, tree in state.slots.items()}
+    trees = {kind: getattr(state, kind) for kind in PER_WEIGHT}
+    further = {kind: change(x, getattr(other, kind)) for kind, x in trees.items() if x is not None}
+    return state._replace(slots=slots, **further)
+
+
+def named(state: UpdatersState) -> UpdatersState:
+    """With a dict by name for each tree."""
+    return remapped(state, lambda tree, _: by_name(tree))
+
+
+def nested(state: UpdatersState, like: UpdatersState) -> UpdatersState:
+    """The reverse of `named`."""
+    return remapped(state, lambda arrays, tree: filled(tree, lambda name, _: arrays[name]), like)
+
+
+def slot_of(state: UpdatersState, entry: Entry, slot: str) -> Any:
+    """From a state by name."""
+    if entry.is_aside(slot):
+        return state.aside[entry.name][slot]
+    array = state.slots[slot][entry.name]
+    return (
+        narrow.Coded(array, state.aside[entry.name][slot]) if entry.slots[slot].is_coded else array
+    )
+
+
+def values_of(state: UpdatersState, entry: Entry, slot: str) -> Any:
+    stored, about = slot_of(state, entry, slot), entry.slots[slot]
+    return narrow.decoded(stored, str(about.encoding)) if about.is_coded else stored
+
+
+def put_slot(state: UpdatersState, entry: Entry, slot: str, stored: Any) -> None:
+    """Into a state by name, whose dicts are the caller's own."""
+    if entry.slots[slot].is_coded:
+        stored, state.aside.setdefault(entry.name, {})[slot] = stored
+    if entry.is_aside(slot):
+        state.aside.setdefault(entry.name, {})[slot] = stored
+    else:
+        state.slots.setdefault(slot, {})[entry.name] = stored
+
+
+def slot_dtype(model: Model, entry: Entry, about: Slot) -> Any:
+    """Of its values, however they are stored."""
+    return TRACED.dtype(FLOAT32 if about.encoding else model.kinds(entry)["state"])
+
+
+def number(value: Any) -> Any:
+    return jnp.asarray(value, TRACED.dtype(FLOAT64))
+
+
+def counter(value: Any) -> Any:
+    return jnp.asarray(value, jnp.int32)
+
+
+def window_of(calls: Any, gradients: Any, examples: Any) -> dict[str, Any]:
+    return dict(zip(WINDOW, (counter(calls), counter(gradients), number(examples)), strict=True))
+
+
+def progress_of(plateau: ReduceLROnPlateau) -> dict[str, Any]:
+    """Its `learning_rate` is the factor on all rates."""
+    size, window = max(plateau.window_size, 1), plateau.metrics_window or (0.0,)
+    return {
+        "learning_rate": number(plateau.learning_rate),
+        "best": number(plateau.best),
+        "metrics_window": number(window[-size:]),
+        "wait": counter(plateau.wait),
+        "cooldown_counter": counter(plateau.cooldown_counter),
+    }
+
+
+def empty(config: TrainingConfig) -> UpdatersState:
+    """By name, and without any parameter."""
+    master: dict[str, Any] | None = {} if config.master_weights else None
+    return UpdatersState(
+        iteration=counter(0), count=counter(0), epoch=counter(0), skipped_steps=counter(0),
+        slots={}, master=master, average=None if config.ema is None else {},
+        accumulator={} if config.accumulate > 1 else None,
+        window=window_of(0, 0, 0) if config.accumulate > 1 else {},
+        plateau={} if config.plateau is None else progress_of(started(config.plateau)),
+        aside={}, own={},
+    )  # fmt: skip
+
+
+def fresh(model: Model, leaves: dict[str, Any]) -> UpdatersState:
+    """By name."""
+    state = empty(model.config)
+    for entry in model.entries:
+        start(state, model, entry, jnp.asarray(leaves[entry.name]))
+    return state._replace(master=state.master or None)
+
+
+def start(state: UpdatersState, model: Model, entry: Entry, w: Any) -> None:
+    """Put a parameter's initial arrays into a state by name."""
+    for slot, about in entry.slots.items():
+        put_slot(state, entry, slot, _initial(about, w, slot_dtype(model, entry, about)))
+    for kind in model.further(entry):
+        wide = widened(w.dtype)
+        getattr(state, kind)[entry.name] = (
+            full_like(w, 0, wide) if kind == "accumulator" else jnp.array(w, wide)
+        )
+    for name, value in entry.updater.scalars().items():
+        state.aside.setdefault(entry.name, {})[name] = number(value)
+
+
+def _initial(about: Slot, w: Any, dtype: Any) -> Any:
+    shape = about.geometry.shape
+    if about.initial is FROM_WEIGHTS:
+        return jnp.array(w, dtype)
+    if about.is_coded:
+        code, scales = narrow.constant(about.initial, shape, str(about.encoding))
+        return narrow.Coded(full_like(w, code, code.dtype), scales)
+    value = float(about.initial)
+    return full_like(w, value, dtype) if shape == w.shape else jnp.full(shape, value, dtype)
+
+
+def as_tree(state: UpdatersState, params: Any) -> UpdatersState:
+    """From a state by name."""
+    return remapped(
+        beside(state, params), lambda arrays, _: filled(params, lambda name, _: arrays.get(name))
+    )
+
+
+def without_arrays(config: TrainingConfig, params: Any) -> UpdatersState:
+    """For a tree that has none. By giving such a one, `optax.tree_map_params` finds the trees."""
+    rules = [
+        config.updater,
+        *(x.updater for x in config.groups if isinstance(x.updater, UpdaterConfig)),
+    ]
+    slots = {
+        slot
+        for rule in rules
+        for slot, shape in rule.slot_shapes((2, 3)).items()
+        if shape == (2, 3)
+    }
+    state = remapped(empty(config)._replace(slots=dict.fromkeys(slots)), lambda *_: params)
+    unknown: Any = counter(0)  # a leaf stands for whatever the parameters would have brought
+    return state._replace(master=unknown, aside=unknown, own=unknown)
+
+
+def check_fits(model: Model, state: UpdatersState) -> None:
+    """Whether a state by name is one that `init` could have made."""
+    found = {name: jnp.shape(x) for name, x in by_name(state._replace(own={})).items()}
+    expected = {name: x.shape for name, x in by_name(empty(model.config)).items()}
+    for entry in model.entries:
+        name, own = entry.name, state.own.get(entry.name, {})
+        expected |= {f"{kind}.{name}": entry.shape for kind in model.further(entry)}
+        clocks = own["behind"].shape if "row_clocks" in own else ()
+        expected |= {f"aside.{name}.{scalar}": clocks for scalar in entry.updater.scalars()}
+        for slot, about in entry.slots.items():
+            place = f"aside.{name}.{slot}" if entry.is_aside(slot) else f"slots.{slot}.{name}"
+            expected[place] = about.geometry.shape
+            if about.is_coded:
+                expected[f"aside.{name}.{slot}"] = narrow.shape_of_scales(entry.shape)
+    if faults := [name for name in expected | found if expected.get(name) != found.get(name)]:
+        raise LayoutError(
+            f"the state does not fit this config and these parameters, in {listed(faults[:5])}. "
+            "Make it with this config's init, and give a gradient for all that is trained."
+        )

@@ -1,0 +1,85 @@
+"""Schedules and the plateau, on a traced state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from updaters.config.plateau import advanced, after_cuts
+from updaters.config.schedule import Schedule
+from updaters.config.settings import Settings
+from updaters.config.training import TrainingConfig
+from updaters.config.updater import rate_of
+from updaters.errors import ConfigError
+from updaters.interop.optax.state import UpdatersState, number
+from updaters.state.catalog import Entry
+from updaters.step.plan import schedules_of
+from updaters.training.plateau import started
+
+_UNTRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+class Timing:
+    """The rows of `Values.scheduled` at one moment."""
+
+    def __init__(self, config: TrainingConfig, state: UpdatersState, iteration: Any) -> None:
+        self._config, self._state = config, state
+        self._counters = [jnp.astype(x, int) for x in (iteration, state.epoch)]
+        self._rows: dict[object, list[Any]] = {}
+        self._values: dict[Schedule, Any] = {}
+
+    def row(self, entry: Entry) -> list[Any]:
+        own, settings = self._state.own.get(entry.name, {}).get("rate"), entry.settings
+        key = settings.groups if own is None else entry.name
+        if key not in self._rows:
+            self._rows[key] = [self._rate(settings, own), *map(self._value, schedules_of(settings))]
+        return self._rows[key]
+
+    def are_usable(self) -> Any:
+        """Whether each schedule that was asked for has a finite value from 0."""
+        values = number([*self._values.values()])
+        return jnp.all((values >= 0) & jnp.isfinite(values))
+
+    def _rate(self, settings: Settings, own: Any) -> Any:
+        if not settings.updater.has_learning_rate:
+            return number(jnp.nan)
+        rate = self._value(rate_of(settings.updater)) if own is None else own
+        rate *= settings.learning_rate_scale
+        if self._config.plateau is None:
+            return rate
+        return after_cuts(self._config.plateau, rate, self._state.plateau["learning_rate"])
+
+    def _value(self, setting: float | Schedule) -> Any:
+        if not isinstance(setting, Schedule):
+            return number(setting)
+        if setting not in self._values:
+            self._values[setting] = number(_traced(setting, *self._counters))
+        return self._values[setting]
+
+
+def _traced(schedule: Schedule, iteration: Any, epoch: Any) -> Any:
+    try:
+        return schedule.value_at(iteration, epoch)
+    except _UNTRACEABLE as error:
+        raise ConfigError(
+            f"the schedule {schedule.to_json()} cannot be traced: under jit its counters are arrays, "
+            "which `if`, min(), max(), math and numpy cannot take. Write it with operators alone, as "
+            "in (i < 10) * a + (i >= 10) * b, or with jax.numpy's where, minimum and cos."
+        ) from error
+    except OverflowError:
+        raise ConfigError(
+            f"the schedule {schedule.to_json()} has a count that JAX's int32 cannot hold. "
+            "Lower it, or set jax_enable_x64."
+        ) from None
+
+
+def observed(config: TrainingConfig, state: UpdatersState, metric: Any) -> UpdatersState:
+    assert config.plateau is not None
+    old = state.plateau
+    window = jnp.append(old["metrics_window"][1:], number(metric))
+    new = advanced(started(config.plateau), old, jnp.mean(window)) | {"metrics_window": window}
+    return state._replace(plateau={name: jnp.astype(x, old[name].dtype) for name, x in new.items()})

@@ -1,0 +1,67 @@
+"""The dotted names of a pytree's arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from updaters.errors import LayoutError
+from updaters.interop.optax.meshes import placed_like
+
+_BOXES = {"Variable", "VariableState", "AxisMetadata"}
+
+
+def _is_box(node: Any) -> bool:
+    """Whether it is one of flax's wrappers around one array, which adds nothing to the name."""
+    return any(
+        x.__name__ in _BOXES and x.__module__.startswith("flax.") for x in type(node).__mro__
+    )
+
+
+def _name(path: Any) -> str:
+    keys = (
+        next(getattr(key, a) for a in ("key", "name", "idx") if hasattr(key, a)) for key in path
+    )
+    return ".".join(map(str, keys)) or "params"
+
+
+def _units(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
+    found, structure = jax.tree_util.tree_flatten_with_path(
+        tree, is_leaf=lambda x: _is_box(x) and len(jax.tree.leaves(x)) == 1
+    )
+    return [(_name(path), unit) for path, unit in found], structure
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    units = _units(tree)[0]
+    leaves = {name: jax.tree.leaves(unit)[0] for name, unit in units}
+    if len(leaves) < len(units):
+        raise LayoutError("two leaves get the same dotted name. Rename a key that has a dot in it.")
+    return leaves
+
+
+def aliases_of(tree: Any) -> dict[str, str]:
+    """The first release's names, which had a box's `.value`. NNX may give its arrays without boxes."""
+    is_nnx = type(tree).__module__.startswith("flax.nnx")
+    return {f"{name}.value": name for name, unit in _units(tree)[0] if is_nnx or _is_box(unit)}
+
+
+def filled(tree: Any, value_of: Callable[[str, Any], Any]) -> Any:
+    """A copy with each leaf replaced, given its name. None replaces the box too."""
+
+    def replaced(name: str, unit: Any) -> Any:
+        (leaf,), box = jax.tree.flatten(unit)
+        return None if (value := value_of(name, leaf)) is None else box.unflatten([value])
+
+    units, structure = _units(tree)
+    return structure.unflatten([replaced(name, unit) for name, unit in units])
+
+
+def copied(tree: Any, value_of: Callable[[str], Any]) -> Any:
+    """A tree of new arrays from the host, with the dtypes and shardings of this one's."""
+    return filled(
+        tree,
+        lambda name, x: placed_like(jnp.array(np.array(value_of(name)), jnp.result_type(x)), x),
+    )
