@@ -1,0 +1,216 @@
+"""A config as an optax transformation."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from updaters.arrays import widened
+from updaters.backends.jax.device import TRACED, warned_unless
+from updaters.config.fields import to_number, to_whole_number
+from updaters.config.training import TrainingConfig
+from updaters.config.updater import FROM_WEIGHTS, RuleState
+from updaters.errors import ConfigError, GradientError, LayoutError, brief, listed, suggest, warn
+from updaters.interop.optax import state as states
+from updaters.interop.optax.chains import own_state
+from updaters.interop.optax.meshes import is_traced, left_to_xla
+from updaters.interop.optax.model import Model
+from updaters.interop.optax.state import UpdatersState, counter, number
+from updaters.interop.optax.timing import Timing, observed
+from updaters.interop.optax.trees import aliases_of, by_name, filled
+from updaters.interop.optax.updating import Update, Verdict, error_of
+from updaters.state.catalog import ConfigLike
+from updaters.step.plan import with_scheduled
+from updaters.step.trace import reads_weights
+from updaters.training.evaluation import trains_elsewhere
+from updaters.training.intake import positive
+from updaters.training.plateau import monitored
+
+
+class _Extra(NamedTuple):
+    """The further arguments of `update`, as arrays."""
+
+    epoch: Any
+    metric: Any
+    examples: Any
+    unscale: Any
+    flush: Any
+
+
+def transformation(config: ConfigLike) -> Any:
+    """An optax transformation that steps as `Optimizer` does, and works under `jit`.
+
+    Its `update` takes `epoch`, the plateau's `metric`, `batch_size`, `grad_scale` and `flush`.
+    Compiled code cannot raise: there, `on_nonfinite="raise"` skips the step and warns.
+    """
+    parsed = TrainingConfig.parse(config)
+    compiled = jax.jit(partial(_updated, parsed), static_argnums=(0, 1))
+
+    def init(params: Any) -> UpdatersState:
+        if not (leaves := by_name(params)):
+            return states.without_arrays(parsed, params)
+        leaves = {name: jnp.asarray(x) if hasattr(x, "dtype") else x for name, x in leaves.items()}
+        return states.as_tree(
+            states.fresh(Model(parsed, leaves, aliases_of(params)), leaves), params
+        )
+
+    def update(
+        updates: Any, state: UpdatersState, params: Any = None, **extra: Any
+    ) -> tuple[Any, UpdatersState]:
+        if not isinstance(state, UpdatersState):
+            raise LayoutError(
+                f"expected the state that this transformation's init gave, got {brief(state)}."
+            )
+        if not (given := by_name(updates)):
+            return updates, state
+        gradients, weights = _paired(given, params)
+        aliases = tuple(aliases_of(updates if params is None else params).items())
+        arguments = gradients, weights, states.named(state), _extra(parsed, extra)
+        is_eager = not any(map(is_traced, jax.tree.leaves(arguments)))
+        changes, new, verdict = compiled(aliases, is_eager, *arguments)
+        if is_eager and not (verdict.usable and (verdict.passed or parsed.on_nonfinite != "raise")):
+            model = _model(parsed, aliases, gradients, weights)
+            raise error_of(model, verdict, int(new.iteration), int(new.epoch))
+
+        def change_of(name: str, gradient: Any) -> Any:
+            return changes[name] if name in changes else _nothing((weights or given)[name])
+
+        return filled(updates, change_of), states.nested(new, state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _nothing(like: Any) -> Any:
+    return like if getattr(like, "dtype", None) == jax.dtypes.float0 else jnp.zeros_like(like)
+
+
+def _paired(given: dict[str, Any], params: Any) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The gradients that hold numbers, and the arrays among the parameters."""
+    gradients = {k: x for k, x in given.items() if getattr(x, "dtype", None) != jax.dtypes.float0}
+    if params is None:
+        return gradients, None
+    weights = {k: x for k, x in by_name(params).items() if k in given or hasattr(x, "dtype")}
+    for name, gradient in given.items():
+        if name not in weights:
+            raise GradientError(
+                f"got a gradient for {name!r}, which is no parameter. {suggest(name, weights)}"
+            )
+        if (shape := jnp.shape(weights[name])) != jnp.shape(gradient):
+            raise GradientError(
+                f"the gradient of {name!r}: expected the shape {shape}, got {jnp.shape(gradient)}."
+            )
+    return gradients, weights
+
+
+def _extra(config: TrainingConfig, given: dict[str, Any]) -> _Extra:
+    """Others are passed over, as a chain hands each of its arguments to all its parts."""
+
+    def scale(name: str) -> Any:
+        value = given.get(name)
+        return number(1 if value is None else value if is_traced(value) else positive(value, name))
+
+    epoch, metric = given.get("epoch"), None
+    if epoch is not None:
+        epoch = counter(epoch if is_traced(epoch) else to_whole_number(epoch, "epoch", least=0))
+    if config.plateau is not None:
+        names = ("metric", config.plateau.monitor, "value")  # the last is optax's
+        metric = next((given[x] for x in names if given.get(x) is not None), None)
+        if metric is not None:
+            metric = number(monitored(config.plateau, metric, _one_number))
+        elif unknown := given.keys() - {*names, "epoch", "batch_size", "grad_scale", "flush"}:
+            warn(f"update got {listed(sorted(unknown))}, but no metric= for the plateau.")
+    flush = jnp.asarray(given.get("flush", False), bool)
+    return _Extra(epoch, metric, scale("batch_size"), 1 / scale("grad_scale"), flush)
+
+
+def _one_number(value: Any) -> Any:
+    return value if is_traced(value) and not value.ndim else to_number(value)
+
+
+def _model(config: TrainingConfig, aliases: Any, gradients: Any, weights: Any) -> Model:
+    """In the order in which `jit` hands a dict on."""
+    return Model(config, dict(sorted((weights or gradients).items())), dict(aliases), gradients)
+
+
+def _updated(
+    config: TrainingConfig,
+    aliases: Any,
+    is_eager: bool,
+    gradients: dict[str, Any],
+    weights: dict[str, Any] | None,
+    state: UpdatersState,
+    extra: _Extra,
+) -> tuple[dict[str, Any], UpdatersState, Verdict]:
+    model = _model(config, aliases, gradients, weights)
+    states.check_fits(model, state)
+    if weights is None and _needs_weights(model):
+        raise ConfigError("this config reads the weights. Call update(gradients, state, params).")
+    if extra.epoch is not None:
+        state = state._replace(epoch=extra.epoch)
+    if not model.entries:
+        return {}, state, Verdict(True, 0, True)
+
+    def work(gradients: Any, weights: Any, state: UpdatersState, extra: _Extra) -> Any:
+        if extra.metric is not None:
+            state = observed(config, state, extra.metric)
+        changes, new, verdict = Update(model, weights)(
+            gradients, state, extra.examples, extra.unscale, extra.flush
+        )
+        fine = verdict.passed & verdict.usable
+        refused = ~fine
+        if config.on_nonfinite == "raise" and not is_eager:
+            refused = warned_unless(fine, message, state.iteration, state.epoch, *verdict)
+        return changes, new._replace(skipped_steps=new.skipped_steps + refused), verdict
+
+    def message(iteration: Any, epoch: Any, *verdict: Any) -> str:
+        error = error_of(model, Verdict(*verdict), int(iteration), int(epoch))
+        return (
+            f"a step at iteration {iteration} was skipped, as compiled code cannot raise: {error}"
+        )
+
+    like = {entry.name: (weights or gradients)[entry.name] for entry in model.entries}, state, None
+    result: tuple[dict[str, Any], UpdatersState, Verdict] = left_to_xla(
+        work, gradients, weights, state, extra, like=like
+    )
+    return result
+
+
+def _needs_weights(model: Model) -> bool:
+    return (
+        model.config.ema is not None
+        or any(model.dtypes[entry.name].itemsize == 2 for entry in model.entries)
+        or any(x.initial is FROM_WEIGHTS for entry in model.entries for x in entry.slots.values())
+        or reads_weights(model.plan(writes_update=True))
+    )
+
+
+def evaluation_params(config: ConfigLike, params: Any, state: Any) -> Any:
+    """The weights to evaluate or export: the moving average, or the rule's own. It works under `jit`.
+
+    `state` is that of `transformation(config)`, or of a chain that has it.
+    """
+    if (found := own_state(state)) is None:
+        raise LayoutError(f"expected a state of transformation(config), got {brief(state)}.")
+    own, weights = states.named(found), by_name(params)
+    model = Model(TrainingConfig.parse(config), weights, aliases_of(params))
+    states.check_fits(model, own)
+    timing = Timing(model.config, own, jnp.maximum(own.iteration - 1, 0))
+
+    def average_of(name: str, w: Any) -> Any:
+        entry, wide = model.catalog[name], widened(model.dtypes[name])
+        if entry.idle or (own.average is None and not trains_elsewhere(entry)):
+            return w
+        if own.average is not None:
+            average = own.average[name]
+        else:
+            master = (own.master or {}).get(name, w)
+            precise = jnp.where(TRACED.namespace.astype(master, w.dtype) == w, master, w)
+            held = {x: states.values_of(own, entry, x).astype(wide) for x in entry.slots}
+            held |= {x: own.aside[name][x].ravel()[0] for x in entry.updater.scalars()}
+            rule = with_scheduled(entry.settings, timing.row(entry)).updater
+            average = rule.evaluation_weight(precise, RuleState(held))
+        return jnp.where(own.count > 0, average.astype(w.dtype), w)
+
+    return filled(params, average_of)

@@ -1,0 +1,142 @@
+"""One call of `update`, by name: accumulate or step, and deal with a refusal."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from updaters.backends.jax.parameter import Parameter
+from updaters.backends.jax.step import Given, measured, step
+from updaters.errors import ConfigError, UpdatersError
+from updaters.interop.optax.model import Model
+from updaters.interop.optax.state import UpdatersState, number, put_slot, slot_of, window_of
+from updaters.interop.optax.timing import Timing
+from updaters.state.catalog import Entry
+from updaters.step.clipping import refusal
+from updaters.step.plan import AVERAGE, FIRST_SLOT, GRADIENT, MASTER, WEIGHTS
+from updaters.step.rounding import seed_of
+from updaters.training.tuning import Tuning
+
+_STREAMS = {MASTER: "master", AVERAGE: "average"}
+
+
+class Verdict(NamedTuple):
+    passed: Any
+    """Whether the gradients were taken."""
+    squares: Any
+    usable: Any
+    """Whether the schedules' values were."""
+
+
+class Update:
+    """`weights` is None if the caller gave none."""
+
+    def __init__(self, model: Model, weights: dict[str, Any] | None) -> None:
+        self._model, self._weights = model, weights
+        self.plan = model.plan(writes_update=weights is None)
+
+    def __call__(
+        self,
+        gradients: dict[str, Any],
+        state: UpdatersState,
+        examples: Any,
+        unscale: Any,
+        flush: Any,
+    ) -> tuple[dict[str, Any], UpdatersState, Verdict]:
+        """The updates of the parameters that are trained."""
+        given = [gradients[entry.name] for entry in self._model.entries]
+        if self._model.config.accumulate == 1:
+            return self._step(given, state, unscale / examples, unscale)
+        state, taken = self._added(given, state, examples, unscale)
+
+        def from_sums() -> Any:
+            sums = [state.accumulator[entry.name] for entry in self._model.entries]
+            scales = (1 / number(state.window[x]) for x in ("examples", "gradients"))
+            updates, new, verdict = self._step(sums, state, *scales)
+            cleared = jax.tree.map(jnp.zeros_like, state.accumulator)
+            new = new._replace(accumulator=cleared, window=window_of(0, 0, 0))
+            squares = jnp.where(taken.passed, verdict.squares, taken.squares)
+            return updates, new, Verdict(taken.passed & verdict.passed, squares, verdict.usable)
+
+        def waiting() -> Any:
+            updates = {
+                x.name: jnp.zeros_like(state.accumulator[x.name]) for x in self._model.entries
+            }
+            return updates, state, taken
+
+        calls = state.window["calls"]
+        is_due = (calls >= self._model.config.accumulate) | (flush & (calls > 0))
+        result: tuple[dict[str, Any], UpdatersState, Verdict] = jax.lax.cond(
+            is_due, from_sums, waiting
+        )
+        return result
+
+    def _added(
+        self, gradients: list[Any], state: UpdatersState, examples: Any, unscale: Any
+    ) -> tuple[UpdatersState, Verdict]:
+        squares, *_, passed = measured(self.plan, gradients, unscale, unscale)
+        passed &= examples > 0
+        sums = {}
+        for entry, g in zip(self._model.entries, gradients, strict=True):
+            old = state.accumulator[entry.name]
+            sums[entry.name] = jnp.where(
+                passed, old + g.astype(old.dtype) * unscale.astype(old.dtype), old
+            )
+        added = window_of(1, 1, examples)
+        window = {name: jnp.where(passed, x + added[name], x) for name, x in state.window.items()}
+        return state._replace(accumulator=sums, window=window), Verdict(
+            passed, squares, jnp.array(True)
+        )
+
+    def _step(
+        self, gradients: list[Any], state: UpdatersState, divided: Any, undivided: Any
+    ) -> tuple[dict[str, Any], UpdatersState, Verdict]:
+        entries, timing = self._model.entries, Timing(self._model.config, state, state.iteration)
+        seeds = [state.own.get(x.name, {}).get("seed", seed_of(x.name) >> 32) for x in entries]
+        given = Given(state.iteration, state.count == 0, [*map(timing.row, entries)], seeds)
+        measures, usable = measured(self.plan, gradients, divided, undivided), timing.are_usable()
+        goes_ahead = measures.verdict & usable
+        old = [self._parameter(x, g, state) for x, g in zip(entries, gradients, strict=True)]
+        results = step(self.plan, old, measures._replace(verdict=goes_ahead), given)
+
+        new = jax.tree.map(lambda x: x, state)  # with dicts of its own
+        for entry, (arrays, _, scalars, _) in zip(entries, results, strict=True):
+            for stream in arrays.keys() & _STREAMS:
+                getattr(new, _STREAMS[stream])[entry.name] = arrays[stream]
+            for stream, slot in enumerate(entry.slots, FIRST_SLOT):
+                if stream in arrays:
+                    put_slot(new, entry, slot, arrays[stream])
+            for name, *values in zip(entry.updater.scalars(), *scalars, strict=True):
+                new.aside[entry.name][name] = values[0] if len(values) == 1 else jnp.stack(values)
+        new = new._replace(iteration=state.iteration + goes_ahead, count=state.count + goes_ahead)
+        updates = {
+            x.name: result.arrays[GRADIENT] for x, result in zip(entries, results, strict=True)
+        }
+        return updates, new, Verdict(measures.verdict, measures.squares, usable)
+
+    def _parameter(self, entry: Entry, gradient: Any, state: UpdatersState) -> Parameter:
+        name, own = entry.name, state.own.get(entry.name, {})
+        arrays = {GRADIENT: gradient} | (
+            {} if self._weights is None else {WEIGHTS: self._weights[name]}
+        )
+        for stream, kind in _STREAMS.items():
+            if name in (getattr(state, kind) or ()):
+                arrays[stream] = getattr(state, kind)[name]
+        for stream, slot in enumerate(entry.slots, FIRST_SLOT):
+            arrays[stream] = slot_of(state, entry, slot)
+        counts = [*(state.count - own["behind"])] if "behind" in own else [state.count]
+        columns = [state.aside[name][scalar] for scalar in entry.updater.scalars()]
+        scalars = [[x[clock] if x.ndim else x for x in columns] for clock in range(len(counts))]
+        return Parameter(arrays, counts, scalars, own.get("row_clocks"))
+
+
+def error_of(model: Model, verdict: Verdict, iteration: int, epoch: int) -> UpdatersError:
+    """Why a call was refused, once that is known."""
+    if verdict.usable:
+        return refusal(model.plan().targets, np.asarray(verdict.squares))
+    try:
+        Tuning(model.catalog).resolved().timetable.at(iteration, epoch)
+    except ConfigError as error:
+        return error
+    return ConfigError("a schedule's value is not finite in float32. Change its fields.")
