@@ -1,3 +1,5 @@
+from functools import cache
+
 import numpy as np
 import pytest
 
@@ -6,6 +8,9 @@ import updaters as up
 optax, jax = pytest.importorskip("optax"), pytest.importorskip("jax")
 uo = pytest.importorskip("updaters.interop.optax")
 jax.config.update("jax_enable_x64", True)
+
+
+jitted = cache(jax.jit)
 
 
 def tree(seed):
@@ -18,7 +23,7 @@ def tree(seed):
 
 def fit(transformation, params, state, steps):
     for step in steps:
-        updates, state = transformation.update(tree(step + 1), state, params)
+        updates, state = jitted(transformation.update)(tree(step + 1), state, params)
         params = optax.apply_updates(params, updates)
     return params, state
 
@@ -88,3 +93,91 @@ def test_a_config_that_is_not_the_transformation_is_refused(transformation, conf
 def test_an_argument_without_a_counterpart_is_refused():
     with pytest.raises(up.ConfigError, match="eps_root"):
         uo.updater("adam", learning_rate=0.1, eps_root=1e-8)
+
+
+ADAM = uo.updater("adam", learning_rate=0.01)
+LINEAR = up.Linear(initial_value=0.1, steps=8)
+
+
+@pytest.mark.parametrize(("transformation", "config"), [
+    (optax.MultiSteps(optax.adam(0.01), 4, accumulator_dtype="float64"), {"updater": ADAM, "accumulate": 4}),
+    (optax.apply_if_finite(optax.adam(0.01), 3), {"updater": ADAM, "on_nonfinite": "skip"}),
+    (optax.inject_hyperparams(optax.adam)(learning_rate=0.01), ADAM),
+    (
+        optax.inject_hyperparams(optax.sgd)(learning_rate=lambda i: LINEAR.value_at(i.astype(int))),
+        up.Sgd(learning_rate=LINEAR),
+    ),
+    (
+        optax.multi_transform(
+            {"a": optax.adam(0.01), "b": optax.lion(0.1), "c": optax.set_to_zero()},
+            {"mlp": {"w": "a", "b": "b"}, "scales": "c"},
+        ),
+        {"updater": ADAM, "groups": [
+            {"match": "*.b", "updater": uo.updater("lion", learning_rate=0.1)},
+            {"match": "scales.*", "frozen": True},
+        ]},
+    ),
+])  # fmt: skip
+def test_a_wrapped_run_is_handed_over_and_back(transformation, config):
+    assert_close(*hand_over_and_back(transformation, config))
+
+
+def test_the_steps_that_apply_if_finite_refused_stay_counted():
+    tx, config = (
+        optax.apply_if_finite(optax.adam(0.01), 3),
+        {"updater": ADAM, "on_nonfinite": "skip"},
+    )
+    _, state = tx.update(jax.tree.map(lambda x: x * np.nan, tree(0)), tx.init(tree(0)))
+    opt = uo.from_optax(config, tree(0), state)
+    opt.step({"scales.0": np.inf})
+    assert opt.iteration == 0 and uo.to_optax(opt, tree(0), state)[1].total_notfinite == 2
+
+
+def test_an_injected_rate_that_was_set_by_hand_goes_both_ways():
+    tx = optax.inject_hyperparams(optax.adam)(learning_rate=0.01)
+    state = tx.init(tree(0))
+    state.hyperparams["learning_rate"] = jax.numpy.asarray(0.5)
+    opt = uo.from_optax(ADAM, tree(0), state, check=tx)
+    assert opt.learning_rate("mlp.w") == 0.5
+    opt.set_learning_rate(0.25)
+    assert uo.to_optax(opt, tree(0), state)[1].hyperparams["learning_rate"] == 0.25
+    with pytest.warns(up.UpdatersWarning, match="b1=0.9, which differs"):
+        uo.from_optax(ADAM.replace(beta1=0.5), tree(0), state)
+
+
+def test_adams_count_stays_apart_from_the_schedules():
+    tx = optax.adam(optax.linear_schedule(0.1, 0, 8))
+    params, (moments, schedule) = fit(tx, tree(0), tx.init(tree(0)), range(5))
+    state = moments, schedule._replace(count=schedule.count - 4)  # as for a second stage
+    opt = uo.from_optax(ADAM.with_learning_rate(LINEAR), params, state, check=tx)
+    assert (opt.step_count("mlp.w"), opt.iteration) == (5, 1)
+    assert [x.count for x in uo.to_optax(opt, params, tx.init(params))[1]] == [5, 1]
+
+
+def cosine(total):
+    return up.WarmupCosine(peak=0.01, warmup_steps=100, total_steps=total)
+
+
+@pytest.mark.parametrize(("tx", "rate", "message"), [
+    (optax.adam(optax.warmup_cosine_decay_schedule(0, 0.01, 100, 100_000)), cosine(90_000), "schedule"),
+    (optax.adam(optax.piecewise_constant_schedule(0.01, {50_000: 0.1})), 0.01, "schedule"),
+    (optax.adam(0.01), up.Map(values={0: 0.01, 5000: 0.001}), "schedule"),
+    (optax.chain(optax.clip_by_global_norm(100), optax.adam(0.01)), 0.01, "clipping"),
+])  # fmt: skip
+def test_a_difference_that_shows_only_later_is_warned_of(tx, rate, message):
+    with pytest.warns(up.UpdatersWarning, match=message):
+        uo.from_optax(
+            ADAM.with_learning_rate(rate), *fit(tx, tree(0), tx.init(tree(0)), range(3)), check=tx
+        )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("theirs", "ours"), [
+    (optax.warmup_cosine_decay_schedule(0, 0.01, 100, 98_400), cosine(98_400)),
+    (optax.exponential_decay(0.01, 1, 0.9999), up.Exponential(initial_value=0.01, gamma=0.9999)),
+])  # fmt: skip
+def test_the_right_config_passes_every_probe(theirs, ours, dtype):
+    tx = optax.chain(optax.clip_by_global_norm(100), optax.adam(theirs))
+    params = jax.tree.map(lambda x: x.astype(dtype), tree(0))
+    config = {"updater": ADAM.with_learning_rate(ours), "clip": up.GlobalNorm(max_norm=100)}
+    assert uo.from_optax(config, params, tx.init(params), check=tx).iteration == 0
