@@ -12,6 +12,7 @@ import scaling
 import sharding
 import steps
 import tensor_rules
+import under_jit
 from harness import duration
 from matplotlib.figure import Figure
 
@@ -34,7 +35,8 @@ def adamw():
 
 
 SECTIONS = [
-    adapter.adapter, adapter.lora, adamw, steps.rules, tensor_rules.tensor_rules,
+    adapter.adapter, adapter.lora, adamw, under_jit.under_jit, steps.rules,
+    tensor_rules.tensor_rules,
     steps.zero_gradients, steps.sparse, loops.whole_loop, loops.precision,
     memory.bytes_per_weight, memory.narrow_steps, memory.transformer_loss,
     scaling.growth, scaling.start_up, files.checkpoints, sharding.sharded,

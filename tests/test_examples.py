@@ -51,3 +51,11 @@ def test_each_of_three_rules_trains_the_transformer(tmp_path):
     output = python("examples/compare_rules.py", 40, tmp_path / "plot.png").stdout
     assert all(figure(rf"{rule} +\S+ +(\S+)", output) < 3 for rule in ("AdamW", "Muon", "SOAP"))
     assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+def test_one_run_goes_through_three_frameworks():
+    for extra in ("torch", "optax"):
+        pytest.importorskip(extra)
+    output = python("examples/three_frameworks.py").stdout
+    assert figure(r"JAX: iteration 300, accuracy ([\d.]+)%", output) >= 95
+    assert figure(r"largest difference: (\S+)", output) < 1e-11
