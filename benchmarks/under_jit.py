@@ -13,13 +13,14 @@ from updaters.interop import optax as uo
 
 def under_jit():
     heading(
-        "Clipped AdamW under jit", "Values in tensors", "What", "updaters", "optax", "Ours / optax"
-    )
+        "Clipped AdamW under jit", "Values in tensors", "What", "updaters", "optax",
+        "optax in apply_if_finite", "Ours / optax",
+    )  # fmt: skip
+    chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3, weight_decay=0.01))
     makers = {
         "updaters": lambda: uo.transformation(CLIPPED),
-        "optax": lambda: optax.chain(
-            optax.clip_by_global_norm(1.0), optax.adamw(1e-3, weight_decay=0.01)
-        ),
+        "optax": lambda: chain,
+        "checked": lambda: optax.apply_if_finite(chain, 5),
     }
     for values, tensors in [(10_000, 6), (1_000_000, 400), LARGE]:
         data = model(values, tensors), model(values, tensors, seed=1)
