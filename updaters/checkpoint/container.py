@@ -22,8 +22,8 @@ from updaters.checkpoint.records import (
 from updaters.checkpoint.snapshot import Flat, read
 from updaters.checkpoint.storage import Place, failing_as
 from updaters.errors import CheckpointError, DamagedCheckpointError
+from updaters.file_kinds import MAGIC, kind_by
 
-MAGIC = b"\x89UPD\r\n\x1a\n"  # as in PNG, a transfer in text mode would spoil it
 CHUNK = 2**20
 MAX_MANIFEST = 64 * 2**20
 _ALIGNMENT = 64
@@ -32,14 +32,6 @@ _ALIGNMENT = 64
 _HEADER = struct.Struct("<8sIIQ")
 _HEADER_SIZE = _HEADER.size + 8
 _WRITEBACK = 16 * CHUNK
-ZIP = "a zip, such as a torch.save file, or a DL4J model, which updaters.interop.dl4j.load reads"
-SAFETENSORS = "a safetensors file, which updaters.interop.safetensors.load reads"
-_OTHER_KINDS = {
-    b"PK": ZIP,
-    b"\x80": "a pickle",
-    b"\x93NUMPY": "a numpy array",
-    b"{": "JSON, such as a config",
-}
 
 
 def checksum(data: Any) -> int:
@@ -135,13 +127,6 @@ def refusing_to_save() -> Iterator[None]:
         ) from None
 
 
-def other_kind(start: bytes) -> str | None:
-    """What a file that begins so seems to be, if not a checkpoint."""
-    if start[8:9] == b"{" and start[4:8] == bytes(4):
-        return SAFETENSORS
-    return next((kind for magic, kind in _OTHER_KINDS.items() if start.startswith(magic)), None)
-
-
 def _chunks(flat: Flat) -> Iterator[Array]:
     """Copies, so that what is hashed and written is alike even if another process steps the buffer."""
     itemsize = flat.dtype.itemsize
@@ -191,7 +176,7 @@ class Container:
     def _read_manifest(self) -> None:
         header = self._bytes(0, min(_HEADER_SIZE, self.size))
         if not MAGIC.startswith(header[:8]):
-            kind = other_kind(header)
+            kind = kind_by(header)
             doubt = (
                 f": it looks like {kind}" if kind else ", or its header's magic number is damaged"
             )

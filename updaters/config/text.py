@@ -3,11 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from updaters.errors import ConfigError, brief
+from updaters.file_kinds import Kind, kind_by
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 32
@@ -45,13 +46,33 @@ def read_file(path: str | os.PathLike[str]) -> Any:
     return read_json(content)
 
 
+def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def in_builtins(value: object) -> Any:
+    """Another library's mapping or sequence, such as OmegaConf's, as dicts and lists."""
+
+    def converted(x: object) -> Any:
+        if isinstance(x, Mapping):
+            return {key: converted(item) for key, item in x.items()}
+        return [*map(converted, x)] if is_sequence(x) else x
+
+    if isinstance(value, dict | list | tuple) or not (
+        isinstance(value, Mapping) or is_sequence(value)
+    ):
+        return value
+    check_limits(value)
+    return converted(value)
+
+
 def check_limits(data: object) -> None:
     """Count as a tree, so that YAML aliases and cycles cannot multiply the work."""
     level, seen = [data], 0
     for _ in range(MAX_DEPTH + 1):
         children: list[object] = []
         for value in level:
-            if isinstance(value, Mapping | list | tuple):
+            if isinstance(value, Mapping) or is_sequence(value):
                 seen += len(value)
                 if seen > MAX_VALUES:
                     raise ConfigError(f"it holds more than the limit of {MAX_VALUES:,} values.")
@@ -62,6 +83,8 @@ def check_limits(data: object) -> None:
 
 
 def _read(text: str | bytes, language: str, parse: Callable[[Any], Any]) -> Any:
+    if isinstance(text, bytes) and (kind := kind_by(text)) not in (None, Kind.JSON):
+        raise ConfigError(f"expected a config, but it looks like {kind}.")
     if len(text) > MAX_BYTES:
         raise ConfigError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB for a config.")
     try:

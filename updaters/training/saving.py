@@ -14,6 +14,7 @@ from updaters.checkpoint.source import Source
 from updaters.checkpoint.storage import Place
 from updaters.config import registry
 from updaters.errors import CheckpointError, listed, warn
+from updaters.file_kinds import TELLING_BYTES, Kind, kind_by
 from updaters.training.run import Run
 from updaters.training.saved import SavedRun
 from updaters.training.snapshots import snapshot
@@ -53,13 +54,13 @@ def _check_target(place: Place) -> None:
 def _foreign_model(place: Place) -> str | None:
     # What cannot be read may still be writable, and writing reports its own errors.
     with suppress(CheckpointError, zipfile.BadZipFile, OSError), closing(place.open()) as reader:
-        start = np.zeros(9, np.uint8)
+        start = np.zeros(TELLING_BYTES, np.uint8)
         reader.read_into(start, 0)
-        kind = container.other_kind(start.tobytes())
-        if kind == container.ZIP:
+        kind = kind_by(start.tobytes())
+        if kind == Kind.ZIP:
             reader.fetch(max(reader.size - 2**20, 0), reader.size)  # where a zip lists its entries
             return "dl4j" if "coefficients.bin" in zipfile.ZipFile(reader.file).namelist() else None
-        return "safetensors" if kind == container.SAFETENSORS else None
+        return "safetensors" if kind == Kind.SAFETENSORS else None
     return None
 
 
