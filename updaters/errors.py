@@ -1,10 +1,12 @@
 """The errors that the library raises, and the wording that they share."""
 
-import difflib
 import importlib
+import re
 import reprlib
 import warnings
 from collections.abc import Iterable, Sequence
+from itertools import islice, takewhile, zip_longest
+from operator import eq
 from types import ModuleType
 
 MOST_LISTED = 50
@@ -64,13 +66,55 @@ def brief(value: object) -> str:
     return shortener.repr(value)
 
 
+def printable(text: str) -> str:
+    """With newlines, terminal codes and the like spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or else lists them."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(word)[:200].lower(), by_lower_case, n=1)
-    if nearest:
-        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
-    return f"Expected one of: {listed(by_lower_case.values())}." if by_lower_case else ""
+    """A sentence that offers the one choice that was surely meant, or else lists them."""
+    choices, given = list(choices), str(word)[:200]
+    for is_meant in (_differs_in_form, _is_mistyped, _differs_in_prefix):
+        if len(meant := [x for x in choices if is_meant(given, x)]) == 1:
+            return f"Did you mean {meant[0]!r}?"
+        if meant:
+            break
+    return f"Expected one of: {listed(choices)}." if choices else ""
+
+
+def _letters(word: str) -> str:
+    return re.sub(r"[-_. /]", "", word.lower())
+
+
+def _differs_in_form(given: str, choice: str) -> bool:
+    """In letter case, separators or a doubled letter."""
+    first, second = (re.sub(r"([a-z])\1+", r"\1", _letters(x)) for x in (given, choice))
+    return first == second
+
+
+def _is_mistyped(given: str, choice: str) -> bool:
+    """By one slip in one word. Another number, first letter or short ending makes a new name."""
+    words = zip_longest(*(re.split("[._]", x.lower()) for x in (given, choice)), fillvalue="")
+    if len(differing := [*islice((pair for pair in words if pair[0] != pair[1]), 2)]) != 1:
+        return False
+    first, second = differing[0]
+    start = _shared_start(first, second)
+    end = _shared_start(first[start:][::-1], second[start:][::-1])
+    wrong, right = first[start : len(first) - end], second[start : len(second) - end]
+    is_swap = len(wrong) == 2 and wrong == right[::-1]
+    is_slip = max(len(wrong), len(right)) == 1 and (
+        end or (len(second) > 4 and not (wrong and right))
+    )
+    return bool(start and len(second) > 3 and (is_swap or is_slip) and (wrong + right).isalpha())
+
+
+def _shared_start(first: str, second: str) -> int:
+    return sum(takewhile(bool, map(eq, first, second)))
+
+
+def _differs_in_prefix(given: str, choice: str) -> bool:
+    """As when a wrapper puts "module." before each name."""
+    return given.endswith(f".{choice}") or choice.endswith(f".{given}")
 
 
 def joined(parts: Iterable[str]) -> str:

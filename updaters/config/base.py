@@ -40,7 +40,7 @@ class Config(Described):
             fields = {
                 name: fields[name] for name in (*cls.model_fields, *unknown) if name in fields
             }
-        fields = cls._prepare(fields, problems)
+        fields = cls._prepare({name: text.in_builtins(x) for name, x in fields.items()}, problems)
         try:
             super().__init__(**fields)
         except ValidationError as error:
@@ -64,16 +64,23 @@ class Config(Described):
                     f"got the file name {brief(source)}. Read it with {cls.__name__}.load."
                 )
             data = text.read_json(source) if isinstance(source, str | bytes) else source
-            text.check_limits(data)
-            return cls._coerce(data)
+            return cls._from_data(data)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a JSON, TOML or YAML file."""
         with located(os.fspath(path)):
-            data = text.read_file(path)
-            text.check_limits(data)
+            return cls._from_data(text.read_file(path))
+
+    @classmethod
+    def _from_data(cls, data: object) -> Self:
+        text.check_limits(data)
+        try:
             return cls._coerce(data)
+        except ConfigError as error:
+            from updaters.config.foreign import refusal
+
+            raise refusal(data, cls, cls._example) or error from None
 
     @classmethod
     def _coerce(cls, value: object) -> Self:
@@ -90,6 +97,13 @@ class Config(Described):
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, validated like any other."""
         return type(self)(**{**fields_of(self), **changes})
+
+    def override(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with values changed at any depth, by paths such as "updater.learning_rate.peak"."""
+        from updaters.config.overriding import overridden
+
+        with located("override"):
+            return self._coerce(overridden(self, changes))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data with every field that is not null."""

@@ -17,6 +17,7 @@ from pydantic import (
 
 from updaters.config.base import Config, coerce
 from updaters.config.problems import Problem, explain, invalid
+from updaters.config.text import in_builtins
 from updaters.errors import MOST_LISTED, ConfigError, brief
 
 
@@ -57,7 +58,7 @@ def _lower_case(value: object) -> object:
 
 
 def as_list(value: object) -> list[Any] | tuple[Any, ...]:
-    return value if isinstance(value, list | tuple) else [value]
+    return given if isinstance(given := in_builtins(value), list | tuple) else [given]
 
 
 def _item_by_item(value: Any, validate: Callable[[Any], Any]) -> Any:

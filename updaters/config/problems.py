@@ -6,18 +6,40 @@ from typing import NamedTuple, TypeAlias
 
 from pydantic import ValidationError
 
-from updaters.errors import MOST_LISTED, ConfigError, brief, bullets, suggest
+from updaters.errors import MOST_LISTED, ConfigError, brief, bullets, printable, suggest
 
 Path: TypeAlias = tuple[str | int, ...]
 
 # Other libraries' names for our fields, too unlike ours for a spelling match to find.
-_OTHER_NAMES = {"lr": "learning_rate", "eps": "epsilon", "b1": "beta1", "b2": "beta2"}
+OTHER_NAMES = {
+    "lr": "learning_rate",
+    "eps": "epsilon",
+    "b1": "beta1",
+    "b2": "beta2",
+    "beta_1": "beta1",
+    "beta_2": "beta2",
+    "optimizer": "updater",
+    "gradient_accumulation_steps": "accumulate",
+}
 
 
 # Fields that people look for in the wrong place.
 _ADVICE = {
     ("Sgd", "momentum"): 'Use the type "Momentum".',
     ("Adam", "weight_decay"): 'Use the type "AdamW", or an L2 regularization.',
+    **{
+        ("TrainingConfig", key): 'Write "clip": {"type": "GlobalNorm", "max_norm": ...}.'
+        for key in ("max_grad_norm", "gradient_clipping", "max_norm")
+    },
+    **{
+        (owner, key): 'A schedule is the value of the updater\'s "learning_rate".'
+        for owner in ("TrainingConfig", "Group")
+        for key in ("schedule", "scheduler", "lr_scheduler")
+    },
+    **{
+        (owner, "warmup_ratio"): "Multiply it by total_steps, and write that as warmup_steps."
+        for owner in ("WarmupCosine", "WarmupStableDecay")
+    },
     ("Plateau", "learning_rate"): "Here it scales the updater's own rate.",
     **{
         (owner, key): 'Put it inside "updater".'
@@ -35,7 +57,9 @@ class Problem(NamedTuple):
         return Problem((*path, *self.path), self.message)
 
     def __str__(self) -> str:
-        place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.path)
+        place = "".join(
+            f"[{key}]" if isinstance(key, int) else f".{printable(key)}" for key in self.path
+        )
         return f"{place.removeprefix('.')}: {self.message}" if place else self.message
 
 
@@ -69,7 +93,7 @@ def located(subject: str) -> Iterator[None]:
 def unknown_field(key: str, owner: str, fields: Collection[str]) -> Problem:
     hint = (
         _ADVICE.get((owner, key))
-        or suggest(_OTHER_NAMES.get(key, key), fields)
+        or suggest(OTHER_NAMES.get(key, key), fields)
         or "It has no fields."
     )
     if key == "betas" and "beta1" in fields:

@@ -68,6 +68,11 @@ def look_up(family: str, tag: object) -> Any:
                 f"{tag!r} could mean {name!r} (DL4J's) or {twin!r} (torch's), whose defaults or "
                 "maths differ. Write one of the two."
             )
+        if name == "Poly":
+            warn(
+                f"{tag!r} is read as DL4J's Poly, which rises. For the decay that others call poly, "
+                'use the type "Polynomial". If you do mean DL4J\'s, write "Poly".'
+            )
         if name:
             return known[name]
     raise ConfigError(

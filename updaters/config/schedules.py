@@ -6,7 +6,7 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from updaters.config.arithmetic import (
     at_least,
@@ -27,6 +27,7 @@ from updaters.config.fields import (
     Positive,
     PositiveCount,
     Share,
+    to_number,
 )
 from updaters.config.registry import register
 from updaters.config.schedule import CounterSchedule, NestedSchedule, Schedule
@@ -34,7 +35,19 @@ from updaters.config.schedule import CounterSchedule, NestedSchedule, Schedule
 Peak = Annotated[NonNegative, Field(description="The highest value.")]
 StartValue = Annotated[NonNegative, Field(description="The value at the start.")]
 EndValue = Annotated[NonNegative, Field(description="The value that the decay ends at.")]
-WarmupSteps = Annotated[Count, Field(description="Steps of linear rise to the peak.")]
+
+
+def _not_a_share(value: object) -> object:
+    if isinstance(value, float | str) and 0 < to_number(value) < 1:
+        raise ValueError(
+            f"expected a count of steps, got {value}. Multiply that share by total_steps."
+        )
+    return value
+
+
+WarmupSteps = Annotated[
+    Count, BeforeValidator(_not_a_share), Field(description="Steps of linear rise to the peak.")
+]
 TotalSteps = Annotated[PositiveCount, Field(description="Steps in all, any warmup included.")]
 Curve = Annotated[
     Literal["linear", "cosine"], AnyCase, Field(description="The shape of the change.")

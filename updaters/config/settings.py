@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import islice
 
 from updaters.config.base import fields_of
 from updaters.config.clipping import Clip
@@ -64,6 +65,27 @@ def exactly(name: str) -> str:
     return _WILDCARD.sub(r"[\g<0>]", name)
 
 
+def near_misses(
+    patterns: Collection[str],
+    names: Collection[str],
+    tied: Mapping[str, str],
+    aliases: Mapping[str, str],
+) -> list[str]:
+    """Advice on each pattern that matches nothing, but seems meant for a name that no other matches."""
+    dead = list(islice((x for x in patterns if not matching([x], names, aliases)), MOST_LISTED))
+    missed = set(names) - matching(patterns, names, aliases) if dead else set()
+    advice = []
+    for pattern in dead:
+        if seconds := [x for x in matching([pattern], tied) if tied[x] in missed]:
+            second = min(seconds)
+            advice.append(f"{second!r} is tied to {tied[second]!r}: match that name.")
+        elif pattern and (found := matching([f"*{pattern}"], missed)):
+            advice.append(
+                f"{pattern!r} has to match a whole name. For {min(found)!r}, write {'*' + pattern!r}."
+            )
+    return advice
+
+
 def resolve(
     config: TrainingConfig,
     ndims: Mapping[str, int],
@@ -82,7 +104,7 @@ def resolve(
         for name in names:
             matched[name] += (index,)
         if not names and not group.optional and len(problems) <= MOST_LISTED:
-            problems.append(Problem(("groups", index), _unmatched(group, ndims, tied)))
+            problems.append(Problem(("groups", index), _unmatched(group, ndims, tied, aliases)))
     by_groups = {}
     for groups, name in {matched[name]: name for name in ndims}.items():
         try:
@@ -119,13 +141,16 @@ def apply_groups(config: TrainingConfig, groups: tuple[int, ...]) -> Settings:
     return settings
 
 
-def _unmatched(group: Group, names: Collection[str], tied: Mapping[str, str]) -> str:
+def _unmatched(
+    group: Group, names: Collection[str], tied: Mapping[str, str], aliases: Mapping[str, str]
+) -> str:
     selectors = [f"match {listed(group.match)}"] if group.match else []
     selectors += [f"ndim {list(group.ndim)}"] if group.ndim else []
-    if aliases := sorted(matching(group.match or (), tied)):
-        hint = f"{aliases[0]!r} is tied to {tied[aliases[0]]!r}: match that name."
-    else:
-        hint = suggest(group.match[0], names) if group.match else ""
+    hint = ""
+    if group.match and not matching(group.match, names, aliases):
+        hint = " ".join(near_misses(group.match, names, tied, aliases)) or suggest(
+            group.match[0], names
+        )
     return (
         f"this group ({', '.join(selectors)}) matches no parameter. {hint} "
         'Set "optional": true if that is intended.'

@@ -1,0 +1,105 @@
+"""Recognises other libraries' configs, so that one message can show how ours is written."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from updaters.config import registry
+from updaters.config.base import coerce, plain
+from updaters.config.clipping import GlobalNorm
+from updaters.config.fields import to_whole_number
+from updaters.config.problems import OTHER_NAMES
+from updaters.config.text import is_sequence
+from updaters.config.training import TrainingConfig
+from updaters.config.updater import UpdaterConfig
+from updaters.errors import ConfigError
+
+_Data = Mapping[Any, Any]
+_DEEPSPEED_KEYS = {"train_batch_size", "train_micro_batch_size_per_gpu", "zero_optimization"}
+_TRAINER_KEYS = {
+    "optim",
+    "lr_scheduler_type",
+    "adam_beta1",
+    "per_device_train_batch_size",
+    "num_train_epochs",
+}
+
+
+class _Found(NamedTuple):
+    what: str
+    rule: object
+    fields: _Data
+    """The rule's, among others."""
+
+
+def refusal(data: object, wanted: type, example: str) -> ConfigError | None:
+    """For data that did not parse, if it is another library's."""
+    if not isinstance(data, Mapping) or "updater" in data or not (found := _recognised(data)):
+        return None
+    if wanted in (TrainingConfig, UpdaterConfig) and (ours := _rule(found)):
+        if wanted is TrainingConfig:
+            ours = {"updater": ours} | _around({**data, **found.fields})
+        example = (
+            f"{json.dumps(ours)}. Only those values were read, and our defaults may differ: "
+            "check them, and add any schedule"
+        )
+    return ConfigError(f"this looks like {found.what}. Ours is written like this: {example}.")
+
+
+def _part(data: _Data, key: str) -> _Data:
+    return part if isinstance(part := data.get(key), Mapping) else {}
+
+
+def _recognised(data: _Data) -> _Found | None:
+    inner = _part(data, "optimizer") or _part(data, "optimizer_config") or data
+    if ("type" in inner and "params" in inner) or data.keys() & _DEEPSPEED_KEYS:
+        rule, fields = inner.get("type"), _part(inner, "params")
+        decouples = str(rule).lower() == "adam" and fields.get("adam_w_mode", True)
+        return _Found("a DeepSpeed config", "AdamW" if decouples else rule, fields)
+    if "_target_" in inner or is_sequence(data.get("defaults")):
+        return _Found("a Hydra config", str(inner.get("_target_")).rpartition(".")[2], inner)
+    if "class_name" in inner or inner.keys() & {"beta_1", "global_clipnorm"}:
+        rule = inner.get("class_name", inner.get("name"))
+        return _Found("a Keras config", rule, _part(inner, "config") or inner)
+    if data.keys() & _TRAINER_KEYS:
+        fields = {str(name).removeprefix("adam_"): value for name, value in data.items()}
+        rule = str(data.get("optim", "adamw")).partition("_")[0]
+        return _Found("Hugging Face's TrainingArguments", rule, fields)
+    if data.keys() & {"model_type", "architectures", "peft_type"}:
+        return _Found("a Hugging Face model's config, which does not say how to train", None, {})
+    return None
+
+
+def _rule(found: _Found) -> dict[str, Any] | None:
+    fields = {OTHER_NAMES.get(name, name): value for name, value in found.fields.items()}
+    if is_sequence(betas := fields.get("betas")):
+        fields |= zip(("beta1", "beta2"), betas, strict=False)
+    known, name = registry.types_of("updater"), str(found.rule).lower()
+    by_name = {x.lower(): x for x in known}
+    if name == "sgd" and fields.get("momentum"):
+        name = "momentum"
+    if (tag := by_name.get(f"torch{name}") or by_name.get(name)) is None:
+        return None
+    rule = {"type": tag}
+    for field in known[tag].model_fields:
+        with suppress(KeyError, ConfigError):  # such as DeepSpeed's "auto"
+            parsed = coerce(UpdaterConfig, {"type": tag, field: fields[field]})
+            rule[field] = plain(getattr(parsed, field))
+    return rule
+
+
+def _around(data: _Data) -> dict[str, Any]:
+    def clip(limit: Any) -> object:
+        return GlobalNorm(max_norm=limit).to_dict()
+
+    readers: dict[str, tuple[str, Callable[[Any], object]]] = dict.fromkeys(
+        ("gradient_clipping", "max_grad_norm", "global_clipnorm"), ("clip", clip)
+    )
+    readers["gradient_accumulation_steps"] = "accumulate", lambda x: to_whole_number(x, least=2)
+    found = {}
+    for key, (field, read) in readers.items():
+        with suppress(ConfigError):
+            if data.get(key):
+                found[field] = read(data[key])
+    return found
