@@ -441,3 +441,34 @@ def test_a_scale_that_would_overflow_float32_is_refused(gradient, grad_scale):
     with pytest.raises(up.GradientError, match="grad_scale"):
         opt.step({"w": [gradient, 0]}, grad_scale=grad_scale)
     assert not opt.params.flat.any()
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_gradient_norms_are_the_parts_of_the_reported_norm(accumulate):
+    groups = [{"match": "c", "frozen": True}, {"match": "b", "divide_by_batch": False}]
+    config = {
+        "updater": up.Sgd(),
+        "groups": groups,
+        "accumulate": accumulate,
+        "clip": up.GlobalNorm(max_norm=1),
+    }
+    opt = up.Optimizer(config, {name: np.zeros((2, 2)) for name in "abcd"})
+    assert opt.gradient_norms() == {}
+    given = {"a": np.full((2, 2), 3.0), "b": up.SparseRows([1], [[3.0, 4.0]]), "c": np.ones((2, 2))}
+    for _ in range(accumulate):
+        report = opt.step(given, batch_size=2, grad_scale=5)
+        assert report.grad_norm == pytest.approx(np.linalg.norm([*opt.gradient_norms().values()]))
+    assert opt.gradient_norms() == pytest.approx({"a": 0.6, "b": 1, "d": 0})
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_gradient_norms_name_the_culprit_of_a_skipped_step(accumulate):
+    config = {"updater": up.Adam(), "on_nonfinite": "skip", "accumulate": accumulate}
+    opt = up.Optimizer(config, {name: np.zeros(1) for name in "ab"})
+    assert opt.step({"a": [2.0], "b": [np.inf]}).skipped
+    assert opt.gradient_norms() == {"a": 2, "b": np.inf}
+
+
+def test_there_are_no_gradient_norms_where_none_was_taken():
+    opt = up.Optimizer({"updater": up.Adam(), "on_nonfinite": "ignore"}, {"w": np.zeros(1)})
+    assert opt.step({"w": [1.0]}).grad_norm is None and opt.gradient_norms() == {}

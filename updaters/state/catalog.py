@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from updaters.arrays import Geometry, Order, Shape, as_shape
 from updaters.config.clipping import AdaptiveClip, axes_within_a_unit
-from updaters.config.settings import Settings, resolve
+from updaters.config.settings import Settings, near_misses, resolve
 from updaters.config.slots import Slot, in_bytes, slots_of
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import UpdaterConfig
-from updaters.errors import LayoutError, brief, suggest
+from updaters.errors import LayoutError, brief, suggest, warn
 
 ConfigLike = TrainingConfig | UpdaterConfig | Mapping[str, Any] | str
 
@@ -183,6 +183,19 @@ class Catalog(Mapping[str, Entry]):
         self.size += geometry.size
         self.trainable_size += 0 if settings.frozen else geometry.size
         return self.entries[name]
+
+    def warn_of_patterns(self) -> None:
+        """For a config that a user has just given. A stored one keeps its meaning in silence."""
+        for index, group in enumerate(self.config.groups):
+            names = {x for x in self if len(self[x].shape) in group.ndim} if group.ndim else None
+            self.warn_of_misses(f"groups[{index}]", group.match or (), names)
+
+    def warn_of_misses(
+        self, subject: str, patterns: Collection[str], names: Collection[str] | None = None
+    ) -> None:
+        among = self.entries if names is None else names
+        for advice in near_misses(patterns, among, self.tied, self.aliases):
+            warn(f"{subject} has a pattern that matches no parameter: {advice}")
 
     def answer_to(self, names: Mapping[str, str]) -> None:
         """Let look-ups, but not patterns, find parameters by these further names."""

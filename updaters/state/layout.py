@@ -84,6 +84,7 @@ class Layout(Mapping[str, Placement]):
         if not isinstance(shapes, Catalog):
             orders = dotted(order) if isinstance(order, Mapping) else order
             shapes = Catalog(config, dotted(shapes), orders, tied)
+            shapes.warn_of_patterns()
         self._catalog = shapes
         self.config, self.tied = self._catalog.config, self._catalog.tied
         self.size, self.state_size = self._catalog.size, self._catalog.state_size

@@ -58,7 +58,9 @@ def initial_values(
     order = {name: Geometry.of(array).axes for name, array in arrays.items()}
     dormant = arrays.keys() & like.catalog.dormant if like is not None else set()
     dormant |= {name for name, array in arrays.items() if not is_float(array.dtype)}
-    return InitialValues(Catalog(config, shapes, order, tied, dormant=dormant), arrays)
+    catalog = Catalog(config, shapes, order, tied, dormant=dormant)
+    catalog.warn_of_patterns()
+    return InitialValues(catalog, arrays)
 
 
 def _as_array(name: str, given: object, known: DType | None) -> Array:
@@ -78,6 +80,10 @@ def _as_array(name: str, given: object, known: DType | None) -> Array:
         raise LayoutError(
             f"parameter {name!r}: expected an array, got {brief(given)} ({error})."
         ) from None
+    if array.dtype.kind not in "biufcV":
+        raise LayoutError(
+            f"parameter {name!r}: expected a dense array of numbers, got {brief(given)}."
+        )
     if not is_float(array.dtype) and (known is None or known != array.dtype):
         raise LayoutError(
             f"parameter {name!r}: expected one of the dtypes {listed(FLOATS)}, got {array.dtype}. "

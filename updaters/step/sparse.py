@@ -28,6 +28,12 @@ def as_gradient(given: object, dtype: DType, shape: Shape, where: str) -> Array:
             array = array.astype(dtype)
     except (TypeError, ValueError, RuntimeError) as error:
         raise GradientError(f"{where}: expected an array, got {brief(given)} ({error}).") from None
+    if array.dtype.kind not in "biufcV":
+        advice = "Give sparse rows as one SparseRows(indices, values), in which indices may repeat."
+        is_sparse = hasattr(given, "nnz") or any(isinstance(x, SparseRows) for x in array.flat[:1])
+        raise GradientError(
+            f"{where}: expected an array of numbers, got {brief(given)}. {advice * is_sparse}".strip()
+        )
     if array.dtype != dtype:
         raise GradientError(
             f"{where}: expected the dtype {dtype}, as the parameter has, got {array.dtype}. "

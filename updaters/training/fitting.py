@@ -105,3 +105,6 @@ def check_state_fits(buffers: Buffers, saved: SavedRun, sources: Mapping[str, st
     if saved.catalog.config.ema is not None and buffers.catalog.config.ema is None:
         warn(f"{saved.source.name} has a moving average, which the current config drops.")
     saved.tuning.warn_of_hidden_rates(buffers.catalog, sources, saved.source.name)
+    if saved.catalog.config != buffers.catalog.config:
+        carried = saved.tuning.carried_to(buffers.catalog, sources)
+        saved.tuning.warn_of_jump(carried, sources, saved.record.iteration, saved.record.epoch)

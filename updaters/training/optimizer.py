@@ -188,6 +188,13 @@ class Optimizer:
         """Update now from the gradients accumulated so far, as at the end of an epoch, if any."""
         return self.__run__.flush()
 
+    def gradient_norms(self) -> dict[str, float]:
+        """Each trained parameter's part of the last step's `grad_norm`. Empty if that was None.
+
+        After a step that was skipped or refused, the culprits are those that are not finite.
+        """
+        return self.__run__.gradient_norms()
+
     def learning_rate(self, name: str) -> float:
         """The rate that the next step will use: NaN for a rule without one, and 0 if frozen."""
         return self.__run__.counted().rate_of(name)

@@ -3,7 +3,8 @@
 `Optimizer` is its public face. Adapters come in through `run_of`.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from updaters.state.layout import layout_of
 from updaters.state.usage import is_used
 from updaters.state.views import StateViews, Views, views_like, weight_views
 from updaters.step.gradients import Gradients
+from updaters.step.plan import Outcome, Target, Values
 from updaters.step.protocols import Device
 from updaters.training import rearranging
 from updaters.training.intake import named
@@ -102,6 +104,8 @@ class Run:
         """The names under which renamed parameters began their runs."""
         self.torn_by: str | None = None
         """What failed half-way, so that the arrays are of no one moment."""
+        self.measured: tuple[Sequence[Target], Values, Outcome] | None = None
+        """The last call of an engine, whose sums of squares give the gradients' norms."""
         self.set_buffers(buffers, histories)
 
     def set_buffers(self, buffers: Buffers, histories: Mapping[str, History] | None = None) -> None:
@@ -202,6 +206,18 @@ class Run:
         if self._stepper is not None and self._stepper.is_late:
             with self.turns.lock:
                 self._stepper.settle(wholly)
+
+    def gradient_norms(self) -> dict[str, float]:
+        with self.turns.lock:
+            self.settle()
+            if self.measured is None or self.measured[2].norm is None:
+                return {}
+            targets, values, outcome = self.measured
+            return {
+                target.name: math.sqrt(square) * values.scale_of(target)
+                for target, square in zip(targets, outcome.squares.tolist(), strict=True)
+                if target.name in self.catalog and not self.catalog[target.name].idle
+            }
 
     def counted(self) -> "Run":
         """Itself, once it knows whether the last step counts."""

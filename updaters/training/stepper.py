@@ -1,6 +1,7 @@
 """One call of `step`: take the gradients in, accumulate or update, and deal with a refusal."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from updaters.config.settings import Settings
@@ -92,6 +93,8 @@ class Stepper:
             return
         with uninterrupted():
             outcome, self._later = later(), None
+            assert self._run.measured is not None
+            self._run.measured = *self._run.measured[:2], outcome
             self._run.late_report = self._report(outcome)
 
     def _ready(self) -> None:
@@ -121,8 +124,13 @@ class Stepper:
         examples = batch.examples or processes
         if accumulator is None:
             return self._update(gradients, unscale / examples, unscale / processes, zero)
-        outcome = accumulator.engine.step(
-            gradients, accumulator.values(unscale, zero), run.team.sum
+        values = accumulator.values(unscale, zero)
+        outcome = accumulator.engine.step(gradients, values, run.team.sum)
+        mean = unscale / examples
+        run.measured = (
+            accumulator.plan.targets,
+            replace(values, divided=mean, undivided=mean),
+            outcome,
         )
         if not outcome.applied:
             return self._refuse(accumulator.plan, outcome)
@@ -167,7 +175,7 @@ class Stepper:
             if not self.indivisible and run.iteration.item() != iteration:
                 run.torn_by = f"a step ({type(error).__name__}: {error})"
             raise
-        self._later = outcome.later
+        self._later, run.measured = outcome.later, (self._plan.targets, values, outcome)
         return self._report(outcome)
 
     def _report(self, outcome: Outcome) -> StepReport:

@@ -11,15 +11,17 @@ from updaters.config.fields import as_list
 from updaters.config.plateau import ReduceLROnPlateau, after_cuts
 from updaters.config.problems import located
 from updaters.config.schedule import Schedule, evaluate, to_setting
-from updaters.config.settings import Settings, exactly
+from updaters.config.settings import Settings, exactly, near_misses
 from updaters.config.slots import shares_state
 from updaters.config.updater import rate_of
-from updaters.errors import ConfigError, brief, listed, suggest, warn
+from updaters.errors import ConfigError, brief, joined, listed, suggest, warn
 from updaters.process import Turns, uninterrupted
 from updaters.state.catalog import Catalog, Entry
 from updaters.step.timetable import Timetable
 from updaters.training import plateau as plateaus
 from updaters.training.overrides import Overrides, Patterns
+
+_JUMP = 0.01  # the share by which a rate may change unremarked
 
 Rate: TypeAlias = float | Schedule
 Fields: TypeAlias = Mapping[str, Any]
@@ -107,13 +109,16 @@ class Tuning:
 
     def _check_reach(self, patterns: Patterns) -> None:
         if not (names := self.rates.reach(patterns)):
-            hint = suggest(patterns[0] if patterns else "", self.catalog)
+            catalog = self.catalog
+            misses = near_misses(patterns or (), catalog.entries, catalog.tied, catalog.aliases)
+            hint = " ".join(misses) or suggest(patterns[0] if patterns else "", catalog)
             raise ConfigError(f"no parameter matches {listed(patterns or ())}. {hint}")
         if not any(_has_rate(self.catalog[name].settings) for name in names):
             raise ConfigError(
                 f"there is no learning rate to set: {listed(sorted(names))} are frozen, or their "
                 "rule has none."
             )
+        self.catalog.warn_of_misses("set_learning_rate", patterns or ())
 
     def set_fields(self, patterns: tuple[str, ...], example: str, fields: Fields) -> None:
         """For parameters that the config treats like `example`. It replaces earlier changes."""
@@ -169,19 +174,42 @@ class Tuning:
                 rates[cohort] = self.rate_of(name, iteration, epoch)
         return [rates[cohort] for cohort in cohorts.of]
 
-    def warn_of_hidden_rates(
-        self, catalog: Catalog, sources: Mapping[str, str], subject: str
-    ) -> None:
-        """For another config, whose new rates these overrides would win over."""
-        if any(
+    def hides_rates(self, catalog: Catalog, sources: Mapping[str, str]) -> bool:
+        """Of another config, whose new rates these overrides would win over."""
+        return any(
             self.rates.of(self.catalog[source].name) is not None
             and _has_rate(catalog[name].settings)
             and rate_of(catalog[name].updater) != rate_of(self.catalog[source].updater)
             for name, source in sources.items()
-        ):
+        )
+
+    def warn_of_hidden_rates(
+        self, catalog: Catalog, sources: Mapping[str, str], subject: str
+    ) -> None:
+        if self.hides_rates(catalog, sources):
             warn(
                 f"{subject} has rates from set_learning_rate, which win over the new config's. "
                 "Call set_learning_rate(None) to drop them."
+            )
+
+    def warn_of_jump(
+        self, other: "Tuning", sources: Mapping[str, str], iteration: int, epoch: int
+    ) -> None:
+        """Where a run goes on under `other`, whose parameters have the names `sources` here."""
+        before, after = (
+            dict(zip(x.catalog, x.rates_to_report(iteration, epoch), strict=True))
+            for x in (self, other)
+        )
+        jumps = {
+            (before[source], after[name]): name
+            for name, source in reversed([*sources.items()])
+            if abs(before[source] - after[name]) > _JUMP * before[source]
+            and not (self.catalog[source].frozen or other.catalog[name].frozen)
+        }
+        if jumps and iteration:
+            changes = (f"from {old:.3g} to {new:.3g} for {x!r}" for (old, new), x in jumps.items())
+            warn(
+                f"under the new config, the rate at iteration {iteration} jumps {joined(changes)}."
             )
 
     def carried_to(self, catalog: Catalog, sources: Mapping[str, str]) -> "Tuning":

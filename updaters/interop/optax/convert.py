@@ -32,6 +32,7 @@ def from_optax(
     """
     arrays = {name: np.asarray(x) for name, x in by_name(params).items()}
     model = Model(TrainingConfig.parse(config), arrays, aliases_of(params))
+    model.catalog.warn_of_patterns()
     run = creating.from_values(InitialValues(model.catalog, arrays), ALONE)
     iteration = None if iteration is None else to_whole_number(iteration, "iteration", least=0)
     if (own := own_state(state)) is None:

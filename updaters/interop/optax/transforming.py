@@ -52,9 +52,9 @@ def transformation(config: ConfigLike) -> Any:
         if not (leaves := by_name(params)):
             return states.without_arrays(parsed, params)
         leaves = {name: jnp.asarray(x) if hasattr(x, "dtype") else x for name, x in leaves.items()}
-        return states.as_tree(
-            states.fresh(Model(parsed, leaves, aliases_of(params)), leaves), params
-        )
+        model = Model(parsed, leaves, aliases_of(params))
+        model.catalog.warn_of_patterns()
+        return states.as_tree(states.fresh(model, leaves), params)
 
     def update(
         updates: Any, state: UpdatersState, params: Any = None, **extra: Any

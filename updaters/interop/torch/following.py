@@ -34,6 +34,7 @@ def started(
 
     team: Team = Sharing(group) if sharded else Replicas(model.process_group)
     loan, catalog = team.together(survey)
+    catalog.warn_of_patterns()
     team = _scattering(loan, catalog, group) or team
     team.check_agreement(catalog, loan.dtypes)
     run = Run(Buffers(catalog, loan.dtypes, None, team.pieces(catalog), loan.flats), team)

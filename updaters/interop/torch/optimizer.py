@@ -149,6 +149,10 @@ class Optimizer(torch.optim.Optimizer):
             elif parameter.grad is not None:
                 parameter.grad = parameter.grad.detach().zero_()
 
+    def gradient_norms(self) -> dict[str, float]:
+        """By name, from the last step. See `updaters.Optimizer.gradient_norms`."""
+        return self.inner.gradient_norms()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. A parameter of the model that has had no gradient yet moves to this group."""
         if hasattr(self, "_binding"):
