@@ -1,0 +1,212 @@
+"""What users meant: other libraries' configs, near misses, and changes to one value."""
+
+import re
+from collections import UserDict, UserList
+from types import MappingProxyType
+
+import numpy as np
+import pytest
+from helpers import RECORDED, ROOT, train
+
+import updaters as up
+from updaters.errors import suggest
+
+DIGITS = up.TrainingConfig.load(ROOT / "config" / "digits.json")
+
+
+def test_override_changes_only_what_it_names():
+    expected = DIGITS.to_dict()
+    expected["updater"]["learning_rate"]["peak"] = 0.5
+    expected["groups"][0]["frozen"] = True
+    expected["groups"].append({"ndim": 0, "maximize": True})
+    expected |= {"ema": {"decay": 0.9}, "clip": None}
+    changes = {
+        "updater.learning_rate.peak": "5e-1", "groups.0.frozen": True, "groups[1].ndim": 0,
+        "groups.1.maximize": True, "ema.decay": 0.9, "clip": None,
+    }  # fmt: skip
+    assert DIGITS.override(changes) == up.TrainingConfig.parse(expected)
+    assert up.Map(values={0: 1, 5: 2}).override({"values.5": 3}) == up.Map(values={0: 1, 5: 3})
+
+
+def test_another_type_keeps_the_shared_fields_and_refuses_to_lose_a_chosen_one():
+    config = up.TrainingConfig(updater=up.AdamW(learning_rate=0.5))
+    assert config.override({"updater.type": "Sgd"}).updater == up.Sgd(learning_rate=0.5)
+    with pytest.raises(up.ConfigError, match="updater.beta1: Sgd has no such field"):
+        config.override({"updater.beta1": 0.5, "updater.type": "Sgd"})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"updater.beta1.x": 1}, "'beta1' is 0.9 here"),
+        ({"groups.2.frozen": True}, "index from 0 to 1"),
+        ({"updater..beta1": 1}, "joined by dots"),
+        ({"a." * 10**5 + "a": 1}, "joined by dots"),
+        ({"updater.beta1": 2}, "updater.beta1: must be less than 1"),
+        (["accumulate=2"], "values by path"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_override_is_named(changes, message):
+    with pytest.raises(up.ConfigError, match=message):
+        DIGITS.override(changes)
+
+
+def test_any_mapping_or_sequence_parses():
+    def foreign(x):
+        if isinstance(x, dict):
+            return MappingProxyType({key: foreign(item) for key, item in x.items()})
+        return UserList(map(foreign, x)) if isinstance(x, list) else x
+
+    rate = up.Sequence(schedules=[up.Fixed(value=1), up.Map(values={0: 1})], boundaries=[3])
+    config = DIGITS.replace(
+        updater=up.Muon(learning_rate=rate, ns_coefficients=[(3, -4, 2)] * 5),
+        regularization=[up.L1(coefficient=1), up.L2(coefficient=1)],
+    )
+    assert up.TrainingConfig.parse(foreign(config.to_dict())) == config
+    assert up.TrainingConfig(**foreign(config.to_dict())) == config
+    cycle = UserDict(updater=up.Adam(), groups=UserList())
+    cycle["groups"].append(cycle)
+    with pytest.raises(up.ConfigError, match="nests deeper"):
+        up.TrainingConfig(**cycle)
+
+
+def test_omegaconf_parses_with_its_interpolations():
+    omegaconf = pytest.importorskip("omegaconf")
+    group = {"match": ["*.bias", "*.scale"], "ndim": [1], "updater": {"learning_rate": "${rate}"}}
+    root = omegaconf.OmegaConf.create(
+        {"rate": 0.5, "it": {"updater": {"type": "Adam"}, "groups": [group]}}
+    )
+    assert up.TrainingConfig.parse(root.it).groups[0].updater == {"learning_rate": 0.5}
+
+
+CLIP = up.GlobalNorm(max_norm=2)
+
+
+@pytest.mark.parametrize(
+    ("library", "theirs", "ours"),
+    [
+        (
+            "DeepSpeed",
+            {"train_batch_size": 8, "gradient_clipping": 2, "gradient_accumulation_steps": "auto",
+             "optimizer": {"type": "Adam", "params": {"lr": "auto", "betas": [0.8, 0.9], "eps": 1e-6}}},
+            {"updater": up.AdamW(beta1=0.8, beta2=0.9, epsilon=1e-6), "clip": CLIP},
+        ),
+        ("DeepSpeed", {"zero_optimization": {"stage": 2}}, up.Adam()),
+        ("Hydra", {"_target_": "torch.optim.RMSprop", "lr": 0.5}, up.TorchRMSprop(learning_rate=0.5)),
+        (
+            "Hydra",
+            {"seed": 1, "optimizer": {"_target_": "torch.optim.SGD", "lr": 0.5, "momentum": 0.8}},
+            up.Momentum(learning_rate=0.5, momentum=0.8),
+        ),
+        (
+            "Keras",
+            {"class_name": "Adam", "config": {"beta_1": 0.8, "epsilon": 1e-7, "global_clipnorm": 2}},
+            {"updater": up.Adam(beta1=0.8, epsilon=1e-7), "clip": CLIP},
+        ),
+        (
+            "Hugging Face",
+            {"optim": "adamw_torch", "learning_rate": 5e-5, "adam_beta2": 0.95,
+             "gradient_accumulation_steps": 4},
+            {"updater": up.AdamW(learning_rate=5e-5, beta2=0.95), "accumulate": 4},
+        ),
+        ("Hugging Face", {"model_type": "gpt2", "n_layer": 6}, up.Adam()),
+    ],
+)  # fmt: skip
+def test_another_librarys_config_gets_one_line_that_shows_ours(library, theirs, ours):
+    with pytest.raises(up.ConfigError, match=library) as caught:
+        up.TrainingConfig.parse(theirs)
+    assert "\n" not in str(caught.value)
+    assert up.TrainingConfig.parse(
+        re.search("{.*}", str(caught.value))[0]
+    ) == up.TrainingConfig.parse(ours)
+
+
+def test_a_file_of_another_kind_is_named(path):
+    up.Optimizer(up.Adam(), {"w": np.ones(2**18)}).save(path)  # past a config's limit of size
+    for file, kind in (
+        (path, "a checkpoint"),
+        (RECORDED / "dl4j-runs" / "frozen.zip", "dl4j.load"),
+    ):
+        with pytest.raises(up.ConfigError, match=f"looks like .*{kind}"):
+            up.TrainingConfig.load(file)
+
+
+@pytest.mark.parametrize(
+    ("word", "meant"),
+    [
+        ("adam_w", "AdamW"), ("AdaGard", "AdaGrad"), ("Nesterov", "Nesterovs"), ("Adamm", "Adam"),
+        ("module.h.1.weight", "h.1.weight"), ("h.1.wieght", "h.1.weight"),
+        ("AdamP", None), ("SGDW", None), ("QHAdam", None), ("Madam", None), ("AdamW8bit", None),
+        ("Lamp", None), ("h.12.weight", None), ("h.2.weight", None), ("h.1.bias", None),
+        ("h.1.k_proj", None),
+    ],
+)  # fmt: skip
+def test_a_suggestion_is_right_or_absent(word, meant):
+    hint = suggest(word, [*up.UpdaterConfig.registered(), "h.1.weight", "h.1.q_proj"])
+    assert hint == f"Did you mean {meant!r}?" if meant else hint.startswith("Expected one of")
+
+
+def test_sparse_gradients_in_other_forms_are_not_told_to_change_their_dtype():
+    opt, row = up.Optimizer(up.Adam(), {"t": np.zeros((3, 2))}), up.SparseRows([0], np.ones((1, 2)))
+    for gradient in (pytest.importorskip("scipy.sparse").csr_array(np.eye(3, 2)), [row, row]):
+        with pytest.raises(up.GradientError, match="as one SparseRows"):
+            opt.step({"t": gradient})
+
+
+def test_a_share_as_warmup_steps_is_told_to_multiply():
+    with pytest.raises(up.ConfigError, match="warmup_steps: .*by total_steps"):
+        up.WarmupCosine(peak=1, total_steps=100, warmup_steps=0.1)
+
+
+def test_poly_in_another_case_warns_and_keeps_its_meaning():
+    fields = {"initial_value": 1, "power": 1, "max_iter": 10}
+    with pytest.warns(up.UpdatersWarning, match="rises.*Polynomial"):
+        assert up.Schedule.parse({"type": "poly", **fields}) == up.Schedule.parse(
+            {"type": "Poly", **fields}
+        )
+
+
+def frozen(match, **fields):
+    table = np.ones((2, 2))
+    params = {"embed.w": table, "head.w": table, "fc.bias": np.ones(1), "out.norm.w": np.ones(1)}
+    config = {"updater": up.Sgd(), "groups": [{"match": match, "frozen": True, **fields}]}
+    return up.Optimizer(config, params)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "advice"), [("norm.w", r"write '\*norm.w'"), ("head.*", "tied to 'embed.w'")]
+)
+def test_a_pattern_that_just_misses_warns_and_keeps_its_meaning(pattern, advice, path):
+    with pytest.warns(up.UpdatersWarning, match=rf"groups\[0\].*{advice}"):
+        opt = frozen(["*.bias", pattern])
+    assert [name for name, place in opt.layout.items() if place.frozen] == ["fc.bias"]
+    opt.save(path)
+    up.load(path).restore(path)  # in silence
+    with pytest.raises(up.ConfigError, match=advice):
+        frozen(pattern)
+    with pytest.warns(up.UpdatersWarning, match=f"set_learning_rate.*{advice}"):
+        frozen("absent", optional=True).set_learning_rate(1, ["*.bias", pattern])
+
+
+@pytest.mark.parametrize(
+    ("match", "fields"),
+    [(["*.bias", "*.scale"], {}), (["embed.*", "head.*"], {}), (["*.w", "norm.w"], {}),
+     (["embed.w", "norm.w"], {"ndim": 2})],
+)  # fmt: skip
+def test_a_pattern_that_would_change_nothing_is_not_remarked(match, fields, recwarn):
+    frozen(match, **fields)
+    assert not recwarn
+
+
+def test_a_restore_says_when_the_rate_jumps(path):
+    def new(total):
+        rate = up.Linear(initial_value=1, steps=total)
+        return up.Optimizer(up.Sgd(learning_rate=rate), {"w": np.ones(2)})
+
+    train(new(10), 5).save(path)
+    with pytest.warns(up.UpdatersWarning, match="iteration 5 jumps from 0.5 to 0.75 for 'w'"):
+        new(20).restore(path, config="current")
+    new(20).restore(path, config="saved")
+    train(new(1000), 5).save(path)
+    new(2000).restore(path, config="current")  # by a quarter of a percent
