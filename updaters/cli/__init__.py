@@ -4,8 +4,7 @@ import sys
 import warnings
 
 from updaters.cli.commands import app
-from updaters.cli.output import printable
-from updaters.errors import UpdatersError
+from updaters.errors import UpdatersError, printable
 
 
 def main() -> None:

@@ -6,9 +6,10 @@ from typing import Any
 from updaters.arrays import DType
 from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
-from updaters.cli.files import kind_of, open_optimizer
+from updaters.cli.files import WITHOUT_STATE, kind_of, open_optimizer
 from updaters.cli.output import say, size_text, table
 from updaters.config.training import TrainingConfig
+from updaters.file_kinds import Kind
 from updaters.state.catalog import Catalog
 from updaters.state.shelves import Shelves
 from updaters.training.run import run_of
@@ -17,8 +18,8 @@ from updaters.training.run import run_of
 def catalog_of(
     config: TrainingConfig, model: str, layers: Sequence[str]
 ) -> tuple[Catalog, dict[str, DType]]:
-    if kind_of(model) != "checkpoint":
-        run = run_of(open_optimizer(model, layers, TrainingConfig.parse({"type": "Sgd"})))
+    if kind_of(model) in (Kind.ZIP, Kind.SAFETENSORS):
+        run = run_of(open_optimizer(model, layers, WITHOUT_STATE))
         return Catalog.like(run.catalog, config), run.buffers.dtypes
     with Source.open(locate(model)) as source:
         saved = source.run
@@ -30,6 +31,7 @@ def catalog_of(
 
 def report(config: TrainingConfig, model: str, layers: Sequence[str]) -> dict[str, Any]:
     catalog, dtypes = catalog_of(config, model, layers)
+    catalog.warn_of_patterns()
     shelves = Shelves(catalog, dtypes)
     sizes = {name: kind.itemsize * n for name, (kind, n) in shelves.sizes.items()}
     grads = sum(
@@ -70,4 +72,4 @@ def show(found: dict[str, Any]) -> None:
     )  # fmt: skip
     parts = ", ".join(f"{name} {size_text(size)}" for name, size in found["bytes"].items())
     say()
-    say(f"memory: {size_text(sum(found['bytes'].values()))} ({parts})")
+    say(f"memory: {size_text(sum(found['bytes'].values()))}", f"({parts})")

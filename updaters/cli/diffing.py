@@ -1,5 +1,6 @@
 """`updaters diff`: how two runs differ, by name."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,8 +9,9 @@ import xxhash
 
 from updaters.arrays import Array
 from updaters.checkpoint.source import Source
-from updaters.cli.inspecting import LARGE, arrays_of, model_buffers, size_of, values_of
-from updaters.cli.output import number, progress, say, table
+from updaters.cli.inspecting import nan_as_most
+from updaters.cli.output import number, say, table, tracked
+from updaters.cli.scanning import arrays_of, model_buffers, values_of
 from updaters.config.base import differences, plain
 from updaters.errors import brief
 
@@ -21,20 +23,16 @@ def report(first: Source, second: Source) -> dict[str, Any]:
         {"field": path, "a": a, "b": b} for path, a, b in differences(_facts(first), _facts(second))
     ]
     values = []
-    names, large = first.run.parameters, size_of(first) > LARGE
-    with progress("comparing") as advance:
-        for done, name in enumerate(names):
-            theirs = arrays_of(second, name) if name in second.run.parameters else {}
-            for array, here in arrays_of(first, name).items():
-                if array in theirs and here.shape == (there := theirs[array]).shape:
-                    others = values_of(second, name, array)
-                    if here != there and here.size:
-                        others = iter([here.flatten(there.view(np.concatenate([*others])))])
-                    found = _compare(_evenly(values_of(first, name, array)), _evenly(others))
-                    if found["count"]:
-                        values.append({"parameter": name, "array": array, **found})
-            if large:
-                advance(done, len(names))
+    for name in tracked(first.run.parameters, "comparing"):
+        theirs = arrays_of(second, name) if name in second.run.parameters else {}
+        for array, here in arrays_of(first, name).items():
+            if array in theirs and here.shape == (there := theirs[array]).shape:
+                others = values_of(second, name, array)
+                if here != there and here.size:
+                    others = iter([here.flatten(there.view(np.concatenate([*others])))])
+                found = _compare(_evenly(values_of(first, name, array)), _evenly(others))
+                if found["count"]:
+                    values.append({"parameter": name, "array": array, **found})
     return {"identical": not fields and not values, "fields": fields, "values": values}
 
 
@@ -97,21 +95,53 @@ def _compare(first: Iterator[Array], second: Iterator[Array]) -> dict[str, Any]:
 
 
 def show(found: dict[str, Any]) -> None:
+    """Causes come before their effects: the model, the config and the counters, then the arrays."""
     if found["identical"]:
         say("no differences")
-    if found["fields"]:
-        cells = (
-            [row["field"], *("absent" if row[side] is None else brief(row[side]) for side in "ab")]
-            for row in found["fields"]
+        return
+    values = sorted(
+        found["values"], key=lambda x: (x["array"] != "params", -nan_as_most(x["largest"]))
+    )
+    if weights := [x for x in values if x["array"] == "params"]:
+        say(
+            f"weights differ in {len(weights)} parameters," if weights[1:] else "weights differ,",
+            f"by up to {number(weights[0]['largest'])} in",
+            weights[0]["parameter"],
         )
-        table(("field", "A", "B"), cells)
-    if found["fields"] and found["values"]:
+    else:
+        say("the weights that both have are the same")
+    if found["fields"]:
         say()
-    if found["values"]:
+        table(("field", "A", "B"), _field_rows(found["fields"]))
+    if values:
+        say()
         table(
             ("parameter", "array", "values that differ", "largest difference"),
-            (
-                (row["parameter"], row["array"], row["count"], number(row["largest"]))
-                for row in found["values"]
-            ),
+            ((x["parameter"], x["array"], x["count"], number(x["largest"])) for x in values),
         )
+
+
+def _field_rows(fields: list[dict[str, Any]]) -> Iterator[tuple[str, str, str]]:
+    """A difference that many parameters share, such as their step count, is one row."""
+    alike: dict[tuple[str, str, str], list[str]] = {}
+    for row in sorted(fields, key=_importance):
+        path, (a, b) = row["field"], (_cell(row["field"], row[side]) for side in "ab")
+        shared = re.fullmatch(
+            r"parameters\..+\.(steps(?:\[0\])?|learning_rate|updater|slots|frozen|dtype)", path
+        )
+        alike.setdefault((shared[1].removesuffix("[0]") if shared else path, a, b), []).append(path)
+    for (field, a, b), paths in alike.items():
+        yield f"{field} of {len(paths)} parameters" if paths[1:] else paths[0], a, b
+
+
+def _cell(path: str, value: Any) -> str:
+    if path.startswith("parameters.") and isinstance(value, dict) and "shape" in value:
+        return f"shape {tuple(value['shape'])}"
+    return "absent" if value is None else brief(value)
+
+
+def _importance(row: dict[str, Any]) -> int:
+    path = row["field"]
+    if path.startswith("parameters."):
+        return 0 if None in (row["a"], row["b"]) or re.search(r"\.shape(\[\d+\])?$", path) else 3
+    return 1 if path.startswith("config.") else 4 if path.startswith(("extra", "buffers.")) else 2

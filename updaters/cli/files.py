@@ -1,69 +1,134 @@
-"""Opens whichever kind of model file the command was given."""
+"""Opens and writes whichever kind of file the command was given."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Literal
+from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 
-from updaters.checkpoint.container import SAFETENSORS, ZIP, other_kind
 from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
 from updaters.cli.output import progress
+from updaters.config import text
 from updaters.config.problems import located
 from updaters.config.training import TrainingConfig
-from updaters.errors import ConfigError
+from updaters.errors import CheckpointError, ConfigError, brief
+from updaters.file_kinds import TELLING_BYTES, Kind, kind_by
 from updaters.interop import dl4j
 from updaters.training.optimizer import Optimizer, load
 from updaters.training.run import run_of
 from updaters.training.snapshots import snapshot
 
-Kind = Literal["checkpoint", "dl4j", "safetensors"]
+# For a safetensors file that is only read.
+WITHOUT_STATE = TrainingConfig.parse({"type": "Sgd"})
 
 
-def kind_of(path: str) -> Kind:
+def kind_of(path: str) -> Kind | None:
     """By content, since DL4J's zips are often named .bin."""
-    place, start = locate(path), np.zeros(9, np.uint8)
+    place, start = locate(path), np.zeros(TELLING_BYTES, np.uint8)
     if place.kind() != "file":
-        return "checkpoint"  # whose reader says what is wrong
+        return None  # its reader says what is wrong
     with closing(place.open()) as reader:
         reader.read_into(start, 0)
-    kinds: dict[str | None, Kind] = {ZIP: "dl4j", SAFETENSORS: "safetensors"}
-    return kinds.get(other_kind(start.tobytes()), "checkpoint")
+    return kind_by(start.tobytes())
 
 
-def open_config(path: str) -> TrainingConfig:
+def is_directory(path: str) -> bool:
+    return locate(path).kind() == "directory"
+
+
+def expanded(paths: Sequence[str]) -> list[str]:
+    """With a directory's checkpoints in its place, in the order of the numbers in their names."""
+    found = []
+    for path in paths:
+        if not is_directory(path):
+            found.append(path)
+            continue
+        entries = (place := locate(path)).entries()
+        if not (names := [x for x in entries if x.lower().endswith(".ckpt") and not entries[x]]):
+            raise CheckpointError(f"{path} is a directory without any .ckpt file.")
+        names.sort(key=lambda name: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name))
+        found += [str((place / name).shown) for name in names]
+    return found
+
+
+def open_config(path: str, layers: Sequence[str] = ()) -> TrainingConfig:
+    """A config file, or the config in a checkpoint or a DL4J zip."""
+    match kind_of(path):
+        case Kind.ZIP:
+            return open_optimizer(path, layers).config
+        case Kind.CHECKPOINT:
+            with Source.open(locate(path)) as source, located(path):
+                return TrainingConfig.parse(source.run.config)
     with locate(path).as_local_file() as local, located(path):
         return TrainingConfig.load(local)
+
+
+def changed(config: TrainingConfig, settings: Sequence[str] | None) -> TrainingConfig:
+    """After each `--set PATH=VALUE`. A value is JSON, or else plain text."""
+    changes: dict[str, Any] = {}
+    with located("--set"):
+        for setting in settings or ():
+            path, equals, value = (part.strip() for part in setting.partition("="))
+            if not equals:
+                raise ConfigError(
+                    f"expected PATH=VALUE, such as accumulate=4, got {brief(setting)}."
+                )
+            changes.pop(path, None)  # so that the later one also comes later
+            try:
+                changes[path] = text.read_json(value)
+            except ConfigError:
+                if value.startswith(("{", "[", '"')):
+                    raise
+                changes[path] = value
+        return config.override(changes)
 
 
 def open_optimizer(
     path: str, layers: Sequence[str], config: TrainingConfig | None = None
 ) -> Optimizer:
-    match kind_of(path):
-        case "dl4j":
-            if not all("=" in layer for layer in layers):
-                raise ConfigError("--layer takes TYPE=KNOWN_TYPE, such as CustomLayer=DenseLayer.")
-            return dl4j.load(path, layers=dict(layer.split("=", 1) for layer in layers))
-        case "safetensors":
-            if config is None:
-                raise ConfigError(
-                    f"{path} holds weights alone. Say how to train them with --config."
-                )
-            from updaters.interop import safetensors
+    """`config` is for a safetensors file, which has none."""
+    with progress("reading"):
+        match kind_of(path):
+            case Kind.ZIP:
+                if not all("=" in layer for layer in layers):
+                    raise ConfigError(
+                        "--layer takes TYPE=KNOWN_TYPE, such as CustomLayer=DenseLayer."
+                    )
+                return dl4j.load(path, layers=dict(layer.split("=", 1) for layer in layers))
+            case Kind.SAFETENSORS:
+                if config is None:
+                    raise ConfigError(
+                        f"{path} holds weights alone. Say how to train them with --config."
+                    )
+                from updaters.interop import safetensors
 
-            return safetensors.load(path, config)
-    return load(path)
+                return safetensors.load(path, config)
+        return load(path)
 
 
 @contextmanager
-def open_source(path: str, layers: Sequence[str] = ()) -> Iterator[Source]:
+def open_source(
+    path: str, layers: Sequence[str] = (), config: TrainingConfig | None = None
+) -> Iterator[Source]:
     """A verified checkpoint or DL4J zip. A checkpoint's rules need not be registered."""
-    if kind_of(path) == "dl4j":
-        yield Source.of(snapshot(run_of(open_optimizer(path, layers))), str(path))
+    kind = kind_of(path)
+    if kind is Kind.ZIP or (kind is Kind.SAFETENSORS and config):
+        yield Source.of(snapshot(run_of(open_optimizer(path, layers, config))), str(path))
         return
     with Source.open(locate(path)) as source:
         with progress("verifying") as report:
             source.verify(progress=report)
         source.extras()
         yield source
+
+
+def check_target(path: str, force: bool, suffixes: Sequence[str]) -> str:
+    """Its suffix, if it may be written."""
+    if (suffix := PurePath(path).suffix.lower()) not in suffixes:
+        raise ConfigError(f"{path}: expected a name that ends in one of {', '.join(suffixes)}.")
+    if locate(path).kind() and not force:
+        raise ConfigError(f"{path} exists. Choose another name, or pass --force.")
+    return suffix

@@ -1,74 +1,53 @@
-"""`updaters inspect`: what a checkpoint holds."""
+"""`updaters inspect` of one file: what a checkpoint holds."""
 
 import json
 import math
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
-from updaters.arrays import Array, Geometry, is_float
+from updaters.arrays import is_float
 from updaters.checkpoint.source import Source
-from updaters.cli.output import number, progress, say, size_text, table
+from updaters.cli.output import number, rate_text, say, size_text, table, tracked
+from updaters.cli.scanning import Measure, arrays_of, combined, measured, model_buffers, values_of
+from updaters.state.catalog import layer_of
 
-LARGE = 2**23  # values from which a progress bar is worth showing
-
-
-def size_of(source: Source) -> int:
-    return sum(math.prod(parameter.shape) for parameter in source.run.parameters.values())
-
-
-def arrays_of(source: Source, name: str) -> dict[str, Geometry]:
-    """Each array that a parameter has: its slots by name, and the others by kind."""
-    parameter = source.run.parameters[name]
-    arrays: dict[str, Geometry] = {}
-    for kind, (buffer, _) in source.run.spots[name].items():
-        if kind == "state":
-            arrays |= {slot: parameter.slot(slot).geometry for slot in parameter.slots}
-        elif buffer in source.buffers:
-            arrays[kind] = parameter.geometry
-    return arrays
-
-
-def values_of(source: Source, name: str, array: str) -> Iterator[Array]:
-    """In their stored order, a little at a time."""
-    parameter = source.run.parameters[name]
-    if array in parameter.slots:
-        return source.slot_values(name, array)
-    return source.blocks(*source.run.spots[name][array], parameter.geometry.size)
-
-
-def model_buffers(source: Source) -> dict[str, Array]:
-    """Tensors that adapters carry beside the parameters, such as batch norm statistics."""
-    found: dict[str, Array] = {}
-    for attachment in source.extras()[1].values():
-        match attachment:
-            case {"buffers": dict(buffers)}:
-                found |= {name: x for name, x in buffers.items() if isinstance(x, np.ndarray)}
-    return found
+_OF_THE_RUN = {"iteration", "epoch", "skipped_steps", "config", "learning_rates", "plateau", "tied"}
+_OF_A_PARAMETER = {"shape", "updater", "frozen", "learning_rate", "steps"}
+_IF_ANY = (
+    "shards",
+    "accumulated",
+    "learning_rates",
+    "tied",
+    "metrics",
+    "extra",
+    "nonfinite_buffers",
+    "config",
+)
 
 
 def report(source: Source) -> dict[str, Any]:
-    run, parameters, done, total = source.run, [], 0, size_of(source)
-    with progress("scanning") as advance:
-        for name, saved in run.parameters.items():
-            counts = {
-                array: sum(int((~np.isfinite(x)).sum()) for x in values_of(source, name, array))
-                for array in arrays_of(source, name)
+    run, parameters = source.run, []
+    layers: defaultdict[str, defaultdict[str, list[Measure]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for name, saved in tracked(run.parameters.items(), "scanning"):
+        found = {x: measured(values_of(source, name, x)) for x in arrays_of(source, name)}
+        for array, measure in found.items():
+            layers[layer_of(name)][array].append(measure)
+        counts = {array: measure.nonfinite for array, measure in found.items()}
+        counts |= {scalar: int((~np.isfinite(x)).sum()) for scalar, x in saved.scalars.items()}
+        parameters.append(
+            {
+                "name": name,
+                **saved.model_dump(include=_OF_A_PARAMETER),
+                "slots": list(saved.slots),
+                "nonfinite": {array: count for array, count in counts.items() if count},
+                **_sizes(found),
+                "trained": "params" in found and not (saved.frozen or saved.dormant),
             }
-            counts |= {scalar: int((~np.isfinite(x)).sum()) for scalar, x in saved.scalars.items()}
-            parameters.append(
-                {
-                    "name": name,
-                    **saved.model_dump(
-                        include={"shape", "updater", "frozen", "learning_rate", "steps"}
-                    ),
-                    "slots": list(saved.slots),
-                    "nonfinite": {array: count for array, count in counts.items() if count},
-                }
-            )
-            if total > LARGE:
-                advance(done := done + math.prod(saved.shape), total)
+        )
     extra = source.decoded(run.extra)
     return {
         "file": source.name,
@@ -77,21 +56,15 @@ def report(source: Source) -> dict[str, Any]:
         "bytes": {
             name: d.itemsize * n for name, (d, n) in source.buffers.items() if name in run.sizes()
         },
-        **run.model_dump(
-            include={
-                "iteration",
-                "epoch",
-                "skipped_steps",
-                "config",
-                "learning_rates",
-                "plateau",
-                "tied",
-            }
-        ),
+        **run.model_dump(include=_OF_THE_RUN),
         "accumulated": run.accumulation.calls,
         "metrics": run.store.metrics if run.store else {},
         "extra": [str(key) for key in extra] if isinstance(extra, dict) else [type(extra).__name__],
         "parameters": parameters,
+        "layers": [
+            {"name": name, **_sizes({array: combined(each) for array, each in arrays.items()})}
+            for name, arrays in layers.items()
+        ],
         "nonfinite_buffers": [
             name
             for name, x in model_buffers(source).items()
@@ -100,38 +73,57 @@ def report(source: Source) -> dict[str, Any]:
     }
 
 
+def _sizes(measures: dict[str, Measure]) -> dict[str, Any]:
+    return {
+        "norms": {array: measure.norm for array, measure in measures.items()},
+        "largest": measures["params"].largest if "params" in measures else None,
+    }
+
+
+def nan_as_most(value: float) -> float:
+    return math.inf if math.isnan(value) else value
+
+
+def with_largest_weight(found: dict[str, Any]) -> dict[str, Any] | None:
+    """Among the parameters that are trained, since a mask's infinities are meant."""
+    trained = (x for x in found["parameters"] if x["trained"])
+    return max(trained, key=lambda x: nan_as_most(x["largest"]), default=None)
+
+
 def show(found: dict[str, Any]) -> None:
     sizes = ", ".join(f"{name} {size_text(size)}" for name, size in found["bytes"].items())
-    say(f"{found['file']}: {found['dtype']}, {sizes}")
+    say(f"{found['file']}:", f"{found['dtype']}, {sizes}")
     say(
         f"iteration {found['iteration']}, epoch {found['epoch']}, {found['skipped_steps']} skipped steps"
     )
-    if found["plateau"]:
+    if most := with_largest_weight(found):
+        say(f"largest trained weight: {number(most['largest'])}, in", most["name"])
+    if plateau := found["plateau"]:
         say(
-            f"plateau: rates scaled by {found['plateau'].get('learning_rate')}, "
-            f"best {found['plateau'].get('best')}"
+            f"plateau: rates scaled by {plateau.get('learning_rate')},",
+            f"best {plateau.get('best')}",
         )
-    for key in (
-        "shards",
-        "accumulated",
-        "learning_rates",
-        "tied",
-        "metrics",
-        "extra",
-        "nonfinite_buffers",
-        "config",
-    ):
+    for key in _IF_ANY:
         if found[key]:
             say(f"{key}: {json.dumps(found[key], ensure_ascii=False)}")
     say()
+    table(("layer", "weight norm", "largest", "state norms"), map(_layer_row, found["layers"]))
+    say()
     table(
-        ("parameter", "shape", "updater", "rate", "steps", "slots", "non-finite"),
-        (
-            (
-                p["name"], tuple(p["shape"]), "frozen" if p["frozen"] else p["updater"],
-                number(p["learning_rate"]), ",".join(map(str, p["steps"])), ",".join(p["slots"]) or "-",
-                ", ".join(f"{count} in {array}" for array, count in p["nonfinite"].items()) or "-",
-            )
-            for p in found["parameters"]
-        ),
+        ("parameter", "shape", "updater", "rate", "steps", "non-finite"),
+        map(_parameter_row, found["parameters"]),
+    )
+
+
+def _layer_row(layer: dict[str, Any]) -> tuple[str, ...]:
+    norms = layer["norms"]
+    state = ", ".join(f"{x} {number(norms[x])}" for x in norms if x not in ("params", "master"))
+    return layer["name"], number(norms.get("params")), number(layer["largest"]), state or "-"
+
+
+def _parameter_row(p: dict[str, Any]) -> tuple[object, ...]:
+    return (
+        p["name"], tuple(p["shape"]), "frozen" if p["frozen"] else p["updater"],
+        rate_text(p["learning_rate"]), ", ".join(map(str, p["steps"])),
+        ", ".join(f"{count} in {array}" for array, count in p["nonfinite"].items()) or "-",
     )  # fmt: skip

@@ -1,59 +1,119 @@
-"""Prints reports. Text from a user's file is never taken for markup or for terminal codes."""
+"""Prints reports, 80 columns wide. Text from a user's file is never taken for markup or codes."""
 
 import json
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from itertools import zip_longest
+from typing import TypeVar
 
+from rich import progress as bars
+from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import Progress as Bar
 
 from updaters.checkpoint.batches import Progress
 from updaters.config.base import plain
+from updaters.errors import printable
 
+T = TypeVar("T")
+WIDTH = 80
+_INDENT = "  "
 size_text = decimal
 
 
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def _shown(text: object) -> str:
+    """With what the terminal cannot show spelled out too."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(str(text)).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say(text: str = "") -> None:
-    print(printable(text))
+def say(*clauses: str) -> None:
+    """A line ends between clauses if it can, and else between words."""
+    print(*_wrapped([*map(_shown, clauses)], WIDTH, _INDENT), sep="\n")
+
+
+def _wrapped(clauses: Iterable[str], width: int, indent: str = "") -> list[str]:
+    room, lines = width - len(indent), [""]
+    for clause in clauses:
+        for unit in [clause] if cell_len(clause) <= room else clause.split(" "):
+            for piece in chop_cells(unit, room):
+                if not lines[-1]:
+                    lines[-1] = piece
+                elif cell_len(lines[-1]) + 1 + cell_len(piece) <= width:
+                    lines[-1] += " " + piece
+                else:
+                    lines.append(indent + piece)
+    return lines
 
 
 def print_json(data: object) -> None:
     print(json.dumps(plain(data), indent=2, allow_nan=False))
 
 
-def number(value: float) -> str:
-    return "-" if math.isnan(value) else f"{value:.6g}"
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"
+
+
+def rate_text(rate: float) -> str:
+    """A rule without a rate has NaN for one."""
+    return number(None if math.isnan(rate) else rate)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Plain columns that are never wrapped or cut, so that names can be searched for."""
-    lines = [list(headings), *([printable(str(cell)) for cell in row] for row in rows)]
-    widths = [min(max(map(len, column)), 80) for column in zip(*lines, strict=True)]
+    """Nothing is cut. A first cell that is too long gets a line of its own, so it can be searched for."""
+    lines = [[*map(_shown, row)] for row in (headings, *rows)]
+    first, *widths = (max(map(cell_len, column)) for column in zip(*lines, strict=True))
+    while (room := WIDTH - sum(widths) - 2 * len(widths)) < min(first, len(headings[0])):
+        widest = widths.index(max(widths))
+        widths[widest] = min(widths[widest] - 1, WIDTH)
+    widths.insert(0, min(first, room))
     for line in lines:
-        print(
-            "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
-        )
+        if cell_len(line[0]) > widths[0]:
+            print(*chop_cells(line[0], WIDTH), sep="\n")
+            line[0] = ""
+        cells = [_wrapped([cell], width) for cell, width in zip(line, widths, strict=True)]
+        for parts in zip_longest(*cells, fillvalue=""):
+            padded = (
+                x + " " * (width - cell_len(x)) for x, width in zip(parts, widths, strict=True)
+            )
+            print("  ".join(padded).rstrip())
+
+
+@cache
+def _bars() -> bars.Progress:
+    return bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
 
 
 @contextmanager
 def progress(label: str) -> Iterator[Progress]:
-    """A bar on a terminal, from the first report on: small files make none."""
-    bar = Bar(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    task = bar.add_task(label)
-
-    def report(done: int, total: int) -> None:
-        bar.start()
-        bar.update(task, completed=done, total=total)
-
+    """A bar on a terminal, which only pulses until it gets a report. They may nest."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    shown = _bars()
+    task = shown.add_task(label, total=None)
     try:
-        yield report
+        shown.start()
+        yield lambda done, total: shown.update(task, completed=done, total=total)
     finally:
-        if bar.live.is_started:
-            bar.stop()
+        shown.remove_task(task)
+        if not shown.tasks:
+            shown.stop()
+
+
+def tracked(items: Collection[T], label: str) -> Iterator[T]:
+    with progress(label) as report:
+        for done, item in enumerate(items):
+            report(done, len(items))
+            yield item
