@@ -1,17 +1,13 @@
-"""`updaters plot`: each group's rate over time."""
-
-import io
-from pathlib import PurePath
+"""`updaters plot` of a config: each group's rate over time."""
 
 import numpy as np
 
-from updaters.checkpoint.places import replacing
-from updaters.cli.output import printable
+from updaters.cli import figures
 from updaters.config import schedules
 from updaters.config.settings import Settings, apply_groups, matching
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import rate_of
-from updaters.errors import ConfigError, require
+from updaters.errors import ConfigError
 from updaters.state.catalog import Catalog
 
 _POINTS, _DEFAULT_STEPS, _MOST_CURVES = 2000, 1000, 40
@@ -76,10 +72,6 @@ def plot(
     catalog: Catalog | None,
     log: bool,
 ) -> None:
-    figure = require("matplotlib.figure", "plot").Figure(figsize=(8, 4.5), layout="constrained")
-    kind, kinds = PurePath(output).suffix[1:].lower(), ("png", "svg", "pdf")
-    if kind not in kinds:
-        raise ConfigError(f"{output}: expected a name that ends in one of {kinds}.")
     found = curves(config, catalog)
     if not found or len(found) > _MOST_CURVES:
         raise ConfigError(
@@ -91,24 +83,18 @@ def plot(
         or _DEFAULT_STEPS
     )
     iterations = np.unique(np.linspace(0, min(steps, 2**53), _POINTS).astype(int)).tolist()
-    axes = figure.subplots()
-    for index, (label, settings) in enumerate(found.items()):
-        rates = [
-            settings.updater.learning_rate_at(i, i // steps_per_epoch)
-            * settings.learning_rate_scale
-            for i in iterations
-        ]
-        axes.plot(
-            iterations, rates, "--" if index else "-", label=printable(label)
-        )  # dashes let equal curves show
-    axes.set(
-        xlabel="iteration",
-        ylabel="learning rate",
-        **({"yscale": "log"} if log else {"ylim": (0, None)}),
-    )
-    axes.grid(alpha=0.3)
-    for text in axes.legend().get_texts():
-        text.set_parse_math(False)
-    figure.savefig(image := io.BytesIO(), format=kind, dpi=120)
-    with replacing(output) as file:
-        file.write(image.getvalue())
+    with figures.drawing(output, 8, 4.5) as figure:
+        axes, labelled = figure.subplots(), []
+        for index, (label, settings) in enumerate(found.items()):
+            rates = [
+                settings.updater.learning_rate_at(i, i // steps_per_epoch)
+                * settings.learning_rate_scale
+                for i in iterations
+            ]
+            (curve,) = axes.plot(
+                iterations, rates, "--" if index else "-"
+            )  # so that equal ones show
+            labelled.append((curve, label))
+        scale = {"yscale": "log"} if log else {"ylim": (0, None)}
+        axes.set(xlabel="iteration", ylabel="learning rate", **scale)
+        figures.legend(axes, labelled)

@@ -1,0 +1,98 @@
+"""`updaters plot` of a directory: norms, rates and metrics over time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from updaters.cli import figures
+from updaters.errors import CheckpointError, warn
+from updaters.state.catalog import layer_of
+
+# For each curve, its value by iteration.
+_Curves: TypeAlias = dict[str, dict[int, float]]
+_MOST_NAMED, _MOST_PANELS = 6, 12
+
+
+def plot(found: dict[str, Any], output: str, log: bool) -> None:
+    for file in found["unreadable"]:
+        warn(file["error"])
+    if not (checkpoints := found["checkpoints"]):
+        raise CheckpointError("there is no checkpoint that can be read, and so nothing to plot.")
+    norms, grown = _norms(checkpoints), found["grown"]
+    named = _named_layers(norms.get("params", {}), [layer_of(x["parameter"]) for x in grown])
+    metrics = dict([*_curves(checkpoints, lambda x: x["metrics"]).items()][:_MOST_PANELS])
+    count = len(norms) + 1 + len(metrics)
+    with figures.drawing(output, 10, 0.5 + 2 * count) as figure:
+        panels = iter(figure.subplots(count, sharex=True, squeeze=False).flat)
+        for array, layers in norms.items():
+            title = "weight norm by layer" if array == "params" else f"norm of {array} by layer"
+            _draw(next(panels), title, layers, named, log=True)
+        rates = _distinct(_curves(checkpoints, lambda x: x["rates"]))
+        _draw(next(panels), "learning rate", rates, [*rates][:_MOST_NAMED], log)
+        for name, values in metrics.items():
+            _draw(next(panels), name, {"": values}, [""], log)
+        figure.axes[-1].set_xlabel("iteration")
+        for first in grown[:1]:
+            for axes in figure.axes:
+                axes.axvline(first["iteration"], color="red", linestyle=":")
+            title = f"{first['parameter']} stands out at iteration {first['iteration']}"
+            figures.write(figure.suptitle("", color="red"), title)
+
+
+def _curves(
+    checkpoints: Iterable[dict[str, Any]],
+    values_in: Callable[[dict[str, Any]], Mapping[str, float]],
+) -> _Curves:
+    curves: _Curves = defaultdict(dict)
+    for checkpoint in checkpoints:
+        for name, value in values_in(checkpoint).items():
+            curves[name][checkpoint["iteration"]] = value
+    return curves
+
+
+def _norms(checkpoints: Iterable[dict[str, Any]]) -> dict[str, _Curves]:
+    """Of the weights and of each slot, by layer."""
+    norms: dict[str, _Curves] = defaultdict(lambda: defaultdict(dict))
+    for checkpoint in checkpoints:
+        for layer in checkpoint["layers"]:
+            for array, norm in layer["norms"].items():
+                if array not in ("master", "accumulator"):
+                    norms[array][layer["name"]][checkpoint["iteration"]] = norm
+    return dict([*norms.items()][:_MOST_PANELS])
+
+
+def _named_layers(weights: _Curves, grown: list[str]) -> list[str]:
+    """Those that stand out, and then those that grew most."""
+
+    def growth(layer: str) -> float:
+        norms = [x for x in weights[layer].values() if 0 < x < math.inf]
+        return max(norms) / norms[0] if norms else 0
+
+    return [*dict.fromkeys([*grown, *sorted(weights, key=growth, reverse=True)])][:_MOST_NAMED]
+
+
+def _distinct(rates: _Curves) -> _Curves:
+    examples = {repr(values): name for name, values in reversed(rates.items())}
+    return {
+        f"like {name}": values
+        for name, values in rates.items()
+        if examples[repr(values)] == name and not all(map(math.isnan, values.values()))
+    }
+
+
+def _draw(axes: Any, title: str, curves: _Curves, named: list[str], log: bool) -> None:
+    """A cross at the top marks a value that is not finite."""
+    labelled: list[tuple[Any, str]] = []
+    for name in [*(x for x in curves if x not in named), *(x for x in named[::-1] if x in curves)]:
+        values, color = curves[name], f"C{named.index(name)}" if name in named else "0.8"
+        (curve,) = axes.plot([*values], [*values.values()], ".-", color=color)
+        if lost := [i for i, value in values.items() if not math.isfinite(value)]:
+            top = axes.get_xaxis_transform()
+            axes.plot(lost, [0.95] * len(lost), "x", color=color, transform=top)
+        if name and name in named:
+            labelled.insert(0, (curve, name))
+    if log and any(0 < x < math.inf for values in curves.values() for x in values.values()):
+        axes.set_yscale("log", nonpositive="mask")
+    figures.write(axes.set_title("", loc="left"), title)
+    figures.legend(axes, labelled, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
