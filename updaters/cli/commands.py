@@ -1,34 +1,38 @@
 """The commands and their flags."""
 
 from collections.abc import Callable
-from contextlib import closing
 from enum import StrEnum
-from pathlib import PurePath
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from updaters.checkpoint import health
-from updaters.checkpoint.places import locate
-from updaters.cli import checking, diffing, inspecting, plotting
-from updaters.cli.files import kind_of, open_config, open_optimizer, open_source
-from updaters.cli.output import print_json, say, size_text
+from updaters import __version__
+from updaters.cli import (
+    checking,
+    converting,
+    diffing,
+    files,
+    history,
+    inspecting,
+    plotting,
+    plotting_history,
+    starting,
+    verifying,
+)
+from updaters.cli.output import print_json, say
 from updaters.config.schema import json_schema
-from updaters.errors import ConfigError, listed, warn
-from updaters.interop import dl4j
-from updaters.training.evaluation import has_average
-from updaters.training.run import run_of
+from updaters.errors import ConfigError
+from updaters.file_kinds import Kind
 
 app = typer.Typer(
-    help="Check optimizer configs, and look inside checkpoints.",
+    help="Write and check optimizer configs, and look inside checkpoints.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 
-Config = Annotated[str, Argument(help="A JSON, TOML or YAML config.")]
 Saved = Annotated[str, Argument(help="A checkpoint or a DL4J zip.")]
 Model = Annotated[str | None, Option(help="A checkpoint, DL4J zip or safetensors file to match.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -36,49 +40,107 @@ Layers = Annotated[
     list[str] | None,
     Option("--layer", metavar="TYPE=KNOWN_TYPE", help="What a custom DL4J layer is laid out like."),
 ]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="PATH=VALUE", help="Change a value of the config, as in accumulate=4."),
+]
+Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
+Average = Annotated[bool, Option("--average", help="Export the weights that the run evaluates at.")]
 
 
 def _print(found: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
     (print_json if as_json else show)(found)
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"updaters {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def init(
+    target: Annotated[str, Argument(metavar="FILE", help="A .json or .yaml name.")] = "config.json",
+    rule: Annotated[str, Option(help="The rule's type.")] = "AdamW",
+    schedule: Annotated[
+        str | None, Option(help="The schedule's type; by default a constant.")
+    ] = None,
+    steps: Annotated[int, Option(min=10, max=2**53, help="The schedule's length.")] = 1000,
+    settings: Settings = None,
+    list_types: Annotated[
+        bool, Option("--list", help="List the rules and schedules instead.")
+    ] = False,
+    force: Force = False,
+) -> None:
+    """Write a config to start from."""
+    if list_types:
+        starting.show_types()
+        return
+    suffix = files.check_target(target, force, (".json", ".yaml", ".yml"))
+    config = files.changed(starting.starter(rule, schedule, steps), settings)
+    schema = starting.write(config, target, suffix)
+    say(f"wrote {target},", f"and {schema} for your editor")
+
+
 @app.command()
 def check(
-    config: Config,
+    config: Annotated[str, Argument(help="A JSON, TOML or YAML config, or a file that has one.")],
     model: Model = None,
     layers: Layers = None,
     as_json: AsJson = False,
+    settings: Settings = None,
 ) -> None:
     """Validate a config; with a model, show its groups and memory."""
-    parsed = open_config(config)
+    parsed = files.changed(files.open_config(config, layers or ()), settings)
     if model is not None:
         _print(checking.report(parsed, model, layers or ()), as_json, checking.show)
     elif as_json:
         print_json(parsed)
     else:
-        say(f"{config} is valid: {parsed.updater.type}, groups: {len(parsed.groups)}")
+        say(config, f"is valid: {parsed.updater.type}, groups: {len(parsed.groups)}")
 
 
 @app.command()
-def inspect(checkpoint: Saved, layers: Layers = None, as_json: AsJson = False) -> None:
-    """Show the config, counters, rates and any non-finite values."""
-    with open_source(checkpoint, layers or ()) as source:
+def inspect(
+    checkpoint: Annotated[str, Argument(help="A checkpoint, a DL4J zip or a directory.")],
+    layers: Layers = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's config, counters and norms, or a directory's checkpoints."""
+    if files.is_directory(checkpoint):
+        _print(history.report(checkpoint), as_json, history.show)
+        return
+    with files.open_source(checkpoint, layers or ()) as source:
         _print(inspecting.report(source), as_json, inspecting.show)
 
 
 @app.command()
-def verify(checkpoint: Saved, layers: Layers = None, as_json: AsJson = False) -> None:
+def verify(
+    checkpoint: Annotated[list[str], Argument(help="Checkpoints, DL4J zips or directories.")],
+    layers: Layers = None,
+    as_json: AsJson = False,
+) -> None:
     """Check every byte against its checksum, and that the weights are finite."""
-    with open_source(checkpoint, layers or ()) as source:
-        size = sum(file.size for file in source.files)
-        if not size:  # a zip
-            with closing(locate(checkpoint).open()) as reader:
-                size = reader.size
-        found = {"file": source.name, "ok": True, "bytes": size, "iteration": source.run.iteration}
-        found["nonfinite"] = names = health.scanned(source)
-    verdict = f"{checkpoint} is whole: {size_text(size)}, iteration {found['iteration']}"
-    verdict += f", but has non-finite weights in {listed(names)}" if names else ", finite weights"
-    _print(found, as_json, lambda _: say(verdict))
+    paths = files.expanded(checkpoint)
+    if paths == checkpoint[:1]:
+        _print(verifying.report(paths[0], layers or ()), as_json, verifying.show)
+        return
+    found = verifying.reports(paths, layers or ())
+    if as_json:
+        print_json(found)
+    for file in () if as_json else found:
+        verifying.show(file)
+    if not all(file["ok"] for file in found):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -90,7 +152,7 @@ def diff(
     exit_code: Annotated[bool, Option("--exit-code", help="Exit with 3 if they differ.")] = False,
 ) -> None:
     """Compare two runs, parameter by parameter."""
-    with open_source(a, layers or ()) as first, open_source(b, layers or ()) as second:
+    with files.open_source(a, layers or ()) as first, files.open_source(b, layers or ()) as second:
         found = diffing.report(first, second)
     _print(found, as_json, diffing.show)
     if exit_code and not found["identical"]:
@@ -105,42 +167,48 @@ def convert(
     target: Annotated[
         str, Argument(metavar="OUT", help="A name ending in .ckpt, .zip or .safetensors.")
     ],
-    config: Annotated[
-        str | None, Option(help="The config to train a safetensors file with.")
-    ] = None,
-    average: Annotated[bool, Option("--average", help="Export the averaged weights.")] = False,
+    config: Annotated[str | None, Option(help="The config to train with from here on.")] = None,
+    average: Average = False,
     layers: Layers = None,
-    force: Annotated[bool, Option("--force", help="Replace OUT if it exists.")] = False,
+    force: Force = False,
+    settings: Settings = None,
 ) -> None:
-    """Convert between checkpoints, DL4J zips and safetensors."""
-    suffix = PurePath(target).suffix.lower()
-    if suffix not in (".ckpt", ".zip", ".safetensors"):
-        raise ConfigError(f"{target}: expected a name that ends in .ckpt, .zip or .safetensors.")
-    if locate(target).kind() and not force:
-        raise ConfigError(f"{target} exists. Choose another name, or pass --force.")
-    if average and suffix != ".safetensors":
-        raise ConfigError("--average exports weights alone, so OUT must end in .safetensors.")
-    if config is not None and kind_of(source) != "safetensors":
-        raise ConfigError(f"--config is for safetensors files; {source} has a config of its own.")
-    optimizer = open_optimizer(
-        source, layers or (), None if config is None else open_config(config)
+    """Convert between checkpoints, DL4J zips and safetensors, or change the config."""
+    suffix = converting.checked_suffix(target, force, average)
+    given = (
+        None if config is None else files.changed(files.open_config(config, layers or ()), settings)
     )
-    if suffix == ".zip":
-        dl4j.save(optimizer, target)
-    elif suffix == ".safetensors":
-        from updaters.interop import safetensors
+    optimizer = files.open_optimizer(source, layers or (), given)
+    optimizer = converting.under(given or files.changed(optimizer.config, settings), optimizer)
+    converting.write(optimizer, target, suffix, average)
 
-        safetensors.save(optimizer, target, average=average)
-        if not average and has_average(run_of(optimizer)):
-            warn(f"{target} has the training weights. For the ones to evaluate, pass --average.")
-    else:
-        optimizer.save(target)
-    say(f"wrote {target}")
+
+@app.command()
+def average(
+    sources: Annotated[
+        list[str], Argument(metavar="IN...", help="Files that convert takes, or directories.")
+    ],
+    output: Annotated[
+        str, Option("--output", "-o", help="A name ending in .ckpt, .zip or .safetensors.")
+    ],
+    last: Annotated[int | None, Option(min=1, help="Take only this many, from the end.")] = None,
+    average: Average = False,
+    layers: Layers = None,
+    force: Force = False,
+) -> None:
+    """Average the weights of several checkpoints."""
+    suffix = converting.checked_suffix(output, force, average)
+    paths = files.expanded(sources)[-(last or 0) :]
+    if suffix != ".safetensors" and Kind.SAFETENSORS in map(files.kind_of, paths):
+        raise ConfigError(
+            "a safetensors file has no run to go on with, so the output must be one too."
+        )
+    converting.write(converting.averaged(paths, layers or ()), output, suffix, average)
 
 
 @app.command()
 def plot(
-    config: Config,
+    config: Annotated[str, Argument(help="A config, a file that has one, or a directory.")],
     output: Annotated[
         str, Option("--output", "-o", help="A .png, .svg or .pdf file.")
     ] = "learning-rates.png",
@@ -152,11 +220,19 @@ def plot(
     model: Model = None,
     layers: Layers = None,
     log: Annotated[bool, Option("--log", help="Use a logarithmic axis.")] = False,
+    settings: Settings = None,
 ) -> None:
-    """Draw each group's learning rate over time."""
-    parsed = open_config(config)
-    catalog = None if model is None else checking.catalog_of(parsed, model, layers or ())[0]
-    plotting.plot(parsed, output, steps, steps_per_epoch, catalog, log)
+    """Draw a config's rates, or a directory's norms, rates and metrics, over time."""
+    if not files.is_directory(config):
+        parsed = files.changed(files.open_config(config, layers or ()), settings)
+        catalog = None if model is None else checking.catalog_of(parsed, model, layers or ())[0]
+        plotting.plot(parsed, output, steps, steps_per_epoch, catalog, log)
+    elif steps or model or settings:
+        raise ConfigError(
+            f"--steps, --model and --set are for a config, but {config} is a directory."
+        )
+    else:
+        plotting_history.plot(history.report(config), output, log)
     say(f"wrote {output}")
 
 

@@ -1,0 +1,150 @@
+"""`updaters convert` and `updaters average`: a model file made from others."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from updaters.arrays import Array, is_float
+from updaters.checkpoint import health
+from updaters.checkpoint.source import Source
+from updaters.cli.files import WITHOUT_STATE, check_target, open_optimizer, open_source
+from updaters.cli.output import progress, say, tracked
+from updaters.cli.scanning import arrays_of, buffers_in, model_buffers, values_of
+from updaters.config.training import TrainingConfig
+from updaters.config.updater import FROM_WEIGHTS
+from updaters.errors import CheckpointError, ConfigError, bullets, listed, warn
+from updaters.interop import dl4j
+from updaters.state import coding
+from updaters.state.catalog import Catalog
+from updaters.training.evaluation import has_average
+from updaters.training.optimizer import Optimizer
+from updaters.training.run import Run, run_of
+
+
+def checked_suffix(target: str, force: bool, average: bool) -> str:
+    suffix = check_target(target, force, (".ckpt", ".zip", ".safetensors"))
+    if average and suffix != ".safetensors":
+        raise ConfigError(
+            "--average exports weights alone, so the output must end in .safetensors."
+        )
+    return suffix
+
+
+def write(optimizer: Optimizer, target: str, suffix: str, average: bool) -> None:
+    with progress("writing"):
+        if suffix == ".zip":
+            dl4j.save(optimizer, target)
+        elif suffix == ".safetensors":
+            from updaters.interop import safetensors
+
+            safetensors.save(optimizer, target, average=average)
+            if not average and has_average(run_of(optimizer)):
+                warn(
+                    f"{target} has the training weights. For the ones to evaluate, pass --average."
+                )
+        else:
+            optimizer.save(target)
+    say(f"wrote {target}")
+
+
+def under(config: TrainingConfig, optimizer: Optimizer) -> Optimizer:
+    """The run with another config, and all the state that this can use."""
+    old = run_of(optimizer)
+    if config == old.catalog.config:
+        return optimizer
+    same = {name: name for name in old.catalog}
+    before = old.tuning.carried_to(old.catalog, same)
+    if before.hides_rates(Catalog.like(old.catalog, config), same):
+        optimizer.set_learning_rate(None)
+        warn("the rates that were set in mid-run give way to the new config's.")
+    new, report = optimizer.rebuild(old.params, config=config)
+    if lost := [name for name in report.dropped if not old.catalog[name].idle]:
+        which = "any parameter" if not report.kept else listed(lost)
+        warn(f"the new config cannot use the state of {which}, so that is dropped.")
+    if old.catalog.config.ema is not None and config.ema is None:
+        warn("the new config has no ema, so the moving average is dropped.")
+    before.warn_of_jump(run_of(new).tuning, same, optimizer.iteration, optimizer.epoch)
+    return new
+
+
+def averaged(paths: Sequence[str], layers: Sequence[str]) -> Optimizer:
+    """The run that is furthest on, with the mean of all their weights."""
+    with ExitStack() as files:
+        sources = [
+            files.enter_context(open_source(x, layers, WITHOUT_STATE))
+            for x in tracked(paths, "files")
+        ]
+        last = max(reversed(range(len(paths))), key=lambda index: sources[index].run.iteration)
+        _check_alike(sources, sources[last])
+        optimizer = open_optimizer(paths[last], layers, WITHOUT_STATE)
+        run = run_of(optimizer)
+        for name in tracked(run.catalog, "averaging"):
+            if is_float(run.buffers.dtypes[name]):
+                _average_parameter(run, name, sources)
+        each = [model_buffers(source) for source in sources]
+        for attachment in run.attachments.values():
+            for name, values in buffers_in(attachment).items():
+                if is_float(values.dtype):
+                    attachment["buffers"][name] = _mean(x[name] for x in each).astype(values.dtype)
+    return optimizer
+
+
+def _check_alike(sources: Sequence[Source], last: Source) -> None:
+    def shapes(source: Source) -> dict[str, tuple[int, ...]]:
+        weights = {name: arrays_of(source, name).get("params") for name in source.run.parameters}
+        return {x: y.shape for x, y in (weights | model_buffers(source)).items() if y is not None}
+
+    expected = shapes(last)
+    for source in sources:
+        found = shapes(source)
+        if faults := [
+            f"{name!r} is {found.get(name, 'absent')} there, and {expected.get(name, 'absent')} here"
+            for name in found | expected
+            if found.get(name) != expected.get(name)
+        ]:
+            raise CheckpointError(
+                f"{last.name} has another model than {source.name}:{bullets(faults)}"
+            )
+        if names := health.nonfinite_in(source):
+            raise CheckpointError(
+                f"{source.name} has non-finite weights in {listed(names)}. Leave it out."
+            )
+
+
+def _average_parameter(run: Run, name: str, sources: Sequence[Source]) -> None:
+    """A master, a moving average and a slot that starts at the weights are weights too."""
+    entry, part = run.catalog[name], run.buffers.parts[name]
+
+    def mean_of(*arrays: str) -> Array:
+        """Each file gives the first of these that it has, and else its weights."""
+
+        def values(source: Source) -> Array:
+            known = arrays_of(source, name)
+            array = next(x for x in (*arrays, "master", "params") if x in known)
+            return known[array].view(np.concatenate([*values_of(source, name, array)]))
+
+        return entry.geometry.flatten(_mean(map(values, sources)))
+
+    if not entry.geometry.size:
+        return
+    part.weights[:] = precise = mean_of()
+    if "master" in part.per_weight:
+        part.per_weight["master"][:] = precise
+        part.weights[:] = part.per_weight["master"]
+    if "average" in part.per_weight:
+        part.per_weight["average"][:] = mean_of("average")
+    for slot, about in entry.slots.items():
+        if about.initial is FROM_WEIGHTS:
+            coding.assign(about, part.slots[slot], mean_of(slot))
+
+
+def _mean(arrays: Iterable[Array]) -> Array:
+    """In float64. Values that are the same in all, infinities too, stay exactly as they are."""
+    iterator = (np.asarray(x, np.float64) for x in arrays)
+    first = next(iterator)
+    total, count = np.zeros_like(first), 1
+    for values in iterator:
+        total += np.subtract(values, first, out=np.zeros_like(first), where=values != first)
+        count += 1
+    return np.asarray(first + total / count)
