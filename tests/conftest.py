@@ -1,11 +1,15 @@
+import json
 import os
 import signal
+import sys
 
 import pytest
 from helpers import BY_ROWS, VARIANTS
 from hypothesis import settings
+from rich.cells import cell_len
 
 import updaters as up
+from updaters.cli import main
 from updaters.config import registry
 
 if os.environ.get("TEST_DEVICE", "cpu") == "cpu":
@@ -54,3 +58,20 @@ def _leave_globals_as_found():
     yield
     registry._types.update(before)
     up.set_num_threads(None)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs the command in a scratch folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["updaters", *map(str, arguments)])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        out, err = capsys.readouterr()
+        assert caught.value.code == code, err
+        assert "--json" in arguments or all(cell_len(x) <= 80 for x in out.splitlines()), out
+        return json.loads(out, parse_constant=pytest.fail) if "--json" in arguments else out + err
+
+    return run

@@ -1,33 +1,17 @@
 import json
-import sys
 
 import numpy as np
 import pytest
 from helpers import RECORDED, ROOT, fingerprint, python, random_arrays, train
 
 import updaters as up
-from updaters.cli import main, plotting
+from updaters.cli import plotting
 from updaters.config import registry
 from updaters.state.catalog import Catalog
 
 DIGITS = ROOT / "config" / "digits.json"
 ZIP = RECORDED / "dl4j-runs" / "mlp_float32.zip"
 SHAPES = {"fc.weight": (3, 2), "fc.bias": (3,)}
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, code=0):
-        monkeypatch.setattr(sys, "argv", ["updaters", *map(str, arguments)])
-        with pytest.raises(SystemExit) as caught:
-            main()
-        out, err = capsys.readouterr()
-        assert caught.value.code == code, err
-        return json.loads(out, parse_constant=pytest.fail) if "--json" in arguments else out + err
-
-    return run
 
 
 @pytest.fixture
@@ -121,10 +105,10 @@ def test_plot_draws_each_groups_rate(run, tmp_path):
     ("arguments", "message"),
     [
         (["check", "absent.json"], "No such file"),
-        (["check", "run.ckpt"], "run.ckpt"),
+        (["check", "cut.ckpt"], "cut short"),
         (["inspect", DIGITS], "not an updaters checkpoint"),
         (["verify", "cut.ckpt"], "cut short"),
-        (["verify", "."], "not a file"),
+        (["diff", ".", "run.ckpt"], "not a file"),
         (["convert", "run.ckpt", "cut.ckpt"], "--force"),
         (["convert", "run.ckpt", "a.zip"], "dl4j.load"),
         (["convert", "run.ckpt", "a.txt"], "ends in"),
