@@ -128,6 +128,8 @@ def test_a_refused_step_changes_nothing_and_a_skipped_one_is_heard_of_late(way, 
             assert opt.report.skipped
             before["counters"] = (1, 0, 1)
         assert fingerprint(opt.inner) == before
+        norms = {name: x.grad.norm().item() for name, x in params.items()}
+        assert opt.gradient_norms() == pytest.approx(norms, rel=1e-6, nan_ok=True)
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")

@@ -2,20 +2,27 @@
 
 import json
 import pickle
+import re
+import shutil
+import subprocess
 import zipfile
+from contextlib import suppress
 
+import msgpack
 import numpy as np
 import pytest
 from helpers import RECORDED, ROOT, fingerprint, python, train
-from references import outcome, torch_model
+from references import MIXED, advance, mixed_model, outcome, outcome_by_name, pattern, torch_model
 from released.write_pickles import objects
 
 import updaters as up
 from updaters.interop import dl4j
 
-V1 = ROOT / "state" / "v1"
+V1, V2 = ROOT / "state" / "v1", ROOT / "state" / "v2"
+FIRST_RELEASE = "8fb0ad3"
 PICKLES = ROOT / "tests" / "released" / "pickles.pkl"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
+EXPECTED_V2 = json.loads((V2 / "expected.json").read_text())
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -23,6 +30,81 @@ def test_a_reference_checkpoint_resumes_to_its_recorded_values(name):
     for key, values in outcome(up.load(V1 / name)).items():
         # Another C library's pow, or another BLAS under Muon, may differ in the last bit.
         np.testing.assert_allclose(values, EXPECTED[name][key], rtol=1e-12, atol=1e-15, err_msg=key)
+
+
+def assert_resumes(opt, name):
+    found = outcome_by_name(opt)
+    assert found.keys() == EXPECTED_V2[name].keys()
+    for key, values in found.items():
+        np.testing.assert_allclose(values, EXPECTED_V2[name][key], 1e-12, 1e-15, err_msg=key)
+
+
+@pytest.mark.parametrize("name", EXPECTED_V2)
+def test_a_reference_of_version_2_resumes_to_its_recorded_values(name):
+    assert_resumes(up.load(V2 / name), name)
+
+
+def test_version_2s_adapter_file_and_state_dict_are_whole():
+    torch, ut = pytest.importorskip("torch"), pytest.importorskip("updaters.interop.torch")
+    first = ut.Optimizer(mixed_model(), MIXED)
+    first.restore(V2 / "adapter.ckpt")
+    assert first.param_groups[0]["betas"] == (0.5, 0.75)
+    assert_resumes(first.inner, "mixed.ckpt")
+    second = ut.Optimizer(mixed_model(), MIXED)
+    second.restore(V2 / "mixed.ckpt")
+    second.state.clear()
+    second.load_state_dict(torch.load(V2 / "state_dict.pt", weights_only=True))
+    assert_resumes(second.inner, "mixed.ckpt")
+
+
+def version_of(path):
+    return int.from_bytes(path.read_bytes()[8:12], "little")
+
+
+def test_version_2s_references_have_each_of_its_keys():
+    keys = set()
+    for path in (x for x in V2.glob("*.ckpt") if version_of(x) == 2):
+        data = path.read_bytes()
+        run = msgpack.unpackb(data[32:][: int.from_bytes(data[12:16], "little")])["run"]
+        keys |= {*run, *(key for x in run["parameters"].values() for key in x)}
+        keys |= {y.get("encoding") for x in run["parameters"].values() for y in x["slots"].values()}
+    documented = re.findall(r"^\| `(\w+)`", (V2 / "README.md").read_text(), re.MULTILINE)
+    assert keys >= {*documented, "float32", "unsigned", "momentum"}
+
+
+@pytest.fixture
+def with_nothing_new(tmp_path):
+    """Each run of the first release, gone on with here, and runs that began here."""
+    runs = {name: advance(up.load(V1 / name), range(2)) for name in EXPECTED}
+    config = up.TrainingConfig.load(ROOT / "config" / "digits.json")
+    runs["new.ckpt"] = advance(up.Optimizer(config, {"a.bias": pattern((3,), 1, "f2")}), range(2))
+    with suppress(up.MissingExtraError):
+        from updaters.interop import torch as ut
+
+        runs["module.ckpt"] = advance(ut.Optimizer(torch_model(), config).inner, range(2))
+    for name, opt in runs.items():
+        opt.save(tmp_path / name)
+    return runs
+
+
+def test_a_run_that_uses_nothing_new_is_written_as_format_1(with_nothing_new, tmp_path):
+    assert {version_of(tmp_path / name) for name in with_nothing_new} == {1}
+
+
+def test_the_first_release_opens_a_run_that_uses_nothing_new(with_nothing_new, tmp_path):
+    command = ["git", "archive", "--output", tmp_path / "old.zip", FIRST_RELEASE, "updaters"]
+    if not shutil.which("git") or subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
+        pytest.skip("this copy lacks the first release's commit")
+    shutil.unpack_archive(tmp_path / "old.zip", tmp_path)
+    script = (
+        "import sys, updaters as up; assert not hasattr(up, 'Prodigy')\n"
+        "for opt in map(up.load, sys.argv[1:]):\n"
+        "    print(opt.params.flat.tobytes().hex(), opt.state.flat.tobytes().hex())"
+    )
+    assert python("-c", script, *with_nothing_new, cwd=tmp_path).stdout.splitlines() == [
+        f"{x.params.flat.tobytes().hex()} {x.state.flat.tobytes().hex()}"
+        for x in with_nothing_new.values()
+    ]
 
 
 def test_extras_and_a_dl4j_attachment_are_whole(tmp_path):

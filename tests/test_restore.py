@@ -56,7 +56,8 @@ def test_a_changed_config_is_an_error_until_one_side_wins(path):
         up.CheckpointError, match=r"(?s)updater.learning_rate.steps: saved 4, now 12.*ema"
     ):
         opt.restore(path)
-    opt.restore(path, config="current")
+    with pytest.warns(up.UpdatersWarning, match="from 0.25 to 0.75"):
+        opt.restore(path, config="current")
     assert opt.learning_rate("a.w") == 0.75
     assert opt.state.flat.tobytes() == saved.state.flat.tobytes()
     assert opt.evaluation_params().flat.tobytes() == saved.params.flat.tobytes()
