@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -76,3 +77,16 @@ def test_the_examples_pass_mypy(tmp_path):
             lenient + "\n".join(blocks(page, "python"))
         )
     python("-m", "mypy", "updaters", *tmp_path.iterdir())
+
+
+def test_the_commands_in_the_manual_run(run, tmp_path):
+    for extra in ("matplotlib", "safetensors"):
+        pytest.importorskip(extra)
+    shutil.copy(RECORDED / "dl4j-runs" / "mlp_float32.zip", tmp_path / "model.zip")
+    opt, store = up.Optimizer(up.Adam(), {"bn.weight": np.ones(2)}), up.Checkpoints("runs/a")
+    for opt.iteration, opt.params["bn.weight"] in ((10, 1.02), (20, 160)):
+        store.save(opt)
+    page = ROOT / "docs" / "command.md"
+    with warnings.catch_warnings(action="default"):
+        shown = [run(*line.split()[2:]) for line in "".join(blocks(page, "console")).splitlines()]
+    assert shown[0].startswith(blocks(page, "text")[0])
