@@ -59,8 +59,12 @@ def checked(
 def _takes_rows(plan: Plan, index: int) -> bool:
     if index not in plan.takes_rows:
         target = plan.targets[index]
-        recipe, shape = plan.recipe(target, target.settings), target.geometry.shape
-        plan.takes_rows[index] = not isinstance(target.settings.updater, TensorRule) and (
-            shape[0] == 1 or trace(recipe, shape).keeps_rows_apart
+        if isinstance(target.settings.updater, TensorRule):
+            return False
+        shape = target.geometry.shape
+        traced = trace(plan.recipe(target, target.settings), shape)
+        # A single row is the whole tensor, but a shared sum needs all its parameters in one place.
+        plan.takes_rows[index] = (
+            not traced.shares_sums if shape[0] == 1 else traced.keeps_rows_apart
         )
     return plan.takes_rows[index]
