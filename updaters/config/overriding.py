@@ -57,6 +57,8 @@ def _put(node: Any, keys: list[str], value: Any) -> None:
     child = node[key] if isinstance(node, list) else node.get(key)
     if isinstance(child, Config):
         child = _Fields(child)
+    elif child is None and rest[0] == "0" and name != "values":  # a Map's keys are steps
+        child = []
     elif child is None or (isinstance(child, Mapping) and not isinstance(child, _Fields)):
         child = {str(x): item for x, item in (child or {}).items()}
     elif text.is_sequence(child):
