@@ -35,7 +35,7 @@ class _Found(NamedTuple):
 
 def refusal(data: object, wanted: type, example: str) -> ConfigError | None:
     """For data that did not parse, if it is another library's."""
-    if not isinstance(data, Mapping) or "updater" in data or not (found := _recognised(data)):
+    if not isinstance(data, Mapping) or _is_ours(data) or not (found := _recognised(data)):
         return None
     if wanted in (TrainingConfig, UpdaterConfig) and (ours := _rule(found)):
         if wanted is TrainingConfig:
@@ -45,6 +45,11 @@ def refusal(data: object, wanted: type, example: str) -> ConfigError | None:
             "check them, and add any schedule"
         )
     return ConfigError(f"this looks like {found.what}. Ours is written like this: {example}.")
+
+
+def _is_ours(data: _Data) -> bool:
+    """Then a stray key of another library's is one fault, which must not hide the others."""
+    return "updater" in data or ("type" in data and "params" not in data)
 
 
 def _part(data: _Data, key: str) -> _Data:
