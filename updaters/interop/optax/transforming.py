@@ -121,7 +121,7 @@ def _extra(config: TrainingConfig, given: dict[str, Any]) -> _Extra:
             metric = number(monitored(config.plateau, metric, _one_number))
         elif unknown := given.keys() - {*names, "epoch", "batch_size", "grad_scale", "flush"}:
             warn(f"update got {listed(sorted(unknown))}, but no metric= for the plateau.")
-    flush = jnp.asarray(given.get("flush", False), bool)
+    flush = jnp.asarray(False if given.get("flush") is None else given["flush"], bool)
     return _Extra(epoch, metric, scale("batch_size"), 1 / scale("grad_scale"), flush)
 
 
