@@ -143,8 +143,9 @@ def _mean(arrays: Iterable[Array]) -> Array:
     """In float64. Values that are the same in all, infinities too, stay exactly as they are."""
     iterator = (np.asarray(x, np.float64) for x in arrays)
     first = next(iterator)
-    total, count = np.zeros_like(first), 1
+    origin = np.where(np.isfinite(first), first, 0)
+    total, count = first - origin, 1
     for values in iterator:
-        total += np.subtract(values, first, out=np.zeros_like(first), where=values != first)
+        total += values - origin
         count += 1
-    return np.asarray(first + total / count)
+    return np.asarray(origin + total / count)
