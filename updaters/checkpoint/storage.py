@@ -7,8 +7,11 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol, Self, TypeAlias
 
+import numpy as np
+
 from updaters.arrays import Array
 from updaters.errors import CheckpointError
+from updaters.file_kinds import TELLING_BYTES, Kind, kind_by
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -44,6 +47,11 @@ class Reader(Protocol):
     def check_unchanged(self) -> None: ...
 
     def close(self) -> None: ...
+
+
+def kind_in(reader: Reader) -> Kind | None:
+    reader.read_into(start := np.zeros(TELLING_BYTES, np.uint8), 0)
+    return kind_by(start.tobytes())
 
 
 class Place(Protocol):

@@ -6,16 +6,15 @@ from contextlib import closing, contextmanager
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
 from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
+from updaters.checkpoint.storage import kind_in
 from updaters.cli.output import progress
 from updaters.config import text
 from updaters.config.problems import located
 from updaters.config.training import TrainingConfig
 from updaters.errors import CheckpointError, ConfigError, brief
-from updaters.file_kinds import TELLING_BYTES, Kind, kind_by
+from updaters.file_kinds import Kind
 from updaters.interop import dl4j
 from updaters.training.optimizer import Optimizer, load
 from updaters.training.run import run_of
@@ -27,12 +26,10 @@ WITHOUT_STATE = TrainingConfig.parse({"type": "Sgd"})
 
 def kind_of(path: str) -> Kind | None:
     """By content, since DL4J's zips are often named .bin."""
-    place, start = locate(path), np.zeros(TELLING_BYTES, np.uint8)
-    if place.kind() != "file":
+    if (place := locate(path)).kind() != "file":
         return None  # its reader says what is wrong
     with closing(place.open()) as reader:
-        reader.read_into(start, 0)
-    return kind_by(start.tobytes())
+        return kind_in(reader)
 
 
 def is_directory(path: str) -> bool:
@@ -116,7 +113,7 @@ def open_source(
     """A verified checkpoint or DL4J zip. A checkpoint's rules need not be registered."""
     kind = kind_of(path)
     if kind is Kind.ZIP or (kind is Kind.SAFETENSORS and config):
-        yield Source.of(snapshot(run_of(open_optimizer(path, layers, config))), str(path))
+        yield Source.of(snapshot(run_of(open_optimizer(path, layers, config))), path)
         return
     with Source.open(locate(path)) as source:
         with progress("verifying") as report:

@@ -6,15 +6,13 @@ from contextlib import closing, suppress
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
 from updaters.checkpoint import container, health, shards
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.source import Source
-from updaters.checkpoint.storage import Place
+from updaters.checkpoint.storage import Place, kind_in
 from updaters.config import registry
 from updaters.errors import CheckpointError, listed, warn
-from updaters.file_kinds import TELLING_BYTES, Kind, kind_by
+from updaters.file_kinds import Kind
 from updaters.training.run import Run
 from updaters.training.saved import SavedRun
 from updaters.training.snapshots import snapshot
@@ -54,9 +52,7 @@ def _check_target(place: Place) -> None:
 def _foreign_model(place: Place) -> str | None:
     # What cannot be read may still be writable, and writing reports its own errors.
     with suppress(CheckpointError, zipfile.BadZipFile, OSError), closing(place.open()) as reader:
-        start = np.zeros(TELLING_BYTES, np.uint8)
-        reader.read_into(start, 0)
-        kind = kind_by(start.tobytes())
+        kind = kind_in(reader)
         if kind == Kind.ZIP:
             reader.fetch(max(reader.size - 2**20, 0), reader.size)  # where a zip lists its entries
             return "dl4j" if "coefficients.bin" in zipfile.ZipFile(reader.file).namelist() else None
