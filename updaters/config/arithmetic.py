@@ -11,14 +11,14 @@ Number: TypeAlias = Any
 _PLAIN = (int, float, np.generic)
 
 
-def is_traced(x: object) -> bool:
-    """Whether it is an array, whose value may not be known yet."""
+def is_array(x: object) -> bool:
+    """Unlike a number's, its value may not be known yet."""
     return not isinstance(x, _PLAIN) and hasattr(x, "__array_namespace__")
 
 
 def _either(plain: Callable[..., Any], name: str) -> Callable[..., Number]:
     def function(x: Number, *others: Number) -> Number:
-        if is_traced(x):
+        if is_array(x):
             return getattr(x.__array_namespace__(), name)(x, *others)
         return plain(x, *others)
 
@@ -41,7 +41,7 @@ def ratio(count: Number, divisor: Number) -> Number:
 
 def choose(condition: Number, then: Any, otherwise: Any) -> Number:
     """A choice that is a function is called only if it may be needed."""
-    if is_traced(condition):
+    if is_array(condition):
         choices = (x() if callable(x) else x for x in (then, otherwise))
         return condition.__array_namespace__().where(condition, *choices)
     chosen = then if condition else otherwise
@@ -50,7 +50,7 @@ def choose(condition: Number, then: Any, otherwise: Any) -> Number:
 
 def look_up(starts: Sequence[int], i: Number, *tables: Sequence[Number]) -> list[Number]:
     """Each table's entry for the last of the rising `starts` that `i` has reached."""
-    if not is_traced(i):
+    if not is_array(i):
         index = bisect_right(starts, i, lo=1) - 1
         return [table[index] for table in tables]
     xp = i.__array_namespace__()

@@ -13,7 +13,7 @@ from updaters.config.arithmetic import (
     at_most,
     choose,
     cos,
-    is_traced,
+    is_array,
     look_up,
     power,
     ratio,
@@ -277,7 +277,7 @@ class Sequence(CounterSchedule):
             return self.schedules[index].value_at(*((iteration, own) if by_epoch else (own, epoch)))
 
         indices = range(len(starts))
-        if is_traced(i):
+        if is_array(i):
             return look_up(starts, i, [*map(value_of, indices)])[0]
         return value_of(*look_up(starts, i, indices))
 

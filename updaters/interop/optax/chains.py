@@ -65,7 +65,7 @@ class Part(NamedTuple):
 def replaced(state: Any, change: Callable[[Part], Any], is_masked: bool = False) -> Any:
     """A copy of an optax state, with each of its parts passed through a function."""
     kind = type(state).__name__
-    if isinstance(state, UpdatersState):
+    if is_own(state):
         return change(Part(Role.OWN, state, None, is_masked))
     if kind in _FIELDS:
         is_masked |= kind == "MaskedState"
@@ -95,10 +95,13 @@ def parts_of(state: Any) -> list[Part]:
     return found
 
 
+def is_own(node: Any) -> bool:
+    return isinstance(node, UpdatersState)
+
+
 def own_state(state: Any) -> UpdatersState | None:
     """That of `transformation`, wherever it is in a chain."""
-    leaves = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, UpdatersState))
-    found = [x for x in leaves if isinstance(x, UpdatersState)]
+    found: list[UpdatersState] = [*filter(is_own, jax.tree.leaves(state, is_leaf=is_own))]
     if len(found) > 1:
         raise ConfigError("the state is that of several configs. Make them one, with groups.")
     return found[0] if found else None

@@ -9,10 +9,9 @@ from updaters.config.fields import to_whole_number
 from updaters.config.training import TrainingConfig
 from updaters.errors import warn
 from updaters.interop.optax import carrying, foreign
-from updaters.interop.optax.chains import own_state
+from updaters.interop.optax.chains import is_own, own_state
 from updaters.interop.optax.checking import compare
 from updaters.interop.optax.model import Model
-from updaters.interop.optax.state import UpdatersState
 from updaters.interop.optax.trees import aliases_of, by_name, copied
 from updaters.state.catalog import ConfigLike
 from updaters.state.values import InitialValues
@@ -67,15 +66,11 @@ def to_optax(optimizer: Optimizer, params: Any, state: Any) -> tuple[Any, Any]:
         run, Model(run.catalog.config, weights, aliases | also_known), new, weights
     )
     _warn_of_other_parts(state)
-    return new, jax.tree.map(lambda x: own if _is_own(x) else x, state, is_leaf=_is_own)
-
-
-def _is_own(x: Any) -> bool:
-    return isinstance(x, UpdatersState)
+    return new, jax.tree.map(lambda x: own if is_own(x) else x, state, is_leaf=is_own)
 
 
 def _warn_of_other_parts(state: Any) -> None:
-    if len(jax.tree.leaves(state, is_leaf=_is_own)) > 1:
+    if len(jax.tree.leaves(state, is_leaf=is_own)) > 1:
         warn(
             "only the state of transformation(config) is carried over, not that of the chain around it."
         )
