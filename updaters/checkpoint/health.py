@@ -7,14 +7,14 @@ from typing import Any
 from updaters.arrays import is_finite
 from updaters.checkpoint.records import RunRecord
 from updaters.checkpoint.source import Source
+from updaters.errors import MOST_LISTED
 
 ATTACHMENT = "nonfinite weights"
-_MOST_NAMES = 51
 
 
 def hint(names: Iterable[str], iteration: int) -> dict[str, Any]:
     """An earlier release carries an attachment along unread, so it says when it was true."""
-    return {"names": list(dict.fromkeys(names))[:_MOST_NAMES], "iteration": iteration}
+    return {"names": list(dict.fromkeys(names))[: MOST_LISTED + 1], "iteration": iteration}
 
 
 def hinted(run: RunRecord) -> list[str] | None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from updaters.cli import figures
 from updaters.config import schedules
-from updaters.config.settings import Settings, apply_groups, matching
+from updaters.config.settings import Settings, apply_groups, has_rate, matching
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError
@@ -23,7 +23,7 @@ def curves(config: TrainingConfig, catalog: Catalog | None = None) -> dict[str, 
         for index, group in enumerate(config.groups):
             selector = ", ".join(group.match or ()) or f"ndim {list(group.ndim or ())}"
             found[f"{index}: {selector[:60]}"] = _alone(config, index)
-    return {label: s for label, s in found.items() if s.updater.has_learning_rate and not s.frozen}
+    return {label: s for label, s in found.items() if has_rate(s)}
 
 
 def _alone(config: TrainingConfig, index: int) -> Settings:
@@ -91,9 +91,8 @@ def plot(
                 * settings.learning_rate_scale
                 for i in iterations
             ]
-            (curve,) = axes.plot(
-                iterations, rates, "--" if index else "-"
-            )  # so that equal ones show
+            style = "--" if index else "-"  # so that equal ones show
+            (curve,) = axes.plot(iterations, rates, style)
             labelled.append((curve, label))
         scale = {"yscale": "log"} if log else {"ylim": (0, None)}
         axes.set(xlabel="iteration", ylabel="learning rate", **scale)

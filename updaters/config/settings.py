@@ -45,6 +45,10 @@ class Settings:
     state_dtype: str | None = None
 
 
+def has_rate(settings: Settings) -> bool:
+    return settings.updater.has_learning_rate and not settings.frozen
+
+
 def matching(
     patterns: Iterable[str], names: Collection[str], aliases: Mapping[str, str] | None = None
 ) -> set[str]:

@@ -18,6 +18,7 @@ from updaters.errors import CheckpointError
 from updaters.process import uninterrupted
 from updaters.state.shelves import Shelves, kind_of
 from updaters.training.run import Run
+from updaters.training.window import TOTALS
 
 
 def snapshot(run: Run, extra: Any = None, idle_weights: bool = True) -> Snapshot:
@@ -81,9 +82,7 @@ def local_snapshot(
             for patterns, rate in run.tuning.rates.entries.items()
         ],
         "plateau": plain(run.tuning.plateau),
-        "accumulation": {
-            name: getattr(run.window, name) for name in ("calls", "gradients", "examples")
-        },
+        "accumulation": dict(zip(TOTALS, run.window.totals(), strict=True)),
         "extra": extras.encode(extra, "extra", buffers),
         "attachments": {
             name: extras.encode(value, name, buffers) for name, value in attachments.items()

@@ -11,7 +11,7 @@ from updaters.config.fields import as_list
 from updaters.config.plateau import ReduceLROnPlateau, after_cuts
 from updaters.config.problems import located
 from updaters.config.schedule import Schedule, evaluate, to_setting
-from updaters.config.settings import Settings, exactly, near_misses
+from updaters.config.settings import Settings, exactly, has_rate, near_misses
 from updaters.config.slots import shares_state
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError, brief, joined, listed, suggest, warn
@@ -113,7 +113,7 @@ class Tuning:
             misses = near_misses(patterns or (), catalog.entries, catalog.tied, catalog.aliases)
             hint = " ".join(misses) or suggest(patterns[0] if patterns else "", catalog)
             raise ConfigError(f"no parameter matches {listed(patterns or ())}. {hint}")
-        if not any(_has_rate(self.catalog[name].settings) for name in names):
+        if not any(has_rate(self.catalog[name].settings) for name in names):
             raise ConfigError(
                 f"there is no learning rate to set: {listed(sorted(names))} are frozen, or their "
                 "rule has none."
@@ -122,8 +122,7 @@ class Tuning:
 
     def set_fields(self, patterns: tuple[str, ...], example: str, fields: Fields) -> None:
         """For parameters that the config treats like `example`. It replaces earlier changes."""
-        changed = with_fields(self.catalog[example], fields)
-        current = {**dict(changed.updater), "maximize": changed.maximize}
+        current = fields_in(with_fields(self.catalog[example], fields))
         with self.turns.lock, uninterrupted():
             moved = self.fields.set(patterns, {name: current[name] for name in fields} or None)
             self._changed(cohorts=moved, settings=True)
@@ -158,7 +157,7 @@ class Tuning:
         return self._rate(settings, rate_of(settings.updater), iteration, epoch)
 
     def _rate(self, settings: Settings, source: Rate, iteration: int, epoch: int) -> float:
-        if not _has_rate(settings):
+        if not has_rate(settings):
             return 0.0 if settings.frozen else math.nan
         rate = evaluate(source, iteration, epoch) * settings.learning_rate_scale
         if self.plateau is not None and self.catalog.config.plateau is not None:
@@ -178,7 +177,7 @@ class Tuning:
         """Of another config, whose new rates these overrides would win over."""
         return any(
             self.rates.of(self.catalog[source].name) is not None
-            and _has_rate(catalog[name].settings)
+            and has_rate(catalog[name].settings)
             and rate_of(catalog[name].updater) != rate_of(self.catalog[source].updater)
             for name, source in sources.items()
         )
@@ -231,6 +230,10 @@ class Tuning:
         return Tuning(catalog, rates.entries, by_patterns, self.plateau)
 
 
+def fields_in(settings: Settings) -> Fields:
+    return {**dict(settings.updater), "maximize": settings.maximize}
+
+
 def with_fields(entry: Entry, fields: Fields) -> Settings:
     if not fields:
         return entry.settings
@@ -245,13 +248,9 @@ def with_fields(entry: Entry, fields: Fields) -> Settings:
 def _still_meant(fields: Fields, before: Entry, after: Entry) -> Fields:
     if not fields or after.frozen or type(before.updater) is not type(after.updater):
         return {}
-    old, new = ({**dict(x.updater), "maximize": x.settings.maximize} for x in (before, after))
+    old, new = fields_in(before.settings), fields_in(after.settings)
     kept = {name: value for name, value in fields.items() if old[name] == new[name]}
     with suppress(ConfigError):  # they may clash with the new config's other fields
         with_fields(after, kept)
         return kept
     return {}
-
-
-def _has_rate(settings: Settings) -> bool:
-    return settings.updater.has_learning_rate and not settings.frozen

@@ -7,6 +7,8 @@ import numpy as np
 from updaters.arrays import Array
 from updaters.step.gradients import Gradients
 
+TOTALS = ("calls", "gradients", "examples")
+
 
 @dataclass
 class Window:

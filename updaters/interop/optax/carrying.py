@@ -16,12 +16,13 @@ from updaters.errors import listed, warn
 from updaters.interop.optax import state as states
 from updaters.interop.optax.meshes import placed_like
 from updaters.interop.optax.model import Model
-from updaters.interop.optax.state import WINDOW, UpdatersState, counter, number
+from updaters.interop.optax.state import UpdatersState, counter, number
 from updaters.state import coding
 from updaters.state.catalog import Entry
 from updaters.state.clocks import History
 from updaters.step.rounding import seed_of
 from updaters.training.run import Run
+from updaters.training.window import TOTALS
 
 
 def assign_slot(run: Run, name: str, slot: str, values: Any) -> None:
@@ -55,7 +56,7 @@ def take(run: Run, model: Model, state: UpdatersState) -> None:
         run.tuning.set_rate(rate, None if len(patterns) == len(model.entries) else patterns)
     run.iteration[0], run.epoch = int(state.iteration), int(state.epoch)
     run.skipped_steps = int(state.skipped_steps)
-    for field in WINDOW if state.window else ():
+    for field in TOTALS if state.window else ():
         setattr(run.window, field, state.window[field].item())
     if run.tuning.plateau is not None:
         progress = {field: x.tolist() for field, x in state.plateau.items()}

@@ -19,8 +19,7 @@ from updaters.interop.optax.trees import by_name, filled
 from updaters.state.catalog import Entry
 from updaters.state.shelves import PER_WEIGHT
 from updaters.training.plateau import started
-
-WINDOW = ("calls", "gradients", "examples")
+from updaters.training.window import TOTALS
 
 
 class UpdatersState(NamedTuple):
@@ -110,7 +109,7 @@ def counter(value: Any) -> Any:
 
 
 def window_of(calls: Any, gradients: Any, examples: Any) -> dict[str, Any]:
-    return dict(zip(WINDOW, (counter(calls), counter(gradients), number(examples)), strict=True))
+    return dict(zip(TOTALS, (counter(calls), counter(gradients), number(examples)), strict=True))
 
 
 def progress_of(plateau: ReduceLROnPlateau) -> dict[str, Any]:

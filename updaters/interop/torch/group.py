@@ -8,13 +8,13 @@ from torch import Tensor
 
 from updaters.config.problems import located
 from updaters.config.schedule import Schedule
-from updaters.config.settings import Settings, exactly
+from updaters.config.settings import Settings, exactly, has_rate
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError, brief
 from updaters.interop.torch import equivalents
 from updaters.state.catalog import Entry
 from updaters.training.run import Run
-from updaters.training.tuning import with_fields
+from updaters.training.tuning import fields_in, with_fields
 
 
 class Group:
@@ -23,7 +23,7 @@ class Group:
     def __init__(self, run: Run, values: dict[str, Any], names: list[str]) -> None:
         self._run, self.values, self.names = run, values, names
         self._first, self._patterns = run.catalog[names[0]], tuple(map(exactly, names))
-        self._steers = self._first.updater.has_learning_rate and not self._first.frozen
+        self._steers = has_rate(self._first.settings)
         self.shown: dict[str, Any] = {}
         """The hyperparameters as the run has them."""
 
@@ -84,7 +84,7 @@ class Group:
         if missing := [key for key in self.shown if key not in values]:
             raise ConfigError(f"{missing[0]!r} was deleted from the param_group of {first.name!r}.")
         if changed := changed_fields(first.settings, first.name, self.shown, values):
-            configured = {**dict(first.updater), "maximize": first.settings.maximize}
+            configured = fields_in(first.settings)
             wanted = {**(tuning.fields.of(first.name) or {}), **changed}
             with located(f"the param_group of {first.name!r}"):
                 fields = {name: x for name, x in wanted.items() if x != configured[name]}
