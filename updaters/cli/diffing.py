@@ -74,7 +74,7 @@ def _summarised(value: Any) -> Any:
 
 
 def _evenly(blocks: Iterator[Array]) -> Iterator[Array]:
-    """The same values, in blocks of one length."""
+    """The same values, in float64 blocks of one length."""
     rest = np.empty(0)
     for block in blocks:
         rest = np.concatenate([rest, block.astype(np.float64)])
@@ -86,8 +86,7 @@ def _evenly(blocks: Iterator[Array]) -> Iterator[Array]:
 
 def _compare(first: Iterator[Array], second: Iterator[Array]) -> dict[str, Any]:
     count, largest = 0, 0.0
-    for pair in zip(first, second, strict=True):
-        a, b = (block.astype(np.float64) for block in pair)
+    for a, b in zip(first, second, strict=True):
         differing = (a != b) & ~(np.isnan(a) & np.isnan(b))
         count += int(differing.sum())
         largest = float(np.abs(a[differing] - b[differing]).max(initial=largest))

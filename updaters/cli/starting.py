@@ -40,7 +40,7 @@ def starter(rule_name: str, schedule: str | None, steps: int) -> TrainingConfig:
 
 def _starting_values(rate: float, steps: int) -> dict[str, Any]:
     """For each field that some schedule requires."""
-    half, tenth = max(steps // 2, 1), max(steps // 10, 1)
+    half, tenth = steps // 2, steps // 10
     return {
         **dict.fromkeys(("peak", "initial_value", "value", "max_learning_rate"), rate),
         **dict.fromkeys(("total_steps", "steps", "max_iter", "cycle_length"), steps),

@@ -33,9 +33,7 @@ class Config(Described):
                 f"{cls.__name__} takes its fields by name: {listed(cls.model_fields)}."
             )
         problems: list[Problem] = []
-        if (
-            len(fields) > len(cls.model_fields) + MOST_LISTED
-        ):  # unknown ones that would not be shown
+        if len(fields) > len(cls.model_fields) + MOST_LISTED:  # drop what would not be shown
             unknown = [name for name in fields if name not in cls.model_fields][: MOST_LISTED + 1]
             fields = {
                 name: fields[name] for name in (*cls.model_fields, *unknown) if name in fields

@@ -26,9 +26,7 @@ class Reducer:
         dtype, owned = weights.dtype, ranks.owned(run.catalog)
         self._sum = allocate(len(owned), widened(dtype), weights)
         self._received = allocate(len(owned), dtype, weights)
-        self._staging = allocate(
-            run.catalog.size, dtype, weights
-        )  # untouched while `grads` is used
+        self._staging = allocate(run.catalog.size, dtype, weights)  # untouched if `grads` is used
         pieces, at = [], 0
         for part in run.buffers.parts.values():
             pieces.append(run.device.from_host(self._sum[at : at + len(part.piece)]))

@@ -19,7 +19,7 @@ class Accumulator:
         self.engine = engine_for(run, self.plan)
         sums = [target.weights for target in self.plan.targets]
         self._all = Gradients(sums, buffer=next(iter(run.buffers.of_kind("accumulator")), None))
-        self._frozen = np.array([entry.idle for entry in run.catalog.values()])
+        self._idle = np.array([entry.idle for entry in run.catalog.values()])
 
     def values(self, unscale: float, zero_gradients: bool) -> Values:
         return Values(ADDING, np.full((len(ADDING), 1), -1.0), unscale, unscale, zero_gradients)
@@ -28,8 +28,8 @@ class Accumulator:
         """The sums so far. One that only sparse gradients went into is sparse too."""
         if not whole_rows:  # restored from one process onto ranks, whose pieces cut through rows
             window.dense[list(window.rows)] = True
-        window.dense &= ~self._frozen
-        if (window.dense | self._frozen).all():
+        window.dense &= ~self._idle
+        if (window.dense | self._idle).all():
             return self._all
         arrays = [
             x if dense else None for x, dense in zip(self._all.arrays, window.dense, strict=True)

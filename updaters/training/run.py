@@ -105,7 +105,7 @@ class Run:
         self.torn_by: str | None = None
         """What failed half-way, so that the arrays are of no one moment."""
         self.measured: tuple[Sequence[Target], Values, Outcome] | None = None
-        """The last call of an engine, whose sums of squares give the gradients' norms."""
+        """The last call of an engine, for the gradients' norms. A named tuple would slow the step."""
         self.set_buffers(buffers, histories)
 
     def set_buffers(self, buffers: Buffers, histories: Mapping[str, History] | None = None) -> None:
@@ -210,9 +210,11 @@ class Run:
     def gradient_norms(self) -> dict[str, float]:
         with self.turns.lock:
             self.settle()
-            if self.measured is None or self.measured[2].norm is None:
+            if self.measured is None:
                 return {}
             targets, values, outcome = self.measured
+            if outcome.norm is None:
+                return {}
             return {
                 target.name: math.sqrt(square) * values.scale_of(target)
                 for target, square in zip(targets, outcome.squares.tolist(), strict=True)

@@ -94,7 +94,8 @@ class Stepper:
         with uninterrupted():
             outcome, self._later = later(), None
             assert self._run.measured is not None
-            self._run.measured = *self._run.measured[:2], outcome
+            targets, values, _ = self._run.measured
+            self._run.measured = targets, values, outcome
             self._run.late_report = self._report(outcome)
 
     def _ready(self) -> None:

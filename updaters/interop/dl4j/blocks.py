@@ -1,7 +1,7 @@
 """Where DL4J keeps each parameter's slots.
 
 It merges neighbours with equal updaters into a block, and lays each slot over the whole block. So
-the same run has another catalog after one layer's rate has changed.
+the same run has another layout after one layer's rate has changed.
 """
 
 from itertools import groupby

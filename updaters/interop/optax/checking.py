@@ -85,9 +85,7 @@ class _Trial:
             dtype = jnp.result_type(x)
             if not jnp.issubdtype(dtype, jnp.floating):
                 return jnp.zeros_like(x)
-            spread = min(
-                size, float(jnp.finfo(dtype).max) ** 0.5 / 8
-            )  # optax squares it in this dtype
+            spread = min(size, float(jnp.finfo(dtype).max) ** 0.5 / 8)  # optax squares it
             return jnp.asarray(self._random.normal(0, spread, np.shape(x)), dtype)
 
         ours, gradients = self._ours, jax.tree.map(gradient, self._params)

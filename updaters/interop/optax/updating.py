@@ -34,7 +34,7 @@ class Update:
 
     def __init__(self, model: Model, weights: dict[str, Any] | None) -> None:
         self._model, self._weights = model, weights
-        self.plan = model.plan(writes_update=weights is None)
+        self._plan = model.plan(writes_update=weights is None)
 
     def __call__(
         self,
@@ -75,7 +75,7 @@ class Update:
     def _added(
         self, gradients: list[Any], state: UpdatersState, examples: Any, unscale: Any
     ) -> tuple[UpdatersState, Verdict]:
-        squares, *_, passed = measured(self.plan, gradients, unscale, unscale)
+        squares, *_, passed = measured(self._plan, gradients, unscale, unscale)
         passed &= examples > 0
         sums = {}
         for entry, g in zip(self._model.entries, gradients, strict=True):
@@ -95,10 +95,10 @@ class Update:
         entries, timing = self._model.entries, Timing(self._model.config, state, state.iteration)
         seeds = [state.own.get(x.name, {}).get("seed", seed_of(x.name) >> 32) for x in entries]
         given = Given(state.iteration, state.count == 0, [*map(timing.row, entries)], seeds)
-        measures, usable = measured(self.plan, gradients, divided, undivided), timing.are_usable()
+        measures, usable = measured(self._plan, gradients, divided, undivided), timing.are_usable()
         goes_ahead = measures.verdict & usable
         old = [self._parameter(x, g, state) for x, g in zip(entries, gradients, strict=True)]
-        results = step(self.plan, old, measures._replace(verdict=goes_ahead), given)
+        results = step(self._plan, old, measures._replace(verdict=goes_ahead), given)
 
         new = jax.tree.map(lambda x: x, state)  # with dicts of its own
         for entry, (arrays, _, scalars, _) in zip(entries, results, strict=True):

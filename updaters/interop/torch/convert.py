@@ -109,12 +109,12 @@ def to_torch(
     losses = left_behind(inner.config)
     wanted = []
     for group in optimizer.param_groups:
-        places = [run.catalog[names[parameter]] for parameter in group["params"]]
-        if not places or places[0].frozen:
+        entries = [run.catalog[names[parameter]] for parameter in group["params"]]
+        if not entries or entries[0].frozen:
             continue
-        is_sparse = "from SparseAdam" in run.attachments or all(p.name in sparse for p in places)
+        is_sparse = "from SparseAdam" in run.attachments or all(p.name in sparse for p in entries)
         kind, values = equivalents.write(
-            _present(optimizer, places[0], losses), is_sparse, places[0].name, losses
+            _present(optimizer, entries[0], losses), is_sparse, entries[0].name, losses
         )
         if only in (None, kind):
             notes = equivalents.other_values(group)
