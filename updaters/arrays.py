@@ -213,9 +213,8 @@ def share_storage(first: Array, second: Array) -> bool:
         maps = [x for x in _owners(array) if isinstance(x, np.memmap) and x.filename]
         if not maps:
             return None, address(array)
-        return os.path.realpath(str(maps[-1].filename)), maps[-1].offset + address(array) - address(
-            maps[-1]
-        )
+        base = maps[-1]
+        return os.path.realpath(str(base.filename)), base.offset + address(array) - address(base)
 
     (file, start), (other_file, other) = in_file(first), in_file(second)
     return file == other_file and max(start, other) < min(

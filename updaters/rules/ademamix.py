@@ -5,12 +5,7 @@ import numpy as np
 from updaters.config.registry import register
 from updaters.config.schedule import Scheduled, ScheduledDecay
 from updaters.config.slots import Mean
-from updaters.config.updater import (
-    Clock,
-    RuleState,
-    Slots,
-    Value,
-)
+from updaters.config.updater import Clock, RuleState, Slots, Value
 from updaters.rules.adam import AdamMoments
 from updaters.rules.common import DecoupledDecay, EpsilonRoot, decayed, mix
 

@@ -109,10 +109,8 @@ def _named_slots(
     slots = {}
     for name, expected in geometries.items():
         slots[name] = arrays.flat_view(views[name], f"{rule.type}'s slot {name!r}", expected)
-        if views[name].shape not in (expected.shape, (expected.size,)) and (
-            views[name].size,
-            expected.size,
-        ) != (1, 1):
+        is_one_value = views[name].size == expected.size == 1
+        if views[name].shape not in (expected.shape, (expected.size,)) and not is_one_value:
             raise LayoutError(
                 f"{rule.type}'s slot {name!r}: expected the shape {expected.shape}, "
                 f"got {views[name].shape}."

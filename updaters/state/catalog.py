@@ -40,7 +40,7 @@ class Entry(NamedTuple):
     slots: Mapping[str, Slot]
     slot_starts: Mapping[str, int]
     trainable_start: int
-    """Its offset in the buffers that leave frozen parameters out."""
+    """The values before it that are not frozen. Only `Placement`, whose fields are fixed, has it."""
     dormant: bool = False
     """It has no state yet, and gets it with its first gradient."""
 

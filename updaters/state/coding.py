@@ -1,21 +1,15 @@
 """A slot's values on the host, however they are stored."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from updaters.arrays import FLOAT32, Array
+from updaters.backends.host import HOST
 from updaters.config.blocks import Blocks
 from updaters.config.slots import Slot
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.step import encoding
-
-
-def _namespace() -> Any:
-    import array_api_compat.numpy
-
-    return array_api_compat.numpy
 
 
 def values_of(slot: Slot, stored: Array, count: int | None = None) -> Array:
@@ -24,7 +18,7 @@ def values_of(slot: Slot, stored: Array, count: int | None = None) -> Array:
         return stored
     count, blocks = slot.geometry.size if count is None else count, Blocks.of(slot.geometry)
     values: Array = encoding.decoded(
-        _namespace(), np.asarray(stored), count, blocks, str(slot.encoding)
+        HOST.namespace, np.asarray(stored), count, blocks, str(slot.encoding)
     )
     values.flags.writeable = False
     return values
@@ -33,7 +27,7 @@ def values_of(slot: Slot, stored: Array, count: int | None = None) -> Array:
 def assign(slot: Slot, stored: Array, values: Array) -> None:
     """From the flat values of the same piece, which are rounded to nearest."""
     if slot.is_coded:
-        xp = _namespace()
+        xp = HOST.namespace
         nearest = encoding.nearest(xp, np.ascontiguousarray(values, FLOAT32))
         values = encoding.encoded(xp, nearest, Blocks.of(slot.geometry), str(slot.encoding))
     stored[...] = values

@@ -9,17 +9,17 @@ from updaters.config.updater import FROM_WEIGHTS, is_ours
 from updaters.errors import LayoutError, warn
 from updaters.state.catalog import Entry
 
-_BLOCK = 2**20
+_AT_ONCE = 2**20
 
 
 def is_used(entry: Entry, slots: Mapping[str, Array]) -> bool:
     """Whether a slot that starts at a number has left it. Of coded ones, only zero can be told."""
     return any(
-        (flat[at : at + _BLOCK] != np.array(slot.initial, flat.dtype)).any()
+        (flat[at : at + _AT_ONCE] != np.array(slot.initial, flat.dtype)).any()
         for name, flat in slots.items()
         if (slot := entry.slots[name]).initial is not FROM_WEIGHTS
         and not (slot.is_coded and slot.initial)
-        for at in range(0, flat.size, _BLOCK)
+        for at in range(0, flat.size, _AT_ONCE)
     )
 
 

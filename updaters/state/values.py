@@ -4,14 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from updaters.arrays import (
-    FLOATS,
-    Array,
-    DType,
-    Geometry,
-    address,
-    is_float,
-)
+from updaters.arrays import FLOATS, Array, DType, Geometry, address, is_float
 from updaters.errors import LayoutError, brief, listed, warn
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Catalog, ConfigLike, check_names

@@ -159,9 +159,8 @@ def layer_slices(buffers: Buffers, name: str) -> tuple[slice, slice]:
     """In the flat parameters, and in the flat state, of which a rank has only its pieces."""
     entries = buffers.catalog.layer(name)
     first, last = buffers.parts[entries[0].name], buffers.parts[entries[-1].name]
-    return slice(entries[0].params.start, entries[-1].params.stop), slice(
-        first.state.start, last.state.stop
-    )
+    params = slice(entries[0].params.start, entries[-1].params.stop)
+    return params, slice(first.state.start, last.state.stop)
 
 
 def _shapes(view: Any) -> str:
