@@ -23,7 +23,7 @@ _ZERO_NORM = 1e-5  # what DL4J divides by when a norm is exactly 0
 _LEAST_UNIT_NORM = 1e-6
 
 
-def passes(norm: Value, scale: Value, largest: float) -> Value:
+def goes_ahead(norm: Value, scale: Value, largest: float) -> Value:
     """The verdict, from the norm of all the scaled gradients.
 
     That is a float64, so a scale above 1 could take a finite gradient past the `largest` number

@@ -8,6 +8,7 @@ eight codes. So coding a block again loses nothing, but for values that fall bel
 
 from typing import Any
 
+from updaters.arrays import Geometry
 from updaters.config.blocks import BLOCK, HEADER, Blocks, bytes_for
 from updaters.step.plan import DeviceArray
 from updaters.step.rounding import rounded
@@ -24,6 +25,11 @@ def cut_bits(rounding: str) -> int:
 def levels_of(encoding: str) -> int:
     """The highest code."""
     return 255 if encoding == "unsigned" else 127
+
+
+def rows_have_own_blocks(geometry: Geometry) -> bool:
+    """Whether a row of the first axis can be coded without the others."""
+    return Blocks.of(geometry).by_rows and geometry.axes[0] == 0
 
 
 def nearest(xp: Any, values: DeviceArray) -> DeviceArray:

@@ -12,10 +12,10 @@ from updaters.errors import ConfigError, brief, listed
 from updaters.step.axes import Axes, Frame, broadcast, chosen_axes, domain_of, indexed
 
 # By numpy's names. Beside these there are `where`, and `round_to_` with a dtype's name.
-COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 OPERATIONS = frozenset(
     [
-        *COMPARISONS, "add", "subtract", "multiply", "divide", "negative", "power", "maximum",
+        "less", "less_equal", "greater", "greater_equal", "equal", "not_equal",
+        "add", "subtract", "multiply", "divide", "negative", "power", "maximum",
         "minimum", "absolute", "copysign", "sqrt", "cbrt", "hypot", "floor", "ceil", "trunc", "rint",
         "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "sinh", "cosh",
         "arctan", "arctan2", "arcsinh",

@@ -23,7 +23,7 @@ from updaters.config.slots import CODES, slots_of
 from updaters.config.training import Ema
 from updaters.config.updater import TensorRule, Value
 from updaters.step.axes import Axes, axes_of
-from updaters.step.rounding import STREAM_STRIDE
+from updaters.step.rounding import STREAM_STRIDE, seed_of
 
 DeviceArray: TypeAlias = Any
 
@@ -68,6 +68,11 @@ class Target(NamedTuple):
     device: Any = None
     """The `Device` that its arrays are on, if that may not be the engine's."""
 
+    @property
+    def seed(self) -> int:
+        """Of its rounding noise."""
+        return seed_of(self.key or self.name)
+
     def arrays(self) -> tuple[DeviceArray, ...]:
         """By stream, with None for one that is absent or arrives with each step."""
         return None, self.weights, self.master, self.average, *self.slots.values()
@@ -84,18 +89,14 @@ class Target(NamedTuple):
     def roundings(self) -> tuple[str | None, ...]:
         """By stream: one of `CODES`, "bfloat16" if it is rounded stochastically, or else None."""
         encodings = dict(enumerate(self.encodings, start=FIRST_SLOT))
-        noisy = [
-            x >= FIRST_SLOT or (x == WEIGHTS and self.rounds_weights)
-            for x in range(len(self.arrays()))
-        ]
-        return tuple(
-            encodings[stream]
-            if encodings.get(stream) in CODES
-            else "bfloat16"
-            if noisy[stream] and dtype is not None and is_bfloat16(dtype)
-            else None
-            for stream, dtype in enumerate(self.dtypes())
-        )
+
+        def of(stream: int, dtype: DType | None) -> str | None:
+            if encodings.get(stream) in CODES:
+                return encodings[stream]
+            is_noisy = stream >= FIRST_SLOT or (stream == WEIGHTS and self.rounds_weights)
+            return "bfloat16" if is_noisy and dtype is not None and is_bfloat16(dtype) else None
+
+        return tuple(of(stream, dtype) for stream, dtype in enumerate(self.dtypes()))
 
 
 class Counters(NamedTuple):

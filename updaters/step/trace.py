@@ -80,6 +80,20 @@ class Code(NamedTuple):
     instructions: tuple[Instruction, ...]
     results: tuple[tuple[Instruction, int], ...]
 
+    @property
+    def loaded(self) -> set[int]:
+        """The arrays that a body reads."""
+        return {x[1] for x in self.instructions if x[0] == "load"}
+
+    @property
+    def stored(self) -> set[int]:
+        return {array for (kind, array), _ in self.results if kind == "store"}
+
+    @property
+    def added_to(self) -> list[int]:
+        """The sums that a body adds to, in the order of its results."""
+        return [array for (kind, array), _ in self.results if kind != "store"]
+
 
 class Sum(NamedTuple):
     array: int
@@ -125,7 +139,7 @@ class Trace(NamedTuple):
         return any(total.shared is not None for total in self.sums)
 
     def loads(self, stream: int) -> bool:
-        return any(("load", stream) in each.body.instructions for each in self.passes)
+        return any(stream in each.body.loaded for each in self.passes)
 
 
 class _Recording(Frame):
@@ -138,11 +152,8 @@ def trace(recipe: Recipe, shape: Shape, masked: bool = False) -> Trace:
 
     With `masked`, a further stream has each element's clock, and only this clock's elements change.
     """
-    rule, frame, axes = (
-        recipe.settings.updater,
-        _Recording(shape, recipe.work_dtype),
-        recipe.axes(shape),
-    )
+    rule, axes = recipe.settings.updater, recipe.axes(shape)
+    frame = _Recording(shape, recipe.work_dtype)
     frame.sums, frame.domains = [], [*map(domain_of, axes)]
     frame.reads_shape = needs_shape(rule)
 

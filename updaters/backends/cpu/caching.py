@@ -13,7 +13,7 @@ from numba.core.ccallback import CFunc
 from numba.core.sigutils import normalize_signature
 
 from updaters.config import blocks
-from updaters.step import clipping, encoding, rounding
+from updaters.step import clipping, encoding, rounding, trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,5 +60,5 @@ def _cached(self: Any, function: Any, key: str) -> Any:
 @cache
 def _sources() -> bytes:
     """All that goes into machine code other than by a trace."""
-    shared = [Path(module.__file__ or "") for module in (blocks, clipping, encoding, rounding)]
+    shared = [Path(x.__file__ or "") for x in (blocks, clipping, encoding, rounding, trace)]
     return b"".join(map(Path.read_bytes, [*sorted(Path(__file__).parent.glob("*.py")), *shared]))

@@ -94,10 +94,8 @@ class Block:
         for width, wider in _WIDTHS:
             lanes = Lanes(b, FLOAT32, width)
             with vectors(b, self._length, width, wider) as index:
-                rounded, lowest = (
-                    b.load(self._rounded(lanes, index), align=1),
-                    lanes.constant(0, I16),
-                )
+                rounded = b.load(self._rounded(lanes, index), align=1)
+                lowest = lanes.constant(0, I16)
                 magnitudes = b.and_(rounded, lanes.constant(MAGNITUDE, I16))
                 if self._encoding != "momentum":
                     lowest = b.zext(b.icmp_unsigned("!=", magnitudes, lowest), lanes.vector(I16))

@@ -67,10 +67,8 @@ def runs(builder: IR, arguments: Sequence[IR], loop: Loop) -> None:
         ]
         for part in range(3)
     )
-    writer, is_sparse = (
-        RunWriter(builder, loop, bases, width, table, key),
-        builder.icmp_unsigned("!=", rows, I64(0)),
-    )
+    writer = RunWriter(builder, loop, bases, width, table, key)
+    is_sparse = builder.icmp_unsigned("!=", rows, I64(0))
     listed = builder.inttoptr(builder.select(is_sparse, rows, places), I64.as_pointer())
 
     def row(number: IR) -> IR:

@@ -27,7 +27,7 @@ from updaters.backends.cpu.intrinsics import (
     pointer_to,
 )
 from updaters.backends.cpu.spans import EVERY_CLOCK
-from updaters.step.clipping import passes
+from updaters.step.clipping import goes_ahead
 from updaters.step.plan import GRADIENT
 
 # One row per parameter.
@@ -67,7 +67,7 @@ _GO, _STOP = 1, 2
 _ROWS_AHEAD = 3
 _SPINS = 2000  # before a waiting thread offers its core to the one that it waits for
 
-register_jitable(passes)
+register_jitable(goes_ahead)
 
 
 def index_of(*arrays: Array) -> Array:
@@ -234,7 +234,7 @@ def step(
         norm = _norms(targets, squares, norms, divided, undivided)
         sync[_NORM] = np.float64(norm).view(np.int64)
         go = flags & APPLY != 0 and (
-            flags & CHECK == 0 or passes(norm, max(divided, undivided), largest)
+            flags & CHECK == 0 or goes_ahead(norm, max(divided, undivided), largest)
         )
         if go:
             _advance_clocks(

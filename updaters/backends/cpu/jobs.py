@@ -32,10 +32,8 @@ class Walk(NamedTuple):
 
 def walk(traced: Trace, each: Pass, recipe: Recipe, geometry: Geometry) -> Walk:
     (shape, order), geometries = geometry, recipe.geometries(geometry)
-    sums = [array for (kind, array), _ in each.body.results if kind != "store"]
-    used = {x[1] for x in each.body.instructions if x[0] == "load"} | {
-        x for (_, x), _ in each.body.results
-    }
+    stored, sums = each.body.stored, each.body.added_to
+    used = {*each.body.loaded, *stored, *sums}
     orders = [x.axes for x in geometries] + [order] * len(traced.sums)
 
     def stride(array: int, axis: int) -> int:
@@ -65,7 +63,6 @@ def walk(traced: Trace, each: Pass, recipe: Recipe, geometry: Geometry) -> Walk:
         parts = min(
             parts, max(size // (_ROOM * sum(size_of(traced.domains[x], geometry) for x in sums)), 1)
         )
-    stored = {array for (kind, array), _ in each.body.results if kind == "store"}
     standing = tuple(sorted(array for array in used - stored if not columns[-1][array]))
     granule = (
         size // lengths[0] if lengths[0] > 1 and (by_rows or (in_place and sums)) else _GRANULE

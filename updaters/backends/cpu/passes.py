@@ -26,7 +26,7 @@ class _Phase:
     parts: list[tuple[int, int]] = field(default_factory=list)
     """A job and which of its parts."""
     costs: list[int] = field(default_factory=list)
-    blocks: list[tuple[int, int, int, int]] = field(default_factory=list)
+    merges: list[tuple[int, int, int, int]] = field(default_factory=list)
     """As `walker.merge` takes them."""
     cut: list[tuple[range, bool]] = field(default_factory=list)
     """Totals to which other processes add, and whether this one's part counts."""
@@ -39,7 +39,8 @@ class _Call(NamedTuple):
     helpers: int
     for_walker: Array
     pointed_at: tuple[Array, ...]
-    blocks: Array
+    """Held only to keep their addresses valid."""
+    merges: Array
 
 
 class Passes:
@@ -54,13 +55,13 @@ class Passes:
         self._walks: list[int] = []
         self._sums: list[tuple[int, ...]] = []
         self._known: dict[object, tuple[jobs.Walk, tuple[int, int], int]] = {}
-        self._room_size, self._extents, size = 0, {}, 0
+        self._room_size, self._ranges, size = 0, {}, 0
         for index, (recipe, traced, inputs) in traces.items():
             target, first, totals = plan.targets[index], size, {}
             for total in traced.sums:
                 length = size_of(traced.domains[total.array], target.geometry)
                 totals[total.array], size = range(size, size + length), size + length
-            self._extents[index] = first, size, list(totals.values())
+            self._ranges[index] = first, size, list(totals.values())
             for together in _together(traced, target):
                 self._add(index, recipe, traced, together, address(inputs), totals)
         self._totals, self._room = np.zeros(size), np.zeros(self._room_size)
@@ -90,11 +91,8 @@ class Passes:
         totals: Mapping[int, range],
     ) -> None:
         """A thread takes each part through all these passes."""
-        target, phase, first_job = (
-            self._plan.targets[index],
-            self._phases[passes[0].phase],
-            len(self._jobs),
-        )
+        target, phase = self._plan.targets[index], self._phases[passes[0].phase]
+        first_job = len(self._jobs)
         laid = [self._laid_out(recipe, traced, each, target.geometry) for each in passes]
         parts, cost = max(walk.parts for walk, _, _ in laid), 0
         for each, (walk, code, place) in zip(passes, laid, strict=True):
@@ -106,12 +104,12 @@ class Passes:
                  len(self._sums), len(each.prelude.results), Blocks.of(target.geometry).width)
             )  # fmt: skip
             cost += len(piece) // parts + _COST_OF_A_CALL
-            added_to = {array for (kind, array), _ in each.body.results if kind != "store"}
+            added_to = each.body.added_to
             for total in traced.sums:
                 own, at = -1, totals[total.array]
                 if total.array in added_to and not walk.adds_in_place:
                     own, self._room_size = self._room_size, self._room_size + parts * len(at)
-                    phase.blocks.append((at.start, len(at), own, parts))
+                    phase.merges.append((at.start, len(at), own, parts))
                 if total.array in added_to and is_cut and target.gather is not None:
                     phase.cut.append((at, target.speaks))
                 if total.array in added_to and total.shared is not None:
@@ -135,10 +133,10 @@ class Passes:
 
     def _call_for(self, phase: _Phase) -> _Call:
         tasks, helpers = spans.tasks_of(np.array(phase.costs))
-        parts, blocks = np.array(phase.parts, np.int64), np.array(phase.blocks, np.int64)
+        parts, merges = np.array(phase.parts, np.int64), np.array(phase.merges, np.int64)
         index = np.vstack([driver.index_of(tasks, parts, *self._arrays), [0, 0, 0]])
         call = [[walker.RUN_TASK.address, address(index), len(tasks) - 1], [YIELD_ADDRESS, 0, 0]]
-        return _Call(phase, np.array(call), helpers, index, (tasks, parts), blocks)
+        return _Call(phase, np.array(call), helpers, index, (tasks, parts), merges)
 
     def run(
         self,
@@ -152,23 +150,22 @@ class Passes:
         self._scales[:] = values.divided, values.undivided, plan.counters.iteration.item() - 1
         self._listed[:, :2] = 0
         cleared = 0
-        for index in sorted(rows.keys() & self._extents.keys()):  # a table's totals may be large
-            first, end, each = self._extents[index]
+        for index in sorted(rows.keys() & self._ranges.keys()):  # a table's totals may be large
+            first, end, each = self._ranges[index]
             self._listed[index, :2] = address(rows[index]), len(rows[index]) or -1
             totals[cleared:first], cleared = 0, end
             for at in each:
-                totals[at.start :][
-                    : len(at) // plan.targets[index].geometry.shape[0] * len(rows[index])
-                ] = 0
+                per_row = len(at) // plan.targets[index].geometry.shape[0]
+                totals[at.start : at.start + per_row * len(rows[index])] = 0
         totals[cleared:] = 0
         for clocks in self._sharing:
             sharing.hand_to_newcomers(plan, clocks)
         scheduled = address(values.scheduled), *values.scheduled.shape
-        for phase, call, helpers, table, _, blocks in self._calls:
+        for phase, call, helpers, table, _, merges in self._calls:
             table[-1] = scheduled
             drive(call, helpers)
-            if phase.blocks:
-                walker.merge(blocks, self._room, totals)
+            if phase.merges:
+                walker.merge(merges, self._room, totals)
             if phase.cut and reduce is not None:
                 cut = np.concatenate([np.arange(x.start, x.stop) for x, _ in phase.cut])
                 counted = np.repeat(
@@ -178,7 +175,7 @@ class Passes:
             for places in phase.shared.values():
                 totals[places] = totals[places].sum()
         for clocks in self._sharing:
-            live = self._extents.keys() & np.flatnonzero(self._tables.streams[:, GRADIENT]).tolist()
+            live = self._ranges.keys() & np.flatnonzero(self._tables.streams[:, GRADIENT]).tolist()
             sharing.hand_to_the_idle(plan, clocks, {plan.targets[x].clocks.start for x in live})
 
 

@@ -12,7 +12,7 @@ from updaters.backends.cpu.lanes import I32, I64, IR, Lanes, stored_type, vector
 from updaters.config.blocks import BLOCK
 from updaters.config.slots import CODES
 from updaters.step import rounding
-from updaters.step.encoding import CUT_BITS
+from updaters.step.encoding import cut_bits
 from updaters.step.trace import Code
 
 _VECTOR_BYTES = 64  # one register with AVX-512; LLVM splits it for narrower CPUs
@@ -48,8 +48,7 @@ class RunWriter:
             for kind, i, *_ in loop.code.instructions
             if kind == "coefficient"
         ]
-        self._loaded = {x[1] for x in loop.code.instructions if x[0] == "load"}
-        self._stored = {array for (kind, array), _ in loop.code.results if kind == "store"}
+        self._loaded, self._stored = loop.code.loaded, loop.code.stored
         used = self._loaded | self._stored
         self._coded = {
             x: str(code) for x, code in enumerate(loop.roundings) if code in CODES and x in used
@@ -57,7 +56,7 @@ class RunWriter:
 
     def write(self, starts: Sequence[IR], aheads: Sequence[IR], length: IR) -> None:
         if not self._coded:
-            return self._stretch(starts, aheads, length, {})
+            return self._vectors(starts, aheads, length, {})
         b, width, first = self._builder, self._width, next(iter(self._coded))
         row_bytes = bytes_for(b, width)
 
@@ -81,10 +80,8 @@ class RunWriter:
         b.position_at_end(each)
         edge = b.and_(column, I64(-BLOCK))
         size, inside = smaller(I64(BLOCK), b.sub(width, edge)), b.sub(column, edge)
-        count, offset = (
-            smaller(b.sub(size, inside), b.sub(length, done)),
-            b.add(row, bytes_for(b, edge)),
-        )
+        count = smaller(b.sub(size, inside), b.sub(length, done))
+        offset = b.add(row, bytes_for(b, edge))
         blocks = {
             x: Block(b, code, b.add(self._bases[x], offset), size, inside)
             for x, code in self._coded.items()
@@ -97,7 +94,7 @@ class RunWriter:
         soon_here = [
             b.add(offset, lead) if x in blocks else b.add(y, done) for x, y in enumerate(aheads)
         ]
-        self._stretch(moved, soon_here, count, blocks)
+        self._vectors(moved, soon_here, count, blocks)
         for array in sorted(self._stored & blocks.keys()):
             blocks[array].close()
         ends_row = b.icmp_signed("==", b.add(column, count), width)
@@ -107,7 +104,7 @@ class RunWriter:
         b.branch(check)
         b.position_at_end(end)
 
-    def _stretch(
+    def _vectors(
         self, starts: Sequence[IR], aheads: Sequence[IR], length: IR, blocks: Mapping[int, Block]
     ) -> None:
         b, loop, one = self._builder, self._loop, Lanes(self._builder, self._loop.work_dtype, 1)
@@ -121,9 +118,7 @@ class RunWriter:
                 else one.load(*place, starts[array])
             )
             standing[array] = b.extract_element(value, I32(0))
-        totals = {
-            x: None for (kind, x), _ in loop.code.results if kind != "store" and x in loop.standing
-        }
+        totals = {x: None for x in loop.code.added_to if x in loop.standing}
         for width, wider in ((self._widest, None), (4, self._widest), (1, 4)):
             wide = Lanes(b, FLOAT64, width)
             cells = {
@@ -164,16 +159,13 @@ class RunWriter:
         for (kind, array), result in loop.code.results:
             value, position = values[result], b.add(starts[array], index)
             place = bases[array], dtypes[array], position
-            if array in blocks:
-                blocks[array].store(
-                    lanes, value, index, lanes.noise(position, self._keys[array], CUT_BITS)
-                )
-            elif kind == "store":
-                lanes.store(
-                    value,
-                    *place,
-                    lanes.noise(position, self._keys[array], 16) if loop.roundings[array] else None,
-                )
+            if kind == "store":
+                rounds = loop.roundings[array]
+                noise = rounds and lanes.noise(position, self._keys[array], cut_bits(rounds))
+                if array in blocks:
+                    blocks[array].store(lanes, value, index, noise)
+                else:
+                    lanes.store(value, *place, noise)
             else:
                 value = wide.widen(value, loop.work_dtype)
                 value = b.fmul(value, value) if kind == "squares" else value

@@ -13,9 +13,10 @@ import numpy as np
 from updaters.arrays import Array, Geometry
 from updaters.config.blocks import Blocks
 from updaters.config.slots import CODES
+from updaters.step.encoding import rows_have_own_blocks
 from updaters.step.plan import Target
 
-SPAN = 16_384  # part of the result: changing it changes the last bits of every norm
+_SPAN = 16_384  # part of the result: changing it changes the last bits of every norm
 EVERY_CLOCK = -1  # a span that is stepped once for each clock, by a masked loop
 _LENGTH = 4
 _SPAN_COST = 32  # in elements
@@ -53,18 +54,16 @@ def is_coded(target: Target) -> bool:
 
 def rows_share_blocks(target: Target) -> bool:
     """Whether two threads that step different rows could write the same block of 8-bit state."""
-    return is_coded(target) and not (
-        Blocks.of(target.geometry).by_rows and target.geometry.axes[0] == 0
-    )
+    return is_coded(target) and not rows_have_own_blocks(target.geometry)
 
 
 def _cuts(target: Target) -> Array:
     """Where its spans begin. In 8-bit state, that is where blocks do."""
     piece, blocks = target.piece, Blocks.of(target.geometry)
     if not (is_coded(target) and blocks.by_rows):
-        return np.arange(piece.start, piece.stop, SPAN)
-    rows = np.arange(piece.start, piece.stop, max(SPAN // blocks.width, 1) * blocks.width)
-    return np.ravel(rows[:, None] + np.arange(0, blocks.width, SPAN))
+        return np.arange(piece.start, piece.stop, _SPAN)
+    rows = np.arange(piece.start, piece.stop, max(_SPAN // blocks.width, 1) * blocks.width)
+    return np.ravel(rows[:, None] + np.arange(0, blocks.width, _SPAN))
 
 
 def is_masked(target: Target) -> bool:
@@ -73,15 +72,16 @@ def is_masked(target: Target) -> bool:
         return False
     if rows_share_blocks(target):
         return True
-    runs = np.count_nonzero(np.diff(target.row_clocks, prepend=-1)) * _blocks(target.geometry)[0]
+    changes = np.count_nonzero(np.diff(target.row_clocks, prepend=-1))
+    runs = changes * _runs_of_a_row(target.geometry)[0]
     return bool(runs * _SPAN_COST > len(target.clocks) * target.geometry.size)
 
 
 def mask_of(target: Target) -> Array:
     """The clock of each element of its piece."""
     assert target.row_clocks is not None
-    blocks, width = _blocks(target.geometry)
-    clocks = np.tile(np.repeat(target.row_clocks.astype(np.float32), width), blocks)
+    runs, width = _runs_of_a_row(target.geometry)
+    clocks = np.tile(np.repeat(target.row_clocks.astype(np.float32), width), runs)
     return clocks[target.piece.start : target.piece.stop]
 
 
@@ -96,9 +96,9 @@ def dense(index: int, target: Target) -> Array:
         table = [(index, clock, at, at - piece.start, end - at) for at, end in cuts]
         return np.array(table, np.int64).reshape(-1, 5)
     first_rows = np.flatnonzero(np.diff(target.row_clocks, prepend=-1))
-    blocks, _ = _blocks(target.geometry)
+    runs, _ = _runs_of_a_row(target.geometry)
     run_starts = _row_starts(target.geometry, first_rows)
-    run_clocks = np.tile(target.row_clocks[first_rows], blocks)
+    run_clocks = np.tile(target.row_clocks[first_rows], runs)
     inside = run_starts[(run_starts > piece.start) & (run_starts < piece.stop)]
     starts = np.union1d(inside, _cuts(target))
     clocks = clock + run_clocks[np.searchsorted(run_starts, starts, side="right") - 1]
@@ -107,21 +107,21 @@ def dense(index: int, target: Target) -> Array:
 
 def sparse(index: int, target: Target, rows: Array) -> Array:
     """The spans of distinct `rows`, whose gradients lie in the parameter's axis order."""
-    blocks, width = _blocks(target.geometry)
+    runs, width = _runs_of_a_row(target.geometry)
     clocks: Array | int = target.clocks.start
     if target.row_clocks is not None:
-        clocks += np.tile(target.row_clocks[rows], blocks)
+        clocks += np.tile(target.row_clocks[rows], runs)
     starts = _row_starts(target.geometry, rows)
     return _table(index, clocks, starts, np.arange(len(starts)) * width, width)
 
 
 def to_measure(index: int, size: int) -> Array:
     """Spans that say only where a gradient's values lie."""
-    starts = np.arange(0, size, SPAN)
-    return _table(index, 0, starts, starts, np.minimum(SPAN, size - starts))
+    starts = np.arange(0, size, _SPAN)
+    return _table(index, 0, starts, starts, np.minimum(_SPAN, size - starts))
 
 
-def _blocks(geometry: Geometry) -> tuple[int, int]:
+def _runs_of_a_row(geometry: Geometry) -> tuple[int, int]:
     """Into how many separate runs a row falls in memory, and their length. In C order, one."""
     sizes = [geometry.shape[axis] for axis in geometry.axes]
     place = geometry.axes.index(0)
@@ -129,8 +129,8 @@ def _blocks(geometry: Geometry) -> tuple[int, int]:
 
 
 def _row_starts(geometry: Geometry, rows: Array) -> Array:
-    blocks, width = _blocks(geometry)
-    starts: Array = (np.arange(blocks)[:, None] * geometry.shape[0] + rows) * width
+    runs, width = _runs_of_a_row(geometry)
+    starts: Array = (np.arange(runs)[:, None] * geometry.shape[0] + rows) * width
     return starts.reshape(-1)
 
 

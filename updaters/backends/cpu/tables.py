@@ -18,7 +18,6 @@ from updaters.config.slots import slots_of
 from updaters.config.updater import gets_arrays
 from updaters.step.clipping import scopes_of
 from updaters.step.plan import FIRST_SLOT, DeviceArray, Plan, Recipe, Target
-from updaters.step.rounding import seed_of
 from updaters.step.trace import Trace, trace
 
 Address = Callable[[DeviceArray], int]
@@ -119,7 +118,7 @@ def _row(target: Target, scope: int) -> tuple[int, ...]:
         "end_clock": target.clocks.stop,
         "scope": scope,
         "divide_by_batch": target.settings.divide_by_batch,
-        "seed": seed_of(target.key or target.name),
+        "seed": target.seed,
         "gradient_itemsize": dtype.itemsize,
     }
     return tuple(fields.get(name, 0) for name in driver.TARGET.names or ())

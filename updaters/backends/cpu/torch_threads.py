@@ -17,7 +17,7 @@ def _gomp_parallel() -> int | None:
 
 
 def torch_threads() -> OpenMpThreads | None:
-    """None if there is none, if it is larger than we may use, or after a fork, which it does not survive."""
+    """None if there are none, or more than we may use, or after a fork, which they do not survive."""
     size, parallel = torch.get_num_threads(), _gomp_parallel()
     if parallel and 1 < size <= get_num_threads() and not was_forked():
         return OpenMpThreads(parallel, size)

@@ -75,11 +75,8 @@ def _walk(
 def _task(data: int, task: int) -> None:
     index = numba.carray(pointer_to(data), (13, 3), np.int64)
     tasks, parts = list_at(index[0], np.int64), table_at(index[1], np.int64)
-    jobs, walks, sums = (
-        list_at(index[2], JOB),
-        list_at(index[3], np.int64),
-        table_at(index[4], np.int64),
-    )
+    jobs, walks = list_at(index[2], JOB), list_at(index[3], np.int64)
+    sums = table_at(index[4], np.int64)
     listed, scales = table_at(index[5], np.int64), list_at(index[6], np.float64)
     targets, streams = list_at(index[7], TARGET), table_at(index[8], np.int64)
     norms, counts = list_at(index[9], np.float64), list_at(index[10], np.int64)
@@ -116,9 +113,9 @@ def _keep_alive(*arrays: Array) -> None:
 
 
 @compiled
-def merge(blocks: Array, room: Array, totals: Array) -> None:
-    """Add the parts' own sums up, in order. A block is a total's start, size, own start and parts."""
-    for start, size, own, parts in blocks:
+def merge(merges: Array, room: Array, totals: Array) -> None:
+    """Add the parts' own sums up, in order. A row is a total's start, size, own start and parts."""
+    for start, size, own, parts in merges:
         for part in range(parts):
             for at in range(size):
                 totals[start + at] += room[own + part * size + at]

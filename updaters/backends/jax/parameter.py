@@ -107,11 +107,8 @@ def _on_clock(
     stores, scalars = maths.step(recipe, loaded, [*map(number, before)], moment, call)
 
     def stored(stream: int) -> DeviceArray:
-        new, dtype, kind = (
-            stores[stream].on_device(),
-            recipe.dtypes[stream],
-            recipe.roundings[stream],
-        )
+        new = stores[stream].on_device()
+        dtype, kind = recipe.dtypes[stream], recipe.roundings[stream]
         assert dtype is not None
         if stream < FIRST_SLOT or takes_arrays:
             new = jnp.where(verdict, new, values[stream])
@@ -124,9 +121,8 @@ def _on_clock(
         arrays[GRADIENT] = jnp.where(
             verdict, -stores[GRADIENT].on_device(), jnp.zeros_like(w.value)
         )
-    elif (
-        held[WEIGHTS].dtype.itemsize == 2
-    ):  # in float32, so that adding it gives just these weights
+    elif held[WEIGHTS].dtype.itemsize == 2:
+        # In float32, so that adding it gives just these weights.
         arrays[GRADIENT] = stored(WEIGHTS).astype(FLOAT32) - held[WEIGHTS].astype(FLOAT32)
     else:
         new = stores[WEIGHTS]

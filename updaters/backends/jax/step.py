@@ -14,7 +14,7 @@ from updaters.backends.jax import narrow
 from updaters.backends.jax.device import TRACED
 from updaters.backends.jax.parameter import Now, Parameter, Waiting, stepped
 from updaters.backends.reference.computed import Call, Computed
-from updaters.step.clipping import passes, scopes_of
+from updaters.step.clipping import goes_ahead, scopes_of
 from updaters.step.plan import DeviceArray, Plan, Recipe
 
 
@@ -43,10 +43,8 @@ def measured(
     """XLA drops what is not used."""
     divides = [target.settings.divide_by_batch for target in plan.targets]
     squares = jnp.stack([*map(_squared_norm, gradients)])
-    scaled, scopes = (
-        squares * jnp.where(np.array(divides), divided, undivided) ** 2,
-        scopes_of(plan.targets),
-    )
+    scaled = squares * jnp.where(np.array(divides), divided, undivided) ** 2
+    scopes = scopes_of(plan.targets)
     norm = jnp.sqrt(jnp.sum(scaled))
     norms = {
         scope: norm if len(set(scopes)) == 1 else jnp.sqrt(jnp.sum(scaled[np.equal(scopes, scope)]))
@@ -59,7 +57,7 @@ def measured(
             Computed(x, frame, varies=False) for x in (norm, jnp.maximum(divided, undivided))
         ]
         largest = min(plan.largest(), float(jnp.finfo(norm.dtype).max))
-        verdict &= passes(numbers[0], numbers[1], largest).value != 0
+        verdict &= goes_ahead(numbers[0], numbers[1], largest).value != 0
     scales = [divided if x else undivided for x in divides]
     return Measured(squares, [norms[scope] for scope in scopes], scales, verdict)
 

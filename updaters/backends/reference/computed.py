@@ -101,9 +101,8 @@ class Computed(Operand):
             return self
         if not (self.varies and hasattr(self.value, "hardshrink")):
             return super().zeroed_below(smallest)
-        limit = float(
-            np.nextafter(smallest, 0, dtype=self.frame.work_dtype)
-        )  # torch does it in one pass
+        # torch does it in one call.
+        limit = float(np.nextafter(smallest, 0, dtype=self.frame.work_dtype))
         return Computed(self.on_device().hardshrink(limit), self.frame, True, self.axes)
 
     def rearranged(self, axes: Axes) -> "Computed":

@@ -11,7 +11,8 @@ from updaters.arrays import Array, widened
 from updaters.backends.reference.streams import flattened
 from updaters.backends.reference.targets import Live, Step
 from updaters.config.settings import Settings
-from updaters.step.clipping import passes, scopes_of
+from updaters.config.updater import Value
+from updaters.step.clipping import goes_ahead, scopes_of
 from updaters.step.gradients import Gradients
 from updaters.step.plan import DeviceArray, Outcome, Plan, Values
 from updaters.step.protocols import Device, Reduce
@@ -29,6 +30,8 @@ class ReferenceEngine:
         for index, target in enumerate(plan.targets):
             self._owners[target.clocks.start : target.clocks.stop] = index
         self._trains = np.array([not target.settings.frozen for target in plan.targets])
+        self._divided = np.array([target.settings.divide_by_batch for target in plan.targets])
+        self._largest = plan.largest()
 
     def ready(self, settings: Sequence[Settings]) -> None:
         """There is nothing to compile."""
@@ -46,9 +49,9 @@ class ReferenceEngine:
         if measures and reduce is not None:
             squares = reduce(plan.counted(squares))
 
-        scaled = squares * np.square([values.scale_of(target) for target in plan.targets])
+        scaled = squares * self._scales(values) ** 2
         norm = math.sqrt(scaled.sum())
-        if plan.checks and not passes(norm, max(values.divided, values.undivided), plan.largest()):
+        if plan.checks and not self._goes_ahead(norm, values):
             return Outcome(norm, False, squares)
         norms = np.sqrt(np.bincount(self._scopes, scaled))
         by_target = np.where(self._scopes, norms[self._scopes], 0).tolist()
@@ -57,6 +60,12 @@ class ReferenceEngine:
             step.take(live, reduce)
         self._clear(gradients, values)
         return Outcome(norm if measures else None, True, squares)
+
+    def _scales(self, values: Values) -> Array:
+        return np.where(self._divided, values.divided, values.undivided)
+
+    def _goes_ahead(self, norm: Value, values: Values) -> Value:
+        return goes_ahead(norm, max(values.divided, values.undivided), self._largest)
 
     def _device_of(self, index: int) -> Device:
         return self._plan.targets[index].device or self._device
@@ -101,9 +110,8 @@ class ReferenceEngine:
         """A sparse gradient comes back with distinct rows, each with the sum of its values."""
         device = self._device_of(index)
         if rows is None:
-            return device.adopt(
-                flattened(gradient, self._plan.targets[index].geometry, device)
-            ), None
+            geometry = self._plan.targets[index].geometry
+            return device.adopt(flattened(gradient, geometry, device)), None
         given = device.to_host(gradient)
         distinct, places = np.unique(rows, return_inverse=True)
         totals = np.zeros((len(distinct), *given.shape[1:]), widened(given.dtype))

@@ -11,7 +11,6 @@ from updaters.arrays import FLOAT64, Array
 from updaters.backends.reference.computed import Call, Computed
 from updaters.backends.reference.engine import ReferenceEngine
 from updaters.backends.reference.targets import Live, Step
-from updaters.step.clipping import passes
 from updaters.step.gradients import Gradients
 from updaters.step.plan import DeviceArray, Outcome, Plan, Values
 from updaters.step.protocols import Device, Reduce
@@ -25,7 +24,6 @@ class LateEngine(ReferenceEngine):
     def __init__(self, plan: Plan, device: Device, fetch: Fetch) -> None:
         super().__init__(plan, device)
         self._fetch = fetch
-        self._divided = np.array([target.settings.divide_by_batch for target in plan.targets])
         self._by_scope = device.from_host(np.argsort(self._scopes, kind="stable"))
         self._scope_starts = np.cumsum([0, *np.bincount(self._scopes)]).tolist()
         self._scalars: DeviceArray = None
@@ -66,19 +64,19 @@ class LateEngine(ReferenceEngine):
         squares = self._squares(live)
         if reduce is not None:
             squares = device.from_host(reduce(plan.counted(device.to_host(squares))))
-        scales = np.where(self._divided, values.divided, values.undivided)
-        totals = self._of_scopes((squares * device.from_host(scales**2))[self._by_scope])
+        scaled = squares * device.from_host(self._scales(values) ** 2)
+        totals = self._of_scopes(scaled[self._by_scope])
         norm, norms, verdict = xp.sqrt(xp.sum(totals)), xp.sqrt(totals), None
         if plan.checks:
             number = Computed(norm, Call((), FLOAT64, device=device), varies=False)
-            verdict = passes(number, max(values.divided, values.undivided), plan.largest()).value
+            verdict = self._goes_ahead(number, values).value
             norms = xp.where(verdict != 0, norms, 0.0)
         return xp.concat([norm[None], squares]), norms, verdict
 
     def _outcome(self, fetched: Callable[[], Array], values: Values, present: Array) -> Outcome:
-        plan, scale, self._scalars = self._plan, max(values.divided, values.undivided), None
+        plan, self._scalars = self._plan, None
         (norm,), squares, scalars = np.split(fetched(), [1, 1 + len(plan.targets)])
-        if plan.checks and not passes(norm, scale, plan.largest()):
+        if plan.checks and not self._goes_ahead(norm, values):
             self._count(present, -1)
             return Outcome(float(norm), False, squares)
         plan.counters.scalars.flat[:] = scalars

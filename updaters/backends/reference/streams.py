@@ -35,6 +35,11 @@ class Streams:
         self.is_piece = target.gather is not None or len(target.piece) < target.geometry.size
         """Whether its values are flat. If it is turned off, they are gathered from all processes."""
 
+    def piece(self, stream: int) -> range:
+        """A slot of another shape than the weights is never cut."""
+        geometry = self.geometries[stream]
+        return self.target.piece if geometry == self.target.geometry else range(geometry.size)
+
     def load(self, stream: int) -> DeviceArray:
         device, array, geometry = self.device, self.arrays[stream], self.geometries[stream]
         if self.rows is not None:
@@ -61,7 +66,7 @@ class Streams:
         device, array, geometry = self.device, self.arrays[stream], self.geometries[stream]
         xp = device.namespace
         if self.rows is None:
-            piece = self.target.piece if geometry == self.target.geometry else range(geometry.size)
+            piece = self.piece(stream)
             if not self.is_piece:
                 values = flattened(xp.broadcast_to(values, geometry.shape), geometry, device)
                 values = values[piece.start : piece.stop]
@@ -89,12 +94,8 @@ class Streams:
         return Geometry((len(self.rows), *shape[1:]), axes)
 
     def _codes_by_row(self, stream: int) -> bool:
-        geometry = self.geometries[stream]
-        return (
-            self.recipe.roundings[stream] in CODES
-            and Blocks.of(geometry).by_rows
-            and not geometry.axes[0]
-        )
+        is_coded = self.recipe.roundings[stream] in CODES
+        return is_coded and encoding.rows_have_own_blocks(self.geometries[stream])
 
     def _grid(self, stream: int) -> DeviceArray:
         return self.device.namespace.reshape(
@@ -122,9 +123,7 @@ class Streams:
         device, dtype, kind = self.device, self.recipe.dtypes[stream], self.recipe.roundings[stream]
         assert dtype is not None
         if kind is not None:
-            seed = rounding.seed_of(self.target.key or self.target.name) + self.recipe.noise_offset(
-                stream
-            )
+            seed = self.target.seed + self.recipe.noise_offset(stream)
             counts, which = np.unique(count, return_inverse=True)
             keys = np.array(
                 [rounding.signed(rounding.key_of(seed + x)) for x in counts.tolist()], np.int32

@@ -80,17 +80,10 @@ class Step:
             )
             if kind not in known:
                 recipe = plan.recipe(target, values.settings[target.cohort])
-                rule, by_unit = (
-                    recipe.settings.updater,
-                    isinstance(recipe.settings.clip, AdaptiveClip),
-                )
-                geometries = recipe.geometries(target.geometry)
-                known[kind] = (
-                    recipe,
-                    geometries,
-                    isinstance(rule, TensorRule),
-                    takes_batches(rule) and not by_unit,
-                )
+                rule, geometries = recipe.settings.updater, recipe.geometries(target.geometry)
+                by_unit = isinstance(recipe.settings.clip, AdaptiveClip)
+                in_batches = takes_batches(rule) and not by_unit
+                known[kind] = recipe, geometries, isinstance(rule, TensorRule), in_batches
             recipe, geometries, is_whole, in_batches = known[kind]
             size = target.geometry.size
             if is_whole and not (size and (target.piece or target.gather)):
@@ -201,13 +194,9 @@ class Step:
             and x.geometry.size
         ]
         if clocks := [target.clocks.start for target in targets]:
-            scalars, owned = (
-                self.plan.counters.scalars,
-                [[bool(x.piece) and x.speaks] for x in targets],
-            )
-            scalars[clocks] = reduce(np.where(owned, scalars[clocks], 0).ravel()).reshape(
-                len(clocks), -1
-            )
+            scalars = self.plan.counters.scalars
+            owned = np.where([[bool(x.piece) and x.speaks] for x in targets], scalars[clocks], 0)
+            scalars[clocks] = reduce(owned.ravel()).reshape(owned.shape)
 
 
 def _clocks_of(streams: Streams, stream: int, flat: bool = False) -> Any:
@@ -220,5 +209,5 @@ def _clocks_of(streams: Streams, stream: int, flat: bool = False) -> Any:
         return by_row[streams.rows]
     if not (flat or streams.is_piece):
         return by_row
-    piece = target.piece if geometry == target.geometry else range(geometry.size)
+    piece = streams.piece(stream)
     return geometry.flatten(np.broadcast_to(by_row, geometry.shape))[piece.start : piece.stop]

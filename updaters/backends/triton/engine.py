@@ -152,7 +152,7 @@ class TritonEngine(LateEngine):
         now[self._is_dense, GRADIENT_AT] = [x.data_ptr() or 1 for x in self._held]
         now[:, COUNT] = counters.counts[self._first_clocks] + 1
         floats = now.view(FLOAT64)
-        floats[:, SCALE] = np.where(self._divided, values.divided, values.undivided)
+        floats[:, SCALE] = self._scales(values)
         floats[:, ITERATION] = counters.iteration[0]
         rest = np.concatenate([self._inputs, values.scheduled[:, : self._row_length].ravel()])
         self._ints = self._device.from_host(np.concatenate([now.ravel(), rest.view(np.int64)]))

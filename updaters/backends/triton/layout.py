@@ -9,13 +9,12 @@ import numpy as np
 
 from updaters.arrays import FLOAT64, Geometry
 from updaters.backends.triton import source
-from updaters.backends.triton.source import KEPT, SUMMED_PER_PART, Loop, Operand
+from updaters.backends.triton.source import KEPT, SUMMED_PER_PART, Access, Loop
 from updaters.backends.triton.writer import Source
 from updaters.config.blocks import BLOCK, Blocks, bytes_for
 from updaters.step.axes import size_of
 from updaters.step.plan import GRADIENT, DeviceArray, Plan, Recipe, Target
 from updaters.step.protocols import Device
-from updaters.step.rounding import seed_of
 from updaters.step.trace import Code, Pass, Phase, Trace
 
 _SQUARES = Code((("load", GRADIENT),), ((("squares", 1), 0),))
@@ -44,7 +43,7 @@ class _Room(int):
 
 
 class Launches:
-    """In the order that they run in. `room` holds the parts of sums, and is cleared before they do."""
+    """In the order that they run in. `room` holds their coefficients, sums and parts of sums."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._size = device, 0
@@ -88,8 +87,8 @@ def measuring(plan: Plan, device: Device) -> Launches:
     launches.reserve(len(plan.targets))
     for index, target in enumerate(plan.targets):
         if not target.settings.frozen:
-            size, operands = len(target.piece), (Operand(target.gradient_dtype, None), None)
-            loop = Loop(_SQUARES, FLOAT64, operands, 1, size > _LONG, _ROWS_TO_MEASURE)
+            size, accesses = len(target.piece), (Access(target.gradient_dtype, None), None)
+            loop = Loop(_SQUARES, FLOAT64, accesses, 1, size > _LONG, _ROWS_TO_MEASURE)
             tiles = -(-size // (BLOCK * loop.rows))
             fields = {"target": index, "size": size, "parts1": (parts := launches.reserve(tiles))}
             launches.add((0, 0), _BODIES, source.tiled(loop), fields, tiles)
@@ -114,7 +113,7 @@ def stepping(plan: Plan, fused: Mapping[int, Fused], device: Device) -> Launches
         blocks = Blocks.of(target.geometry)
         width = blocks.grid(len(target.piece))[1]
         fields: dict[str, int] = {
-            **given, "target": index, "seed": seed_of(target.key or target.name), "width": width,
+            **given, "target": index, "seed": target.seed, "width": width,
             "row_bytes": bytes_for(width), "piece_start": target.piece.start,
             **{f"array{n}": x.data_ptr() for n, x in enumerate(target.arrays()) if x is not None},
         }  # fmt: skip
@@ -167,7 +166,7 @@ def _add_pass(
         loop = loop._replace(rows=_ROWS_OF_CODES)
         blocks = size // fields["width"] * -(-fields["width"] // BLOCK)
     tiles, by_axes = -(-blocks // loop.rows), set()
-    for array in (array for (kind, array), _ in each.body.results if kind != "store"):
+    for array in each.body.added_to:
         depth, count = tiles, size_of(traced.domains[array], geometry)
         if array in shared:
             shared[array].members.append((fields, f"parts{array}", tiles))
@@ -187,17 +186,17 @@ def _add_pass(
 def _loop(fused: Fused, each: Pass, geometry: Geometry, order: list[int], size: int) -> Loop:
     recipe, traced, _ = fused
     orders = [x.axes for x in recipe.geometries(geometry)] + [geometry.axes] * len(traced.sums)
-    operands: list[Operand | None] = []
+    accesses: list[Access | None] = []
     for array, dtype in enumerate([*recipe.dtypes, *[FLOAT64] * len(traced.sums)]):
         domain = traced.domains[array]
         if dtype is None or not set(domain) <= set(order):
-            operands.append(None)
+            accesses.append(None)
             continue
         axes = tuple(order.index(axis) for axis in orders[array] if axis in domain)
         rounding = recipe.roundings[array] if array < len(recipe.roundings) else None
         is_plain = axes == tuple(range(len(order)))
-        operands.append(
-            Operand(dtype, None if is_plain else axes, rounding, recipe.noise_offset(array))
+        accesses.append(
+            Access(dtype, None if is_plain else axes, rounding, recipe.noise_offset(array))
         )
     dtype = FLOAT64 if each.wide else recipe.work_dtype
-    return Loop(each.body, dtype, tuple(operands), len(order), size > _LONG)
+    return Loop(each.body, dtype, tuple(accesses), len(order), size > _LONG)

@@ -14,7 +14,7 @@ from updaters.config.settings import Settings
 from updaters.config.slots import slots_of
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.step.gradients import Gradients
-from updaters.step.plan import Counters, Plan, Target, Values, schedules_of
+from updaters.step.plan import FIRST_SLOT, Counters, Plan, Target, Values, schedules_of
 from updaters.step.protocols import Device, Engine
 
 _SIZE = 5000  # about: enough for whole tiles and a tail
@@ -75,7 +75,7 @@ def _small(target: Target, clock: int, rng: np.random.Generator, device: Device)
     longest = max(round(_SIZE ** (1 / max(sum(x > 1 for x in shape), 1))), 2)
     geometry = Geometry(tuple(min(x, longest) for x in shape), axes)
     weights = rng.normal(0, 0.1, geometry.size).astype(target.dtype)
-    slots, dtypes = {}, target.dtypes()[-len(target.slots) :]
+    slots, dtypes = {}, target.dtypes()[FIRST_SLOT:]
     described = slots_of(target.settings.updater, geometry).items()
     for (name, slot), dtype in zip(described, dtypes, strict=False):
         if dtype == BYTE:

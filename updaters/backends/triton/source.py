@@ -15,7 +15,7 @@ from updaters.backends.triton.writer import (
 )
 from updaters.config.blocks import BLOCK, HEADER
 from updaters.config.slots import CODES
-from updaters.step.encoding import CUT_BITS, MAGNITUDE, levels_of
+from updaters.step.encoding import CUT_BITS, MAGNITUDE, cut_bits, levels_of
 from updaters.step.plan import GRADIENT
 from updaters.step.trace import Code
 
@@ -24,8 +24,8 @@ KEPT, SUMMED, SUMMED_PER_PART = 32, 32, 4096
 _WARPS = 8
 
 
-class Operand(NamedTuple):
-    """One of the arrays that a body reads or writes."""
+class Access(NamedTuple):
+    """How a body reads or writes one of its arrays."""
 
     dtype: DType
     axes: tuple[int, ...] | None
@@ -37,7 +37,7 @@ class Operand(NamedTuple):
 class Loop(NamedTuple):
     body: Code
     dtype: DType
-    operands: tuple[Operand | None, ...]
+    accesses: tuple[Access | None, ...]
     rank: int
     is_long: bool
     """Whether its positions need 64 bits."""
@@ -46,7 +46,7 @@ class Loop(NamedTuple):
 
     @property
     def stores_codes(self) -> bool:
-        stored = (self.operands[array] for (kind, array), _ in self.body.results if kind == "store")
+        stored = (self.accesses[array] for array in self.body.stored)
         return any(x is not None and x.rounding in CODES for x in stored)
 
 
@@ -89,34 +89,34 @@ class _Body(Writer):
     def address(self, array: int) -> str:
         return self.now(GRADIENT_AT) if array == GRADIENT else self.field(f"array{array}")
 
-    def operand(self, array: int) -> Operand:
-        operand = self.loop.operands[array]
-        assert operand is not None
-        return operand
+    def access(self, array: int) -> Access:
+        access = self.loop.accesses[array]
+        assert access is not None
+        return access
 
     def values(self, position: str, mask: str) -> list[str]:
         def leaf(kind: str, index: int) -> str:
             if kind == "coefficient":
                 table = self.pointer(self.field("coefficients"), "tl.float64")
                 return f"tl.load({table} + {index}).to({self.type})"
-            operand = self.operand(index)
-            if operand.rounding in CODES:
+            access = self.access(index)
+            if access.rounding in CODES:
                 return self._decoded(index, position, mask)
             stored = self.let(f"tl.load({self._place(index, position)}, mask={mask})")
-            return self.widened(stored, operand.dtype)
+            return self.widened(stored, access.dtype)
 
         return self.run(self.loop.body, leaf)
 
     def store(self, array: int, value: str, position: str, mask: str) -> None:
-        operand, noise = self.operand(array), None
+        access, noise = self.access(array), None
         value = self.let(f"tl.broadcast_to({value}, {position}.shape)")
-        if operand.rounding is not None:
-            cut = CUT_BITS if operand.rounding in CODES else 16
-            noise = self.noise(self._offset(array, position), operand.noise_offset, cut)
-        if operand.rounding in CODES:
+        if access.rounding is not None:
+            cut = cut_bits(access.rounding)
+            noise = self.noise(self._offset(array, position), access.noise_offset, cut)
+        if access.rounding in CODES:
             single = self.let(f"{value}.to(tl.float32)")
             return self._encode(array, self.rounded(single, str(noise)), position, mask)
-        stored = self.narrowed(value, operand.dtype, noise)
+        stored = self.narrowed(value, access.dtype, noise)
         self.line(f"tl.store({self._place(array, position)}, {stored}, mask={mask})")
 
     def addend(self, kind: str, value: str, mask: str) -> str:
@@ -129,7 +129,7 @@ class _Body(Writer):
         return f"({' * '.join(lengths) or 1})"
 
     def _offset(self, array: int, position: str) -> str:
-        if (axes := self.operand(array).axes) is None:
+        if (axes := self.access(array).axes) is None:
             return position
         offset = f"{position} * 0"
         for axis in axes:
@@ -138,7 +138,7 @@ class _Body(Writer):
         return self.let(offset)
 
     def _place(self, array: int, position: str) -> str:
-        base = self.pointer(self.address(array), stored_type(self.operand(array).dtype))
+        base = self.pointer(self.address(array), stored_type(self.access(array).dtype))
         base = self.let(f"tl.multiple_of({base}, 16)") if self.is_aligned else base
         return f"{base} + {self._offset(array, position)}"
 
@@ -163,14 +163,14 @@ class _Body(Writer):
         scales, places, has_scale = self._codes(array, position, mask)
         scale = self.let(f"tl.load({scales}, mask={has_scale}, other=0)")
         codes = self.let(f"tl.load({places}, mask={mask}, other=0).to(tl.int32)")
-        size = self.let(f"{codes} & {levels_of(str(self.operand(array).rounding))}")
+        size = self.let(f"{codes} & {levels_of(str(self.access(array).rounding))}")
         bits = (
             f"tl.where({size} == 0, 0, ({size} << {CUT_BITS}) + {scale}) | ({codes} ^ {size}) << 24"
         )
         return self.widened(self.let(f"({bits}).to(tl.float32, bitcast=True)"), FLOAT32)
 
     def _encode(self, array: int, bits: str, position: str, mask: str) -> None:
-        encoding = str(self.operand(array).rounding)
+        encoding = str(self.access(array).rounding)
         size = self.let(f"tl.where({mask}, {bits} >> {CUT_BITS} & {MAGNITUDE}, 0)")
         top = f"tl.max({size}, axis=1, keep_dims=True)"
         base = self.let(f"tl.maximum(({top} | 7) - {levels_of(encoding)}, 0)")
@@ -183,7 +183,7 @@ class _Body(Writer):
 
     def results(self, position: str, mask: str, skipped: frozenset[int]) -> None:
         values = self.values(position, mask)
-        if any(kind == "store" for (kind, _), _ in self.loop.body.results):
+        if self.loop.body.stored:
             # Triton may have a value read by one thread and written by another.
             self.line("tl.debug_barrier()")
         for (kind, array), value in self.loop.body.results:
@@ -216,11 +216,10 @@ def tiled(loop: Loop, skipped: frozenset[int] = frozenset()) -> Source:
         position = out.let(f"blocks * {BLOCK} + columns")
         mask = out.let(f"{position} < {size}")
         # Wider loads would add a sum up in another order, which no address may decide.
-        if any(kind != "store" for (kind, _), _ in loop.body.results):
+        if loop.body.added_to:
             out.results(position, mask, skipped)
             return out.source(_WARPS)
-        used = {x[1] for x in loop.body.instructions if x[0] == "load"}
-        used |= {array for (_, array), _ in loop.body.results}
+        used = loop.body.loaded | loop.body.stored
         addresses = " | ".join(out.address(array) for array in sorted(used))
         is_full = f"(tile + 1) * {loop.rows * BLOCK} <= size"
         with out.block(f"if ((({addresses}) & 15) == 0) & ({is_full})"):
