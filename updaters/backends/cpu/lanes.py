@@ -4,6 +4,7 @@ Only IEEE operations are used, never fused or reordered, so an element's result 
 every lane, at every width and on every thread.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -118,10 +119,13 @@ class Lanes:
         )
 
     def lane_by_lane(self, name: str, *x: IR) -> IR:
+        name = name if self.dtype == FLOAT64 else f"{name}f"
+        if name == "hypotf" and sys.platform == "win32":  # there it is only an inline function
+            name = "_hypotf"
         result = self.constant(0.0)
         for lane in map(I32, range(self.width)):
             scalars = [self.builder.extract_element(value, lane) for value in x]
-            value = self.call(name if self.dtype == FLOAT64 else f"{name}f", *scalars)
+            value = self.call(name, *scalars)
             result = self.builder.insert_element(result, value, lane)
         return result
 
