@@ -311,3 +311,8 @@ def test_arguments_that_do_not_belong_together_are_named(change, message):
     tx, params, state = start(ADAMW)
     with pytest.raises(up.UpdatersError, match=message):
         tx.update(*change(params, state, params))
+
+
+def test_flush_may_be_none():
+    tx, params = uo.transformation(up.Sgd()), {"w": jnp.ones(2)}
+    assert tx.update(params, tx.init(params), params, flush=None)[1].iteration == 1

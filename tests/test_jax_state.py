@@ -156,6 +156,22 @@ def test_nnxs_optimizer_takes_new_and_old_names(nnx, pattern):
         opt.step({name: np.ones((3, 2), np.float32)})
     assert_same_run(uo.from_optax(config, nnx.state(model), optimizer.opt_state), opt, 1e-6)
 
+    opt.set_learning_rate(0.5)  # which adds leaves
+    model = network(nnx)
+    optimizer = nnx.Optimizer(model, uo.transformation(config), wrt=nnx.Param)
+    params, optimizer.opt_state = uo.to_optax(opt, nnx.state(model), optimizer.opt_state)
+    nnx.update(model, params)
+    step(model, optimizer)
+    opt.step({"layers.0.kernel": np.ones((3, 2), np.float32)})
+    assert_same_run(uo.from_optax(config, nnx.state(model), optimizer.opt_state), opt, 1e-5)
+
+
+def test_what_is_no_parameter_or_no_optimizer_of_ours_is_named(tmp_path):
+    with pytest.raises(up.LayoutError, match="'key' is a random key"):
+        uo.from_optax(up.Sgd(), {"key": jax.random.key(0)}, ())
+    with pytest.raises(up.ConfigError, match="from_optax"):
+        up.Checkpoints(tmp_path).save(uo.transformation(up.Sgd()).init({"w": jnp.ones(1)}))
+
 
 def test_a_checkpoint_with_the_first_releases_names_goes_on(nnx, path):
     config = {"updater": up.Momentum(learning_rate=0.25, momentum=0.5), "state_dtype": "bfloat16"}

@@ -7,12 +7,12 @@ import numpy as np
 
 from updaters.config.fields import to_whole_number
 from updaters.config.training import TrainingConfig
-from updaters.errors import warn
+from updaters.errors import LayoutError, warn
 from updaters.interop.optax import carrying, foreign
 from updaters.interop.optax.chains import is_own, own_state
 from updaters.interop.optax.checking import compare
 from updaters.interop.optax.model import Model
-from updaters.interop.optax.trees import aliases_of, by_name, copied
+from updaters.interop.optax.trees import aliases_of, boxed_like, by_name, copied
 from updaters.state.catalog import ConfigLike
 from updaters.state.values import InitialValues
 from updaters.training import creating
@@ -29,7 +29,7 @@ def from_optax(
     Pass the optax transformation as `check`, and trial steps of both must agree.
     `iteration` is for the states that hold no count.
     """
-    arrays = {name: np.asarray(x) for name, x in by_name(params).items()}
+    arrays = {name: _on_host(name, x) for name, x in by_name(params).items()}
     model = Model(TrainingConfig.parse(config), arrays, aliases_of(params))
     model.catalog.warn_of_patterns()
     run = creating.from_values(InitialValues(model.catalog, arrays), ALONE)
@@ -47,6 +47,14 @@ def from_optax(
     return optimizer
 
 
+def _on_host(name: str, leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        raise LayoutError(
+            f"{name!r} is a random key, not a parameter. Leave it out, as nnx.state(model, nnx.Param) does."
+        )
+    return np.asarray(leaf)
+
+
 def to_optax(optimizer: Optimizer, params: Any, state: Any) -> tuple[Any, Any]:
     """The optimizer's parameters and state, in the form of optax's `params` and `state`."""
     run = run_of(optimizer)
@@ -58,13 +66,15 @@ def to_optax(optimizer: Optimizer, params: Any, state: Any) -> tuple[Any, Any]:
     run.catalog.answer_to({name: old for old, name in aliases.items()})  # as a checkpoint has them
     foreign.check_shapes(run, "params", params)
     new = copied(params, run.params.__getitem__)
-    if own_state(state) is None:
+    if (given := own_state(state)) is None:
         return new, foreign.given(run, state)
     weights = by_name(new)
     also_known = {old: name for old, name in run.catalog.aliases.items() if name in weights}
     own = carrying.given(
         run, Model(run.catalog.config, weights, aliases | also_known), new, weights
     )
+    if not isinstance(given.count, jax.Array):  # nnx.Optimizer keeps each array in a box
+        own = boxed_like(own, given, given.count)
     _warn_of_other_parts(state)
     return new, jax.tree.map(lambda x: own if is_own(x) else x, state, is_leaf=is_own)
 

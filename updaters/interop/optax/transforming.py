@@ -61,7 +61,8 @@ def transformation(config: ConfigLike) -> Any:
     ) -> tuple[Any, UpdatersState]:
         if not isinstance(state, UpdatersState):
             raise LayoutError(
-                f"expected the state that this transformation's init gave, got {brief(state)}."
+                f"expected the state that this transformation's init gave, got {brief(state)}. "
+                "A state of optax's own comes over through from_optax and then to_optax."
             )
         if not (given := by_name(updates)):
             return updates, state

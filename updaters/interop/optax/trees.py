@@ -59,6 +59,15 @@ def filled(tree: Any, value_of: Callable[[str, Any], Any]) -> Any:
     return structure.unflatten([replaced(name, unit) for name, unit in units])
 
 
+def boxed_like(tree: Any, other: Any, default: Any) -> Any:
+    """With the boxes of another tree's arrays of the same names, or else with that of `default`."""
+    boxes, (units, structure) = dict(_units(other)[0]), _units(tree)
+    return structure.unflatten(
+        jax.tree.structure(boxes.get(name, default)).unflatten(jax.tree.leaves(unit))
+        for name, unit in units
+    )
+
+
 def copied(tree: Any, value_of: Callable[[str], Any]) -> Any:
     """A tree of new arrays from the host, with the dtypes and shardings of this one's."""
     return filled(
