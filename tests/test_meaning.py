@@ -28,9 +28,19 @@ def test_override_changes_only_what_it_names():
     assert up.Map(values={0: 1, 5: 2}).override({"values.5": 3}) == up.Map(values={0: 1, 5: 3})
 
 
-def test_another_type_keeps_the_shared_fields_and_refuses_to_lose_a_chosen_one():
+def test_override_starts_a_list_that_is_absent():
+    changes = {"groups.0.match.0": "w", "groups.0.regularization.0": up.L2(coefficient=1)}
+    config = up.TrainingConfig.parse(up.Sgd()).override(changes)
+    assert config.groups == (up.Group(match="w", regularization=up.L2(coefficient=1)),)
+
+
+def test_another_type_keeps_what_was_chosen_and_refuses_to_lose_a_chosen_one():
     config = up.TrainingConfig(updater=up.AdamW(learning_rate=0.5))
     assert config.override({"updater.type": "Sgd"}).updater == up.Sgd(learning_rate=0.5)
+    chosen = config.override(
+        {"updater.beta1": 0.5, "updater.weight_decay": 0.01, "updater.type": "Lion"}
+    )
+    assert chosen.updater == up.Lion(learning_rate=0.5, beta1=0.5, weight_decay=0.01)
     with pytest.raises(up.ConfigError, match="updater.beta1: Sgd has no such field"):
         config.override({"updater.beta1": 0.5, "updater.type": "Sgd"})
 
@@ -90,7 +100,7 @@ CLIP = up.GlobalNorm(max_norm=2)
             "DeepSpeed",
             {"train_batch_size": 8, "gradient_clipping": 2, "gradient_accumulation_steps": "auto",
              "optimizer": {"type": "Adam", "params": {"lr": "auto", "betas": [0.8, 0.9], "eps": 1e-6}}},
-            {"updater": up.AdamW(beta1=0.8, beta2=0.9, epsilon=1e-6), "clip": CLIP},
+            {"updater": up.AdamW(beta1=0.8, beta2=0.9, epsilon=1e-6, weight_decay=0), "clip": CLIP},
         ),
         ("DeepSpeed", {"zero_optimization": {"stage": 2}}, up.Adam()),
         ("Hydra", {"_target_": "torch.optim.RMSprop", "lr": 0.5}, up.TorchRMSprop(learning_rate=0.5)),
@@ -106,9 +116,10 @@ CLIP = up.GlobalNorm(max_norm=2)
         ),
         (
             "Hugging Face",
-            {"optim": "adamw_torch", "learning_rate": 5e-5, "adam_beta2": 0.95,
+            {"optim": "adamw_torch", "weight_decay": 0.1, "adam_beta2": 0.95,
              "gradient_accumulation_steps": 4},
-            {"updater": up.AdamW(learning_rate=5e-5, beta2=0.95), "accumulate": 4},
+            {"updater": up.AdamW(learning_rate=5e-5, beta2=0.95, weight_decay=0.1), "accumulate": 4,
+             "groups": [{"ndim": 1, "updater": {"weight_decay": 0}}], "clip": up.GlobalNorm(max_norm=1)},
         ),
         ("Hugging Face", {"model_type": "gpt2", "n_layer": 6}, up.Adam()),
     ],
@@ -120,6 +131,17 @@ def test_another_librarys_config_gets_one_line_that_shows_ours(library, theirs, 
     assert up.TrainingConfig.parse(
         re.search("{.*}", str(caught.value))[0]
     ) == up.TrainingConfig.parse(ours)
+
+
+def test_what_was_not_read_of_another_librarys_config_is_named():
+    theirs = {"optimizer": {"_target_": "torch.optim.AdamW", "lr": "${lr}"}, "scheduler": {"a": 1}}
+    with pytest.raises(up.ConfigError, match="nothing for 'scheduler', 'lr'"):
+        up.TrainingConfig.parse(theirs)
+
+
+def test_a_stray_foreign_key_does_not_hide_our_faults():
+    with pytest.raises(up.ConfigError, match=r"(?s)learning_rate.*Did you mean 'beta1'"):
+        up.UpdaterConfig.parse({"type": "Adam", "learning_rate": -1, "beta_1": 0.8})
 
 
 def test_a_file_of_another_kind_is_named(path):
@@ -175,7 +197,13 @@ def frozen(match, **fields):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "advice"), [("norm.w", r"write '\*norm.w'"), ("head.*", "tied to 'embed.w'")]
+    ("pattern", "advice"),
+    [
+        ("norm.w", r"write '\*norm.w'"),
+        ("norm", r"write '\*.norm.\*'"),
+        ("out", r"write 'out.\*'"),
+        ("head.*", "tied to 'embed.w'"),
+    ],
 )
 def test_a_pattern_that_just_misses_warns_and_keeps_its_meaning(pattern, advice, path):
     with pytest.warns(up.UpdatersWarning, match=rf"groups\[0\].*{advice}"):

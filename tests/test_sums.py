@@ -202,3 +202,11 @@ def test_rows_with_a_clock_of_their_own_read_the_shared_sums_once():
         joined.step({"w": g})
         apart.step({"w": g[:4], "more": g[4:]})
     np.testing.assert_allclose(joined.params["w"], np.vstack([*apart.params.values()]), rtol=1e-12)
+
+
+def test_a_shared_sum_refuses_sparse_rows_even_of_a_single_row():
+    params = {"table": np.ones((1, 4)), "w": np.ones(5)}
+    gradients = {"table": up.SparseRows([0], np.ones((1, 4))), "w": np.ones(5)}
+    assert up.Optimizer(up.RowWiseAdagrad(), params).step(gradients).updated
+    with pytest.raises(up.GradientError, match="needs the whole tensor"):
+        up.Optimizer(up.Prodigy(), params).step(gradients)

@@ -5,11 +5,12 @@ import re
 import reprlib
 import warnings
 from collections.abc import Iterable, Sequence
-from itertools import islice, takewhile, zip_longest
+from itertools import accumulate, islice, takewhile, zip_longest
 from operator import eq
 from types import ModuleType
 
 MOST_LISTED = 50
+_LONGEST_LIST = 400  # characters of choices
 
 
 class UpdatersError(Exception):
@@ -79,7 +80,10 @@ def suggest(word: object, choices: Iterable[str]) -> str:
             return f"Did you mean {meant[0]!r}?"
         if meant:
             break
-    return f"Expected one of: {listed(choices)}." if choices else ""
+    lengths = accumulate(map(len, choices))
+    shown = max(sum(1 for _ in takewhile(lambda total: total <= _LONGEST_LIST, lengths)), 1)
+    rest = f", and {len(choices) - shown} more" * (len(choices) > shown)
+    return f"Expected one of: {', '.join(map(repr, choices[:shown]))}{rest}." if choices else ""
 
 
 def _letters(word: str) -> str:

@@ -25,7 +25,7 @@ def to_number(value: Any) -> float:
     """A float from a number, or from text that spells one, such as "1e-3"."""
     if not isinstance(value, bool | np.bool_):
         try:
-            return float(value)
+            return float(value.detach() if hasattr(value, "detach") else value)  # or torch warns
         except (TypeError, ValueError, OverflowError):
             pass
     raise ConfigError(f"expected a number, got {brief(value)}.")

@@ -1,6 +1,7 @@
 """Recognises other libraries' configs, so that one message can show how ours is written."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from updaters.config.problems import OTHER_NAMES
 from updaters.config.text import is_sequence
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import UpdaterConfig
-from updaters.errors import ConfigError
+from updaters.errors import ConfigError, listed
 
 _Data = Mapping[Any, Any]
 _DEEPSPEED_KEYS = {"train_batch_size", "train_micro_batch_size_per_gpu", "zero_optimization"}
@@ -26,11 +27,17 @@ _TRAINER_KEYS = {
 }
 
 
+_MATTERS = re.compile("^lr|learning_rate|warmup|schedul|decay|max_steps")
+_TRAINER_DEFAULTS = {"learning_rate": 5e-5, "weight_decay": 0, "max_grad_norm": 1}
+
+
 class _Found(NamedTuple):
     what: str
     rule: object
     fields: _Data
     """The rule's, among others."""
+    spares_vectors: bool = False
+    """Whether biases and norms get no decay."""
 
 
 def refusal(data: object, wanted: type, example: str) -> ConfigError | None:
@@ -39,12 +46,22 @@ def refusal(data: object, wanted: type, example: str) -> ConfigError | None:
         return None
     if wanted in (TrainingConfig, UpdaterConfig) and (ours := _rule(found)):
         if wanted is TrainingConfig:
-            ours = {"updater": ours} | _around({**data, **found.fields})
-        example = (
-            f"{json.dumps(ours)}. Only those values were read, and our defaults may differ: "
-            "check them, and add any schedule"
-        )
+            groups = [{"ndim": 1, "updater": {"weight_decay": 0}}]
+            spared = {"groups": groups} if found.spares_vectors and ours.get("weight_decay") else {}
+            ours = {"updater": ours} | spared | _around({**data, **found.fields})
+        unread = listed(_unread(data, found, ours.get("updater", ours)))
+        example = f"{json.dumps(ours)}. Check it: our defaults may differ"
+        example += f", and it has nothing for {unread}" * bool(unread)
     return ConfigError(f"this looks like {found.what}. Ours is written like this: {example}.")
+
+
+def _unread(data: _Data, found: _Found, rule: _Data) -> list[str]:
+    """The keys that bear on the rate or the decay, and are not in `rule`."""
+    return [
+        key
+        for key, value in {**data, **found.fields}.items()
+        if value and _MATTERS.search(str(key)) and OTHER_NAMES.get(key, key) not in rule
+    ]
 
 
 def _is_ours(data: _Data) -> bool:
@@ -59,7 +76,7 @@ def _part(data: _Data, key: str) -> _Data:
 def _recognised(data: _Data) -> _Found | None:
     inner = _part(data, "optimizer") or _part(data, "optimizer_config") or data
     if ("type" in inner and "params" in inner) or data.keys() & _DEEPSPEED_KEYS:
-        rule, fields = inner.get("type"), _part(inner, "params")
+        rule, fields = inner.get("type"), {"weight_decay": 0, **_part(inner, "params")}
         decouples = str(rule).lower() == "adam" and fields.get("adam_w_mode", True)
         return _Found("a DeepSpeed config", "AdamW" if decouples else rule, fields)
     if "_target_" in inner or is_sequence(data.get("defaults")):
@@ -68,9 +85,9 @@ def _recognised(data: _Data) -> _Found | None:
         rule = inner.get("class_name", inner.get("name"))
         return _Found("a Keras config", rule, _part(inner, "config") or inner)
     if data.keys() & _TRAINER_KEYS:
-        fields = {str(name).removeprefix("adam_"): value for name, value in data.items()}
+        fields = {str(x).removeprefix("adam_"): y for x, y in {**_TRAINER_DEFAULTS, **data}.items()}
         rule = str(data.get("optim", "adamw")).partition("_")[0]
-        return _Found("Hugging Face's TrainingArguments", rule, fields)
+        return _Found("Hugging Face's TrainingArguments", rule, fields, spares_vectors=True)
     if data.keys() & {"model_type", "architectures", "peft_type"}:
         return _Found("a Hugging Face model's config, which does not say how to train", None, {})
     return None

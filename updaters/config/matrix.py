@@ -50,10 +50,7 @@ class MatrixRule(TensorRule):
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         from array_api_compat import array_namespace
 
-        batch = RuleState({name: x[None] for name, x in vars(state).items()})
-        update = self._update_batch(Kit(array_namespace(g)), w[None], g[None], batch, clock)
-        vars(state).update({name: x[0] for name, x in vars(batch).items()})
-        return update[0]
+        return update_alone(Kit(array_namespace(g)), self, w, g, state, clock)
 
 
 def takes_batches(rule: UpdaterConfig) -> bool:
@@ -62,3 +59,11 @@ def takes_batches(rule: UpdaterConfig) -> bool:
 
 def update_batch(self: Any, kit: Kit, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
     return self._update_batch(kit, w, g, state, clock)
+
+
+def update_alone(kit: Kit, rule: Any, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
+    """As a batch of one."""
+    batch = RuleState({name: x[None] for name, x in vars(state).items()})
+    update = update_batch(rule, kit, w[None], g[None], batch, clock)
+    vars(state).update({name: x[0] for name, x in vars(batch).items()})
+    return update[0]

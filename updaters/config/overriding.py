@@ -14,17 +14,20 @@ class _Fields(dict[str, Any]):
 
     def __init__(self, config: Config) -> None:
         super().__init__(fields_of(config))
-        self.kind = type(config)
+        self.kind, self._given = type(config), {"learning_rate"}
         if isinstance(config, Tagged):
             self["type"] = config.type
 
-    def change_type(self, tag: object) -> None:
-        """Fields that the new type lacks go, if they only had their defaults."""
-        if issubclass(self.kind, Tagged):
-            old, self.kind = self.kind, registry.look_up(family_of(self.kind), tag)
-            for name, field in old.model_fields.items():
-                if name not in self.kind.model_fields and self.get(name) == field.get_default():
-                    self.pop(name, None)
+    def put(self, name: str, value: object) -> None:
+        """Under another type, a field that only had its default gets the new one's. The rate stays."""
+        if name == "type" and issubclass(self.kind, Tagged):
+            old, self.kind = self.kind, registry.look_up(family_of(self.kind), value)
+            for other, field in old.model_fields.items():
+                stays = other in self._given and other in self.kind.model_fields
+                if not stays and self.get(other) == field.get_default():
+                    self.pop(other, None)
+        self._given.add(name)
+        self[name] = value
 
 
 def overridden(config: Config, changes: Mapping[str, Any]) -> Any:
@@ -50,9 +53,7 @@ def _put(node: Any, keys: list[str], value: Any) -> None:
     name, *rest = keys
     key: Any = _index(node, name) if isinstance(node, list) else name
     if not rest:
-        if name == "type" and isinstance(node, _Fields):
-            node.change_type(value)
-        node[key] = value
+        (node.put if isinstance(node, _Fields) else node.__setitem__)(key, value)
         return
     child = node[key] if isinstance(node, list) else node.get(key)
     if isinstance(child, Config):

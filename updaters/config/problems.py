@@ -44,7 +44,11 @@ _ADVICE = {
     **{
         (owner, key): 'Put it inside "updater".'
         for owner in ("Group", "TrainingConfig")
-        for key in ("learning_rate", "lr", "weight_decay", "momentum")
+        for key in ("learning_rate", "weight_decay", "momentum")
+    },
+    **{
+        (owner, "lr"): 'Put it inside "updater", as learning_rate.'
+        for owner in ("Group", "TrainingConfig")
     },
 }
 

@@ -54,6 +54,8 @@ def evaluate(setting: float | Schedule, iteration: int, epoch: int) -> float:
         return setting
     try:
         value = float(setting.value_at(iteration, epoch))  # one written for JAX gives an array
+    except OverflowError:
+        value = math.inf
     except (ArithmeticError, ValueError):
         value = math.nan
     if not 0 <= value < math.inf:
@@ -83,7 +85,8 @@ def to_setting(value: object, below: float = math.inf) -> float | Schedule:
     if callable(value):
         raise ConfigError(
             f"expected a number or a schedule, got the callable {brief(value)}, which could not "
-            "be saved. Subclass updaters.Schedule and register it."
+            "be saved. Use a schedule of ours, such as WarmupCosine, or subclass updaters.Schedule "
+            "and register it."
         )
     number = to_number(value)
     if not 0 <= number < below:

@@ -83,10 +83,13 @@ def near_misses(
         if seconds := [x for x in matching([pattern], tied) if tied[x] in missed]:
             second = min(seconds)
             advice.append(f"{second!r} is tied to {tied[second]!r}: match that name.")
-        elif pattern and (found := matching([f"*{pattern}"], missed)):
-            advice.append(
-                f"{pattern!r} has to match a whole name. For {min(found)!r}, write {'*' + pattern!r}."
-            )
+            continue
+        for wider in (f"*{pattern}", f"{pattern}.*", f"*.{pattern}.*") if pattern else ():
+            if found := matching([wider], missed):
+                advice.append(
+                    f"{pattern!r} has to match a whole name. For {min(found)!r}, write {wider!r}."
+                )
+                break
     return advice
 
 

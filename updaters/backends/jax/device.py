@@ -1,6 +1,7 @@
 """JAX as the reference's operands and the rules that take arrays see it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from updaters.arrays import FLOAT16, FLOAT64, Array, DType, is_bfloat16
-from updaters.config.matrix import Kit, update_batch
+from updaters.config.matrix import Kit, update_alone
 from updaters.config.updater import Clock, RuleState, UpdaterConfig, Value
 from updaters.errors import warn
 
@@ -61,12 +62,7 @@ class _TracedKit(Kit):
         jax.debug.callback(lambda known: Kit.warn_unless(self, known, message), fine)
 
 
-def as_batch(rule: UpdaterConfig, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
-    """A matrix rule's update of one parameter."""
-    batch = RuleState({name: x[None] for name, x in vars(state).items()})
-    update = update_batch(rule, _TracedKit(jnp), w[None], g[None], batch, clock)
-    vars(state).update({name: x[0] for name, x in vars(batch).items()})
-    return update[0]
+as_batch = partial(update_alone, _TracedKit(jnp))
 
 
 def through_host(rule: UpdaterConfig, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
