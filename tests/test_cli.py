@@ -163,6 +163,7 @@ def test_verify_says_whether_the_weights_are_finite(run, opt, path):
     with pytest.warns(up.UpdatersWarning, match="diverged"):
         opt.save(path)
     assert "non-finite weights in 'fc.bias'" in run("verify", path)
+    run("verify", path, "--exit-code", code=3)
 
 
 def test_the_deepest_extra_is_valid_and_a_newline_stays_text(run, opt, path):

@@ -61,7 +61,7 @@ def test_set_takes_json_or_text(run):
     ]
     found = run("check", "config.json", "--json", *(f"--set={x}" for x in settings))
     expected = up.TrainingConfig(
-        updater=up.Lion(learning_rate=1e-3, beta2=0.999, weight_decay=0.01),
+        updater=up.Lion(learning_rate=1e-3),
         groups=[{"match": "*.b=c", "frozen": True}], ema={"decay": 0.5}, accumulate=2,
     )  # fmt: skip
     assert found == expected.to_dict()
@@ -189,3 +189,45 @@ def test_a_torch_models_statistics_are_averaged_and_exported(run):
     assert [x.max().item() for x in model.state_dict().values()] == [2.5, 2.5, 2.5, 2.5, 4]
     run("average", "a.safetensors", "b.safetensors", "-o", "mean.safetensors")
     torch.testing.assert_close(load_file("mean.safetensors"), dict(model.state_dict()))
+
+
+def test_a_mask_that_is_infinite_in_one_file_stays_so(run):
+    config = {"updater": up.Sgd(), "groups": [{"match": "mask", "frozen": True}]}
+    for name, mask in (("a", [-np.inf, -np.inf, 0.1]), ("b", [0, -np.inf, 0.1])):
+        up.Optimizer(config, {"mask": np.array(mask)}).save(f"{name}.ckpt")
+    run("average", "a.ckpt", "b.ckpt", "-o", "mean.ckpt")
+    assert up.load("mean.ckpt").params["mask"].tolist() == [-np.inf, -np.inf, 0.1]
+
+
+def test_convert_keeps_the_gradients_that_are_waiting(run, path):
+    config = up.TrainingConfig(updater=up.Adam(), accumulate=3)
+    train(up.Optimizer(config, random_arrays(SHAPES)), 2).save(path)
+    assert "2 accumulated gradients" in run("convert", path, "b.ckpt", "--set=accumulate=2", code=1)
+    run("convert", path, "b.ckpt", "--set=accumulate=4")
+    expected = train(up.Optimizer(config.replace(accumulate=4), random_arrays(SHAPES)), 4)
+    assert fingerprint(train(up.load("b.ckpt"), 2, start=2)) == fingerprint(expected)
+
+
+def test_files_without_their_frozen_weights_are_averaged_changed_and_exported(run):
+    load_file = pytest.importorskip("safetensors.numpy").load_file
+    groups = [{"match": "fc.weight", "frozen": True}]
+    config = up.TrainingConfig(updater=up.Adam(learning_rate=0.1), groups=groups)
+    opt, biases = up.Optimizer(config, random_arrays(SHAPES)), []
+    with up.Checkpoints("run", frozen=False, every_iterations=1, background=True) as store:
+        for _ in range(3):
+            store.maybe_save(train(opt, 1))
+            biases.append(opt.params["fc.bias"].copy())
+    run("average", "run", "-o", "mean.ckpt")
+    run("convert", "mean.ckpt", "b.ckpt", "--set", "updater.beta1=0.5")
+    assert "stay frozen" in run("convert", "b.ckpt", "c.ckpt", "--set=groups=[]", code=1)
+    run("convert", "b.ckpt", "b.safetensors")
+    assert load_file("b.safetensors").keys() == {"fc.bias", "scale"}
+
+    again = up.Optimizer(config, random_arrays(SHAPES))
+    assert store.restore_latest(again) and fingerprint(again) == fingerprint(opt)
+    again.restore("b.ckpt", config="saved")
+    np.testing.assert_allclose(again.params["fc.bias"], np.mean(biases, 0), 1e-14)
+    assert (again.params["fc.weight"] == opt.params["fc.weight"]).all()
+    opt.params["fc.weight"] += 1
+    store.save(opt)
+    assert "checksum" in run("average", "run", "-o", "x.ckpt", code=1)

@@ -46,6 +46,7 @@ def report(config: TrainingConfig, model: str, layers: Sequence[str]) -> dict[st
                 "shape": entry.shape,
                 "groups": entry.settings.groups,
                 "frozen": entry.frozen,
+                "trained": not entry.idle,
                 "updater": entry.updater.to_dict(),
                 "state_size": sum(slot.geometry.size for slot in entry.slots.values()),
                 "state_bytes": sum(
@@ -64,7 +65,7 @@ def show(found: dict[str, Any]) -> None:
         (
             (
                 p["name"], p["shape"], ",".join(map(str, p["groups"])) or "-",
-                "frozen" if p["frozen"] else p["updater"]["type"], f"{p['state_size']:,}",
+                "frozen" if not p["trained"] else p["updater"]["type"], f"{p['state_size']:,}",
                 f"{p['state_bytes']:,}",
             )
             for p in found["parameters"]

@@ -115,7 +115,7 @@ def inspect(
     layers: Layers = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a run's config, counters and norms, or a directory's checkpoints."""
+    """Show a run's config and norms, or list a directory."""
     if files.is_directory(checkpoint):
         _print(history.report(checkpoint), as_json, history.show)
         return
@@ -128,19 +128,24 @@ def verify(
     checkpoint: Annotated[list[str], Argument(help="Checkpoints, DL4J zips or directories.")],
     layers: Layers = None,
     as_json: AsJson = False,
+    exit_code: Annotated[
+        bool, Option("--exit-code", help="Exit with 3 if a weight is not finite.")
+    ] = False,
 ) -> None:
-    """Check every byte against its checksum, and that the weights are finite."""
+    """Check every byte, and say whether the weights are finite."""
     paths = files.expanded(checkpoint)
     if paths == checkpoint[:1]:
-        _print(verifying.report(paths[0], layers or ()), as_json, verifying.show)
-        return
-    found = verifying.reports(paths, layers or ())
+        found = [verifying.report(paths[0], layers or ())]
+    else:
+        found = verifying.reports(paths, layers or ())
     if as_json:
-        print_json(found)
+        print_json(found[0] if paths == checkpoint[:1] else found)
     for file in () if as_json else found:
         verifying.show(file)
     if not all(file["ok"] for file in found):
         raise typer.Exit(1)
+    if exit_code and any(file["nonfinite"] for file in found):
+        raise typer.Exit(3)
 
 
 @app.command()
@@ -173,7 +178,7 @@ def convert(
     force: Force = False,
     settings: Settings = None,
 ) -> None:
-    """Convert between checkpoints, DL4J zips and safetensors, or change the config."""
+    """Change a model file's format or config."""
     suffix = converting.checked_suffix(target, force, average)
     given = (
         None if config is None else files.changed(files.open_config(config, layers or ()), settings)
@@ -222,7 +227,7 @@ def plot(
     log: Annotated[bool, Option("--log", help="Use a logarithmic axis.")] = False,
     settings: Settings = None,
 ) -> None:
-    """Draw a config's rates, or a directory's norms, rates and metrics, over time."""
+    """Draw a config's rates, or a directory's history."""
     if not files.is_directory(config):
         parsed = files.changed(files.open_config(config, layers or ()), settings)
         catalog = None if model is None else checking.catalog_of(parsed, model, layers or ())[0]

@@ -20,6 +20,7 @@ from updaters.state.catalog import Catalog
 from updaters.training.evaluation import has_average
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import Run, run_of
+from updaters.training.window import Window
 
 
 def checked_suffix(target: str, force: bool, average: bool) -> str:
@@ -58,7 +59,9 @@ def under(config: TrainingConfig, optimizer: Optimizer) -> Optimizer:
     if before.hides_rates(Catalog.like(old.catalog, config), same):
         optimizer.set_learning_rate(None)
         warn("the rates that were set in mid-run give way to the new config's.")
+    window, old.window = old.window, Window.empty(len(old.catalog))
     new, report = optimizer.rebuild(old.params, config=config)
+    _finish(old, run_of(new), window)
     if lost := [name for name in report.dropped if not old.catalog[name].idle]:
         which = "any parameter" if not report.kept else listed(lost)
         warn(f"the new config cannot use the state of {which}, so that is dropped.")
@@ -66,6 +69,27 @@ def under(config: TrainingConfig, optimizer: Optimizer) -> Optimizer:
         warn("the new config has no ema, so the moving average is dropped.")
     before.warn_of_jump(run_of(new).tuning, same, optimizer.iteration, optimizer.epoch)
     return new
+
+
+def _finish(old: Run, new: Run, window: Window) -> None:
+    """Carry over what a rebuild does not, since the model is the same."""
+    if trained := [name for name in old.absent if not new.catalog[name].idle]:
+        raise ConfigError(
+            f"the file lacks the weights of {listed(trained)}, so they must stay frozen."
+        )
+    new.absent = old.absent
+    if not window.calls:
+        return
+    if window.calls >= new.catalog.config.accumulate or any(
+        entry.idle != old.catalog[name].idle for name, entry in new.catalog.items()
+    ):
+        raise ConfigError(
+            f"the file has {window.calls} accumulated gradients, so accumulate must stay above that, "
+            "and the same parameters frozen. Or convert one that was saved right after an update."
+        )
+    new.window = window
+    for sums, before in zip(*(x.buffers.of_kind("accumulator") for x in (new, old)), strict=True):
+        sums[:] = before
 
 
 def averaged(paths: Sequence[str], layers: Sequence[str]) -> Optimizer:
@@ -80,7 +104,7 @@ def averaged(paths: Sequence[str], layers: Sequence[str]) -> Optimizer:
         optimizer = open_optimizer(paths[last], layers, WITHOUT_STATE)
         run = run_of(optimizer)
         for name in tracked(run.catalog, "averaging"):
-            if is_float(run.buffers.dtypes[name]):
+            if is_float(run.buffers.dtypes[name]) and name not in run.absent:
                 _average_parameter(run, name, sources)
         each = [model_buffers(source) for source in sources]
         for attachment in run.attachments.values():
@@ -91,9 +115,11 @@ def averaged(paths: Sequence[str], layers: Sequence[str]) -> Optimizer:
 
 
 def _check_alike(sources: Sequence[Source], last: Source) -> None:
-    def shapes(source: Source) -> dict[str, tuple[int, ...]]:
-        weights = {name: arrays_of(source, name).get("params") for name in source.run.parameters}
-        return {x: y.shape for x, y in (weights | model_buffers(source)).items() if y is not None}
+    def shapes(source: Source) -> dict[str, object]:
+        return {name: x.shape for name, x in model_buffers(source).items()} | {
+            name: tuple(x.shape) if x.checksum is None else f"the checksum {x.checksum:x}"
+            for name, x in source.run.parameters.items()
+        }
 
     expected = shapes(last)
     for source in sources:

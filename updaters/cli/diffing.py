@@ -1,5 +1,6 @@
 """`updaters diff`: how two runs differ, by name."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -104,7 +105,9 @@ def show(found: dict[str, Any]) -> None:
     if weights := [x for x in values if x["array"] == "params"]:
         say(
             f"weights differ in {len(weights)} parameters," if weights[1:] else "weights differ,",
-            f"by up to {number(weights[0]['largest'])} in",
+            f"by up to {number(most)} in"
+            if math.isfinite(most := weights[0]["largest"])
+            else "and are not finite in",
             weights[0]["parameter"],
         )
     else:

@@ -30,7 +30,8 @@ def legend(axes: Any, labelled: list[tuple[Any, str]], **options: Any) -> None:
         # matplotlib would leave out a label that begins with an underscore.
         texts = axes.legend(curves, ["label"] * len(curves), **options).get_texts()
         for text, label in zip(texts, labels, strict=True):
-            write(text, label if len(label) <= _LONGEST_LABEL else f"...{label[-_LONGEST_LABEL:]}")
+            short = f"{label[:10]}...{label[13 - _LONGEST_LABEL :]}"
+            write(text, short if len(label) > _LONGEST_LABEL else label)
 
 
 def write(text: Any, words: str) -> None:

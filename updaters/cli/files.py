@@ -16,7 +16,8 @@ from updaters.config.training import TrainingConfig
 from updaters.errors import CheckpointError, ConfigError, brief
 from updaters.file_kinds import Kind
 from updaters.interop import dl4j
-from updaters.training.optimizer import Optimizer, load
+from updaters.training import restoring
+from updaters.training.optimizer import Optimizer, over
 from updaters.training.run import run_of
 from updaters.training.snapshots import snapshot
 
@@ -103,7 +104,10 @@ def open_optimizer(
                 from updaters.interop import safetensors
 
                 return safetensors.load(path, config)
-        return load(path)
+        with Source.open(locate(path)) as source:
+            run = restoring.load_to_convert(source)
+            restoring.warn_if_diverged(source, run)
+        return over(run, Optimizer)
 
 
 @contextmanager

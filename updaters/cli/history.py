@@ -39,16 +39,17 @@ def _grown(checkpoints: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
     Growth counts from 1 at least, or any bias that starts near 0 would stand out.
     """
-    first: dict[str, float] = {}
+    first: dict[str, tuple[float, int]] = {}
     grown: dict[str, dict[str, Any]] = {}
     for checkpoint in checkpoints:
         for name, largest in checkpoint["largest"].items():
-            start = first.setdefault(name, largest)
+            start, since = first.setdefault(name, (largest, checkpoint["iteration"]))
             if name not in grown and (
                 not math.isfinite(largest) or largest >= _GROWTH * max(start, 1)
             ):
                 grown[name] = {
-                    "parameter": name, "iteration": checkpoint["iteration"], "from": start, "to": largest
+                    "parameter": name, "iteration": checkpoint["iteration"], "since": since,
+                    "from": start, "to": largest
                 }  # fmt: skip
     return sorted(grown.values(), key=lambda x: (x["iteration"], -nan_as_most(x["to"])))
 
@@ -58,21 +59,25 @@ def show(found: dict[str, Any]) -> None:
         first, others = grown[0], len(grown) - 1
         say(
             f"{first['parameter']} stands out at iteration {first['iteration']}:",
-            f"its largest weight went from {number(first['from'])} to {number(first['to'])}.",
+            f"its largest weight is {number(first['to'])},",
+            f"and was {number(first['from'])} at iteration {first['since']}.",
             *[f"Others that did so, then or later: {others}."] * bool(others),
         )
         say()
-    table(("checkpoint", "iteration", "largest weight", "metrics"), map(_row, found["checkpoints"]))
+    table(
+        ("checkpoint", "iteration", "top rate", "top weight", "metrics"),
+        map(_row, found["checkpoints"]),
+    )
     for file in found["unreadable"]:
         say(file["error"])
 
 
 def _row(checkpoint: dict[str, Any]) -> tuple[object, ...]:
-    largest, metrics = checkpoint["largest"], checkpoint["metrics"]
-    name = max(largest, key=lambda x: nan_as_most(largest[x]), default=None)
+    metrics, rates = checkpoint["metrics"], checkpoint["rates"].values()
     return (
         PurePath(checkpoint["file"]).name,
         checkpoint["iteration"],
-        "-" if name is None else f"{number(largest[name])} in {name}",
+        number(max((x for x in rates if not math.isnan(x)), default=None)),
+        number(max(checkpoint["largest"].values(), key=nan_as_most, default=None)),
         ", ".join(f"{metric} {number(value)}" for metric, value in metrics.items()) or "-",
     )

@@ -123,7 +123,7 @@ def _layer_row(layer: dict[str, Any]) -> tuple[str, ...]:
 
 def _parameter_row(p: dict[str, Any]) -> tuple[object, ...]:
     return (
-        p["name"], tuple(p["shape"]), "frozen" if p["frozen"] else p["updater"],
-        rate_text(p["learning_rate"]), ", ".join(map(str, p["steps"])),
+        p["name"], tuple(p["shape"]), p["updater"] if p["trained"] else "frozen",
+        rate_text(p["learning_rate"]) if p["trained"] else "-", ", ".join(map(str, p["steps"])),
         ", ".join(f"{count} in {array}" for array, count in p["nonfinite"].items()) or "-",
     )  # fmt: skip

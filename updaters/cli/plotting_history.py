@@ -69,7 +69,8 @@ def _named_layers(weights: _Curves, grown: list[str]) -> list[str]:
         norms = [x for x in weights[layer].values() if 0 < x < math.inf]
         return max(norms) / norms[0] if norms else 0
 
-    return [*dict.fromkeys([*grown, *sorted(weights, key=growth, reverse=True)])][:_MOST_NAMED]
+    moving = [name for name in weights if len({*weights[name].values()}) > 1] or weights
+    return [*dict.fromkeys([*grown, *sorted(moving, key=growth, reverse=True)])][:_MOST_NAMED]
 
 
 def _distinct(rates: _Curves) -> _Curves:

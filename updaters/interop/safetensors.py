@@ -66,6 +66,7 @@ def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
     if any(run.buffers.parts[name].held.size < x.geometry.size for name, x in run.catalog.items()):
         run.check_whole()
     tensors = dict(evaluation_weights(run) if average else run.params)
+    tensors = {name: x for name, x in tensors.items() if run.catalog[name].name not in run.absent}
     attachments = run.all_attachments()
     for adapter in ("safetensors", "torch"):
         tensors |= _carried(attachments, adapter).buffers

@@ -164,6 +164,10 @@ class Buffers:
                 if kind != "accumulator":  # it starts at zero, and untouched it costs nothing
                     array[...] = part.weights
 
+    def clear_accumulator(self) -> None:
+        for sums in self.of_kind("accumulator"):
+            sums[:] = 0
+
     def restart_average(self) -> None:
         for part in self.parts.values():
             if "average" in part.per_weight:

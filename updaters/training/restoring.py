@@ -45,8 +45,7 @@ class Restoration:
             self._convert(name, slot)
         # An empty accumulator is not in a checkpoint.
         if run.window.calls and not record.accumulation.calls:
-            for sums in buffers.of_kind("accumulator"):
-                sums[:] = 0
+            buffers.clear_accumulator()
         window = Window(np.zeros(len(catalog), bool), **dict(record.accumulation))
         for name, source in self.sources.items():
             entry, before = catalog[name], saved.catalog[source]
@@ -142,8 +141,8 @@ def load_run(source: Source, mmap: bool = False) -> Run:
     saved = SavedRun(source)
     if saved.checksums:
         raise CheckpointError(
-            f"{source.name} was saved with frozen=False, so it lacks the weights of "
-            f"{listed(saved.checksums)}. Restore it onto the model that has them."
+            f"{source.name} was saved with frozen=False, so it lacks {len(saved.checksums)} weights, "
+            f"such as {next(iter(saved.checksums))!r}. Restore it onto the model that has them."
         )
     source.verify()
     if mmap and len(source.files) > 1:
@@ -157,6 +156,19 @@ def load_run(source: Source, mmap: bool = False) -> Run:
     transfers = [Transfer(name, 0, buffers.flat[name]) for name in names if not mmap]
     sources = {name: name for name in saved.catalog}
     Restoration(saved, buffers, sources, transfers).carry_out(run := Run(buffers))
+    return run
+
+
+def load_to_convert(source: Source) -> Run:
+    """It may lack its frozen weights, whose memory is then never written."""
+    if all(x.checksum is None for x in source.run.parameters.values()):
+        return load_run(source)
+    source.verify()
+    saved = SavedRun(source)
+    buffers, sources = Buffers(saved.catalog, saved.shelves.dtypes), {x: x for x in saved.catalog}
+    transfers = list(_transfers(buffers, saved, sources, KINDS, ()))
+    Restoration(saved, buffers, sources, transfers).carry_out(run := Run(buffers))
+    run.absent = saved.checksums
     return run
 
 

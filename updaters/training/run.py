@@ -11,7 +11,7 @@ import numpy as np
 
 from updaters.arrays import Array, is_float
 from updaters.backends.host import HOST
-from updaters.errors import LayoutError, UpdatersError
+from updaters.errors import ConfigError, LayoutError, UpdatersError
 from updaters.process import Turns, uninterrupted
 from updaters.state.buffers import Buffers
 from updaters.state.clocks import Clocks, History
@@ -102,6 +102,8 @@ class Run:
         self.attachments: dict[str, Any] = {}
         self.rounding_keys: dict[str, str] = {}
         """The names under which renamed parameters began their runs."""
+        self.absent: dict[str, int] = {}
+        """The checksums of weights that its file lacked. Such a run is only converted."""
         self.torn_by: str | None = None
         """What failed half-way, so that the arrays are of no one moment."""
         self.measured: tuple[Sequence[Target], Values, Outcome] | None = None
@@ -310,5 +312,12 @@ class HasRun(Protocol):
 
 def run_of(optimizer: HasRun) -> Run:
     """The one door to an optimizer's inside. An object with an `inner` optimizer has that one's."""
-    found: HasRun = optimizer if hasattr(optimizer, "__run__") else optimizer.inner  # type: ignore[attr-defined]
+    found: HasRun = (
+        optimizer if hasattr(optimizer, "__run__") else getattr(optimizer, "inner", optimizer)
+    )
+    if not hasattr(found, "__run__"):
+        raise ConfigError(
+            f"expected one of our optimizers, got a {type(optimizer).__name__}. Make one with "
+            "updaters.interop.torch.from_torch, or for JAX with updaters.interop.optax.from_optax."
+        )
     return found.__run__

@@ -26,7 +26,7 @@ def snapshot(run: Run, extra: Any = None, idle_weights: bool = True) -> Snapshot
 
     def take() -> Snapshot:
         omitted = [] if idle_weights else [name for name, x in run.catalog.items() if x.idle]
-        checksums = {name: weights_checksum(run, name) for name in omitted}
+        checksums = {name: weights_checksum(run, name) for name in omitted} | run.absent
         return local_snapshot(
             run, run.extra if extra is None else extra, run.all_attachments(), checksums
         )

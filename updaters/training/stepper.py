@@ -155,8 +155,7 @@ class Stepper:
         finally:
             run.window = Window.empty(len(run.catalog))
             if report is None or report.skipped:
-                for sums in run.buffers.of_kind("accumulator"):
-                    sums[:] = 0
+                run.buffers.clear_accumulator()
 
     def _update(
         self, gradients: Gradients, divided: float, undivided: float, zero: bool

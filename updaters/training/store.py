@@ -36,7 +36,8 @@ class Checkpoints:
     It keeps the last `keep_last` (all, by default), every `keep_every`-th, and the best by the
     metric `keep_best`. `maybe_save` saves once any of the `every_...` intervals has passed, on a
     thread of its own if `background` is set. After a signal in `stop_on` it saves at once, and sets
-    `should_stop`. If `directory` is a URL, paths are given as text.
+    `should_stop`. If `directory` is a URL, paths are given as text. Without `frozen`, weights that
+    do not train are left out, and only their checksums kept.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Checkpoints:
         background: bool = False,
         stop_on: int | str | Sequence[int | str] = (),
         storage_options: Options = None,
+        frozen: bool = True,
     ) -> None:
         def count(value: int | None, name: str) -> int | None:
             return None if value is None else to_whole_number(value, name, least=1)
@@ -72,7 +74,7 @@ class Checkpoints:
             self._seconds = math.inf if every_seconds is None else to_number(every_seconds)
             if not self._seconds >= 0:
                 raise ConfigError(f"expected a time from 0, got {every_seconds}.")
-        self._background, self._in_use = background, False
+        self._background, self._frozen, self._in_use = background, frozen, False
         self._pending: BackgroundSave | None = None
         self._copies: dict[str, Array] = {}
         self._counters, self._time = (0, 0), time.monotonic()
@@ -253,7 +255,7 @@ class Checkpoints:
         try:
             with uninterrupted():  # so that the order of the names is that of the snapshots
                 team.meet("save")
-                snapshot = snapshots.snapshot(run, extra)
+                snapshot = snapshots.snapshot(run, extra, self._frozen)
                 name = directory.reserve(last, iteration)
                 snapshot.run["store"] = {"name": name, "metrics": numbers}
                 place = directory.place / name

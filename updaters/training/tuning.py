@@ -203,7 +203,7 @@ class Tuning:
             (before[source], after[name]): name
             for name, source in reversed([*sources.items()])
             if abs(before[source] - after[name]) > _JUMP * before[source]
-            and not (self.catalog[source].frozen or other.catalog[name].frozen)
+            and not (self.catalog[source].idle or other.catalog[name].idle)
         }
         if jumps and iteration:
             changes = (f"from {old:.3g} to {new:.3g} for {x!r}" for (old, new), x in jumps.items())

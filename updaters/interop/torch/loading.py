@@ -183,8 +183,7 @@ class _Loader:
         if self._is_torchs:
             run.window = Window.empty(len(run.catalog))
         if not run.window.calls:
-            for sums in run.buffers.of_kind("accumulator"):
-                sums[:] = 0
+            run.buffers.clear_accumulator()
         if not any(PER_WEIGHT_KEYS["average"] in x.state for x in self._saved.values()):
             run.buffers.restart_average()
         binding.in_eval, run.training_weights = bool(training_weights), training_weights or None
