@@ -116,7 +116,7 @@ CLIP = up.GlobalNorm(max_norm=2)
         ),
         (
             "Hugging Face",
-            {"optim": "adamw_torch", "weight_decay": 0.1, "adam_beta2": 0.95,
+            {"optim": "paged_adamw_8bit", "weight_decay": 0.1, "adam_beta2": 0.95,
              "gradient_accumulation_steps": 4},
             {"updater": up.AdamW(learning_rate=5e-5, beta2=0.95, weight_decay=0.1), "accumulate": 4,
              "groups": [{"ndim": 1, "updater": {"weight_decay": 0}}], "clip": up.GlobalNorm(max_norm=1)},

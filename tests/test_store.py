@@ -191,3 +191,10 @@ def test_a_file_without_a_current_hint_is_scanned_and_a_frozen_mask_is_no_diverg
         up.load(newest)
     with pytest.warns(up.UpdatersWarning, match="past newer"):
         assert store.restore_latest(masked) and masked.params["w"] == 1
+
+
+def test_files_that_no_store_named_are_not_passed_over_in_silence(tmp_path):
+    opt = up.Optimizer(up.Sgd(), {"w": np.ones(1)})
+    opt.save(tmp_path / "step10.ckpt")
+    with pytest.warns(up.UpdatersWarning, match="no store named 'step10.ckpt'"):
+        assert not up.Checkpoints(tmp_path).restore_latest(opt)

@@ -129,7 +129,8 @@ def _field_rows(fields: list[dict[str, Any]]) -> Iterator[tuple[str, str, str]]:
     for row in sorted(fields, key=_importance):
         path, (a, b) = row["field"], (_cell(row["field"], row[side]) for side in "ab")
         shared = re.fullmatch(
-            r"parameters\..+\.(steps(?:\[0\])?|learning_rate|updater|slots|frozen|dtype)", path
+            r"parameters\..+\.(steps(?:\[0\])?|learning_rate|updater|slots|frozen|dormant|checksum|dtype)",
+            path,
         )
         alike.setdefault((shared[1].removesuffix("[0]") if shared else path, a, b), []).append(path)
     for (field, a, b), paths in alike.items():
@@ -139,6 +140,8 @@ def _field_rows(fields: list[dict[str, Any]]) -> Iterator[tuple[str, str, str]]:
 def _cell(path: str, value: Any) -> str:
     if path.startswith("parameters.") and isinstance(value, dict) and "shape" in value:
         return f"shape {tuple(value['shape'])}"
+    if path.startswith("parameters.") and path.endswith(".checksum"):
+        return "none" if value is None else "in place of the weights"
     return "absent" if value is None else brief(value)
 
 

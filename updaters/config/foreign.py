@@ -44,11 +44,16 @@ def refusal(data: object, wanted: type, example: str) -> ConfigError | None:
     """For data that did not parse, if it is another library's."""
     if not isinstance(data, Mapping) or _is_ours(data) or not (found := _recognised(data)):
         return None
+    example = f"{example}, to take an example that has none of its values"
     if wanted in (TrainingConfig, UpdaterConfig) and (ours := _rule(found)):
         if wanted is TrainingConfig:
             groups = [{"ndim": 1, "updater": {"weight_decay": 0}}]
             spared = {"groups": groups} if found.spares_vectors and ours.get("weight_decay") else {}
-            ours = {"updater": ours} | spared | _around({**data, **found.fields})
+            ours = (
+                {"updater": ours}
+                | spared
+                | _around({**_part(data, "trainer"), **data, **found.fields})
+            )
         unread = listed(_unread(data, found, ours.get("updater", ours)))
         example = f"{json.dumps(ours)}. Check it: our defaults may differ"
         example += f", and it has nothing for {unread}" * bool(unread)
@@ -86,7 +91,7 @@ def _recognised(data: _Data) -> _Found | None:
         return _Found("a Keras config", rule, _part(inner, "config") or inner)
     if data.keys() & _TRAINER_KEYS:
         fields = {str(x).removeprefix("adam_"): y for x, y in {**_TRAINER_DEFAULTS, **data}.items()}
-        rule = str(data.get("optim", "adamw")).partition("_")[0]
+        rule = str(data.get("optim", "adamw")).removeprefix("paged_").partition("_")[0]
         return _Found("Hugging Face's TrainingArguments", rule, fields, spares_vectors=True)
     if data.keys() & {"model_type", "architectures", "peft_type"}:
         return _Found("a Hugging Face model's config, which does not say how to train", None, {})
@@ -116,7 +121,8 @@ def _around(data: _Data) -> dict[str, Any]:
         return GlobalNorm(max_norm=limit).to_dict()
 
     readers: dict[str, tuple[str, Callable[[Any], object]]] = dict.fromkeys(
-        ("gradient_clipping", "max_grad_norm", "global_clipnorm"), ("clip", clip)
+        ("gradient_clipping", "max_grad_norm", "global_clipnorm", "gradient_clip_val"),
+        ("clip", clip),
     )
     readers["gradient_accumulation_steps"] = "accumulate", lambda x: to_whole_number(x, least=2)
     found = {}

@@ -78,6 +78,8 @@ def config_error(run: Run, saved: SavedRun) -> CheckpointError:
     return CheckpointError(
         f"{saved.source.name} was saved under another config, so nothing was restored:{bullets(lines)}\n"
         'Pass config="current" to go on under the new one with the saved state, or config="saved".'
+        + " If a trainer makes this call, give that to the optimizer as on_config_change."
+        * bool(run.companions)
     )
 
 

@@ -187,6 +187,11 @@ class Checkpoints:
             raise DamagedCheckpointError(
                 f"every checkpoint in {directory.place} is damaged:{bullets(damage)}"
             )
+        if others := [x for x in run.team.first(directory.place.entries) if x.endswith(".ckpt")]:
+            warn(
+                f"nothing was restored from {directory.place}, as no store named {listed(sorted(others))}. "
+                "To resume from one, call the optimizer's restore."
+            )
         return False
 
     def wait(self) -> None:

@@ -26,7 +26,9 @@ class Archive:
         self.entries = {info.filename: info for info in file.infolist()}
         for entry in (CONFIGURATION, COEFFICIENTS):
             if entry not in self.entries:
-                raise CheckpointError(f"{name} is a zip, but not a DL4J model: it has no {entry}.")
+                is_torchs = any(x.endswith("/data.pkl") for x in self.entries)
+                kind = "a torch.save file" if is_torchs else "a zip"
+                raise CheckpointError(f"{name} is {kind}, but not a DL4J model: it has no {entry}.")
         for info in file.infolist():
             known = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
             if not known or info.file_size > _MAX_DEFLATION * min(info.compress_size, size):
