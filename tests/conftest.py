@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import sys
+from importlib.util import find_spec
 
 import pytest
 from helpers import BY_ROWS, VARIANTS
@@ -14,6 +15,15 @@ from updaters.config import registry
 
 if os.environ.get("TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported
+
+# For the core tests, which run without the large frameworks.
+collect_ignore_glob = [
+    *(
+        ["test_torch*", "torch_models.py", "devices.py", "test_trainers.py"]
+        * (not find_spec("torch"))
+    ),
+    *(["jax_runs.py"] * (not find_spec("optax"))),
+]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=150, database=None

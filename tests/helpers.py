@@ -9,11 +9,16 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import updaters as up
 
 ROOT = Path(__file__).parent.parent
 RECORDED = ROOT / "tests" / "recorded"
+ON_WINDOWS = sys.platform == "win32"
+needs_posix = pytest.mark.skipif(
+    ON_WINDOWS, reason="needs POSIX's links, limits or way with open files"
+)
 RULES = {
     name: rule
     for name, rule in up.UpdaterConfig.registered().items()

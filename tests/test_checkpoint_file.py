@@ -17,7 +17,7 @@ import msgpack
 import numpy as np
 import pytest
 import xxhash
-from helpers import RECORDED, fingerprint, random_arrays, train
+from helpers import ON_WINDOWS, RECORDED, fingerprint, needs_posix, random_arrays, train
 from hypothesis import given
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
@@ -97,7 +97,7 @@ def test_a_failure_in_any_system_call_of_a_save_leaves_a_whole_file(path, monkey
     assert [name for name in sequence if name in ("os.fsync", "os.replace")] == [
         "os.fsync",
         "os.replace",
-        "os.fsync",
+        *["os.fsync"] * (not ON_WINDOWS),  # of the directory
     ]
     for fail_at in range(len(sequence)):
         old.save(path)
@@ -146,6 +146,7 @@ def test_a_writer_that_is_killed_again_and_again_loses_nothing(path, tmp_path, k
     assert sorted((tmp_path / "store").iterdir()) == store.paths()
 
 
+@needs_posix
 def test_two_writers_to_one_path_leave_one_whole_file(path):
     def write(value):
         for _ in range(10):
@@ -157,6 +158,7 @@ def test_two_writers_to_one_path_leave_one_whole_file(path):
     assert os.listdir(path.parent) == [path.name]
 
 
+@needs_posix
 def test_a_save_keeps_links_and_permissions(path, tmp_path):
     small(1).save(path)
     path.chmod(0o600)
@@ -215,6 +217,7 @@ def test_a_mapped_checkpoint_trains_without_changing_its_file(path):
     assert not mapped.params.flat.flags.owndata
     assert fingerprint(train(mapped, 2, start=2)) == fingerprint(small(4))
     assert path.read_bytes() == before
+    path = path.with_suffix(".new") if ON_WINDOWS else path  # which cannot replace a mapped file
     mapped.save(path)
     assert fingerprint(up.load(path)) == fingerprint(train(mapped, 0))
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import ROOT, fingerprint, python, random_arrays, train
+from helpers import ROOT, fingerprint, needs_posix, python, random_arrays, train
 
 import updaters as up
 
@@ -119,6 +119,7 @@ def test_kernels_come_from_the_cache_until_the_rule_is_edited(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["nbc", "nbi"])
+@needs_posix
 def test_a_cache_file_that_is_cut_short_or_cannot_be_written_is_compiled_again(tmp_path, suffix):
     shutil.copytree(
         ROOT / "updaters", tmp_path / "updaters"
@@ -143,6 +144,7 @@ def test_a_helper_that_is_redefined_in_one_process_takes_effect(backend):
     assert results == [-6, -9]
 
 
+@needs_posix
 def test_an_install_with_nowhere_to_cache_still_steps(tmp_path):
     shutil.copytree(
         ROOT / "updaters", tmp_path / "updaters", ignore=shutil.ignore_patterns("__pycache__")

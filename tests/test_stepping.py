@@ -407,7 +407,8 @@ def test_new_layers_and_rows_start_at_the_weights_that_they_have_when_first_step
 def test_weights_loaded_before_the_first_update_are_the_initial_ones(config, first_call, path):
     config = config | {"on_nonfinite": "skip", "accumulate": 2}
     late, early = (
-        first_call(up.Optimizer(config, {"w": np.full(3, start)}), path) for start in (0.0, 5.0)
+        first_call(up.Optimizer(config, {"w": np.full(3, start)}), path.with_stem(str(start)))
+        for start in (0.0, 5.0)
     )
     late.params["w"] = 5
     assert (

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
-from helpers import RECORDED, ROOT, fingerprint, train
+from helpers import RECORDED, ROOT, fingerprint, needs_posix, train
 
 import updaters as up
 from updaters.cli import main
@@ -151,6 +151,7 @@ def test_a_store_keeps_prunes_and_resumes(url):
     assert not os.listdir()
 
 
+@needs_posix
 def test_only_not_found_means_that_there_are_no_checkpoints(tmp_path):
     opt = up.Optimizer(up.Sgd(), {"w": 1.0})
     with pytest.raises(up.CheckpointError, match="no route"):
@@ -176,7 +177,8 @@ def test_what_is_no_place_is_never_taken_for_a_local_one(path, message):
 
 
 def test_home_and_file_urls_are_local(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
     saved = up.Checkpoints("~/run").save(up.Optimizer(up.Sgd(), {"w": 3.0}))
     assert saved.parent == tmp_path / "run" and up.load(saved.as_uri()).params["w"] == 3
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import RULES, fingerprint, random_arrays
+from helpers import ON_WINDOWS, RULES, fingerprint, random_arrays
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -125,7 +125,11 @@ def machine(configs, dtypes):
                 params = {**opt.params, "b.w": opt.params["b.w"][rows]}
                 self.pair[index] = opt.rebuild(params, rows={"b.w": rows}, config=config)[0]
 
-        @rule(how=st.sampled_from(["load", "map", "restore", "evaluating", "store", "copy"]))
+        @rule(
+            how=st.sampled_from(
+                ["load", *["map"] * (not ON_WINDOWS), "restore", "evaluating", "store", "copy"]
+            )
+        )
         def reload(self, how):
             twin = self.pair[1]
             if how == "copy":
