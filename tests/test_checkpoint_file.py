@@ -67,6 +67,8 @@ def test_a_failure_in_any_system_call_of_a_save_leaves_a_whole_file(path, monkey
         def call(*arguments, **options):
             calls.append(name)
             if len(calls) - 1 == fail_at:
+                if name == "file.close":  # one that fails still gives up the handle
+                    function(*arguments)
                 raise OSError(errno.ENOSPC, "No space left on device")
             return function(*arguments, **options)
 
