@@ -7,12 +7,13 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
 
+# The settings keep one worker's idle threads from spinning on the other's core.
 test: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n 2
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
 test-slow: .venv/dev
 	$(BIN)/pytest -q -m slow

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -31,6 +32,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and Python then leaves it so.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# With torch, JAX and numba imported, each full collection walks a million objects.
+gc.set_threshold(50_000)
 
 
 def pytest_sessionstart():

@@ -258,8 +258,7 @@ def check_saving_and_restoring():
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
     RANK, SIZE, FOLDER = dist.get_rank(), dist.get_world_size(), Path(sys.argv[1])
-    for name, check in list(globals().items()):
-        if name.startswith("check_"):
-            check()
+    for name in sys.argv[2:] or [name for name in globals() if name.startswith("check_")]:
+        globals()[name]()
     dist.barrier()
     dist.destroy_process_group()
