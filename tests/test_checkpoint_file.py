@@ -418,6 +418,18 @@ def test_a_file_that_would_not_load_never_replaces_one_that_does(spoil, path):
     assert up.load(path).iteration == 2
 
 
+@pytest.mark.parametrize("spoiled", ["a", "b", "c", "d", "bd"])
+def test_a_save_names_exactly_the_trained_weights_that_are_not_finite(spoiled, path):
+    names = "a", "b", "mask", "c", "d"
+    config = {"updater": up.Sgd(), "groups": [{"match": "mask", "frozen": True}]}
+    opt = up.Optimizer(config, {name: np.ones(3) for name in names})
+    for name in ("mask", *spoiled):
+        opt.params[name][-1] = -np.inf
+    with pytest.warns(up.UpdatersWarning, match="infinite weights") as caught:
+        opt.save(path)
+    assert [name for name in names if repr(name) in str(caught[0].message)] == [*spoiled]
+
+
 def test_another_formats_model_is_not_replaced(tmp_path):
     header = b'{"__metadata__":{}}'
     for name, content in (

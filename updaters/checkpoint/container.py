@@ -74,7 +74,10 @@ def unpack(packed: bytes, source: str) -> Any:
 
 
 def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Flat]) -> int:
-    """Write a file atomically, and return its manifest's checksum, which covers all of it."""
+    """Write a file atomically, and return its manifest's checksum, which covers all of it.
+
+    The caller has checked that `fields["run"]` loads; the rest is checked here.
+    """
     table: dict[str, dict[str, Any]] = {}
     end = 0
     for name, flat in buffers.items():
@@ -86,7 +89,7 @@ def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Flat]) 
     manifest = {"buffers": table, **fields}
     blank_manifest = pack(manifest)
     with refusing_to_save():
-        validated(Manifest, unpack(blank_manifest, str(place)), str(place))
+        validated(Manifest, unpack(blank_manifest, str(place)) | {"run": None}, str(place))
 
     def front() -> bytes:
         packed = pack(manifest)

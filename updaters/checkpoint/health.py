@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 from updaters.arrays import is_finite
@@ -26,13 +27,19 @@ def hinted(run: RunRecord) -> list[str] | None:
 
 def scanned(source: Source) -> list[str]:
     """The trained parameters that hold a NaN or an infinity. Another may be a mask, which means to."""
-    return [
-        name
-        for name, parameter in source.run.parameters.items()
-        if not (parameter.frozen or parameter.dormant)
-        and (spot := source.run.spots[name].get("params"))
-        and not all(map(is_finite, source.blocks(*spot, math.prod(parameter.shape))))
-    ]
+    parameters, spots = source.run.parameters, source.run.spots
+
+    def trained_in(name: str) -> str | None:
+        spot, parameter = spots[name].get("params"), parameters[name]
+        return None if spot is None or parameter.frozen or parameter.dormant else spot.buffer
+
+    def are_finite(neighbours: list[str]) -> bool:
+        size = sum(math.prod(parameters[name].shape) for name in neighbours)
+        return all(map(is_finite, source.blocks(*spots[neighbours[0]]["params"], size)))
+
+    # Neighbours are read as one, since a read costs more than the scan of a small tensor.
+    stretches = [list(names) for buffer, names in groupby(parameters, trained_in) if buffer]
+    return [x for names in stretches if not are_finite(names) for x in names if not are_finite([x])]
 
 
 def nonfinite_in(source: Source) -> list[str]:

@@ -148,6 +148,11 @@ class ParameterRecord(Record):
         )
         return Slot(0.0, geometry, record.encoding)
 
+    def length_of(self, name: str) -> int:
+        """A slot's, in its buffer."""
+        record = self.slots[name]
+        return count_of(record.shape) if record.encoding is None else self.slot(name).length
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         Geometry.ordered(tuple(self.shape), self.axes)
@@ -219,7 +224,7 @@ class RunRecord(Record):
             for slot_name, slot in parameter.slots.items():
                 if slot.offset != state or "state" not in spots:
                     raise ValueError(f"{slot_name!r} of {name!r} is at {slot.offset}, not {state}.")
-                state += parameter.slot(slot_name).length
+                state += parameter.length_of(slot_name)
         return self
 
     @cached_property
@@ -228,17 +233,13 @@ class RunRecord(Record):
         plain = all(parameter.buffers is None for parameter in self.parameters.values())
         sizes = dict.fromkeys(KINDS if plain else (), 0)
         for name, parameter in self.parameters.items():
-            buffers, spots[name] = parameter.buffers, {}
+            buffers, size, spots[name] = parameter.buffers, count_of(parameter.shape), {}
             if buffers is None:
                 buffers = {kind: kind for kind in (KINDS[:1] if parameter.frozen else KINDS)}
             for kind, buffer in buffers.items():
-                lengths = (
-                    [parameter.slot(x).length for x in parameter.slots]
-                    if kind == "state"
-                    else [count_of(parameter.shape)]
-                )
+                length = sum(map(parameter.length_of, parameter.slots)) if kind == "state" else size
                 spots[name][kind] = Spot(buffer, sizes.get(buffer, 0))
-                sizes[buffer] = sizes.get(buffer, 0) + sum(lengths)
+                sizes[buffer] = sizes.get(buffer, 0) + length
         return spots, sizes
 
     @property
