@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from updaters.arrays import Array
+from updaters.arrays import Array, home_of
 from updaters.checkpoint import extras
 from updaters.checkpoint.records import dtype_name
 from updaters.checkpoint.snapshot import Joined, Snapshot
@@ -119,7 +119,16 @@ def _buffers(
                 if not extents[buffer] or sum(extents[buffer][-1]) != start:
                     extents[buffer].append([start, 0])
                 extents[buffer][-1][1] += flat.size
-    return {x: Joined(shelves.sizes[x][0], pieces[x]) for x in names}, extents
+    return {
+        x: Joined(shelves.sizes[x][0], _fewest(pieces[x], run.buffers.flat.get(x))) for x in names
+    }, extents
+
+
+def _fewest(pieces: list[Array], whole: Array | None) -> list[Array]:
+    """`whole`, if the pieces are just that: one large copy is much faster than many small ones."""
+    if whole is None or home_of(whole) or whole.size != sum(x.size for x in pieces):
+        return pieces
+    return [whole] if all(np.may_share_memory(x, whole) for x in pieces) else pieces
 
 
 def _parameter(run: Run, name: str, shelves: Shelves) -> dict[str, Any]:
