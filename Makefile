@@ -5,17 +5,22 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint con
 # Tests and benchmarks start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-trainers test-dl4j test-s3 bench-s3 test-gpu bench-gpu bench schemas surface
+.PHONY: demo test lint pytest test-slow test-trainers test-dl4j test-s3 bench-s3 test-gpu bench-gpu bench schemas surface
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
 
-# The settings keep one worker's idle threads from spinning on the other's core.
 test: .venv/dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The settings keep one worker's idle threads from spinning on the other's core.
+pytest: .venv/dev
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
 test-slow: .venv/dev

@@ -32,14 +32,15 @@ def small(steps=2):
     return train(up.Optimizer(up.Adam(), random_arrays(SHAPES)), steps)
 
 
-def test_every_flipped_bit_and_every_cut_is_refused_and_named(path):
+@pytest.mark.parametrize("bits_per_byte", [1, pytest.param(8, marks=pytest.mark.slow)])
+def test_every_flipped_bit_and_every_cut_is_refused_and_named(path, bits_per_byte):
     small().save(path, extra={"x": np.arange(3)})
     whole, live = path.read_bytes(), small(5)
     before = fingerprint(live)
     flips = [
-        whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :]
+        whole[:at] + bytes([whole[at] ^ 1 << (at + bit) % 8]) + whole[at + 1 :]
         for at in range(len(whole))
-        for bit in range(8)
+        for bit in range(bits_per_byte)
     ]
     parts = "header|manifest|buffer '(params|state|array/2)'|stray bytes"
     for damaged in (*flips, *(whole[:length] for length in range(len(whole))), whole + b"\0"):

@@ -118,7 +118,7 @@ def test_kernels_come_from_the_cache_until_the_rule_is_edited(tmp_path):
     assert [output.split()[-1] for output in (cold, warm, edited)] == ["-6.0", "-6.0", "-9.0"]
 
 
-@pytest.mark.parametrize("suffix", ["nbc", "nbi"])
+@pytest.mark.parametrize("suffix", ["nbc", pytest.param("nbi", marks=pytest.mark.slow)])
 @needs_posix
 def test_a_cache_file_that_is_cut_short_or_cannot_be_written_is_compiled_again(tmp_path, suffix):
     shutil.copytree(

@@ -118,7 +118,7 @@ def future_of(opt):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in generators
 @pytest.mark.parametrize(("config", "call"), CALLS.values(), ids=CALLS)
-@pytest.mark.parametrize("skipped", [10, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("skipped", [20, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_saving_handler_and_then_ctrl_c_at_every_function_entry(
     config, call, skipped, tmp_path, monkeypatch
 ):
