@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import updaters as up
+from updaters.training.run import run_of
 
 ROOT = Path(__file__).parent.parent
 RECORDED = ROOT / "tests" / "recorded"
@@ -84,18 +85,39 @@ def train(opt, steps, start=0):
 
 
 def fingerprint(opt):
-    """Everything that later steps depend on, by name."""
+    """Everything that later steps depend on, by name, and whatever the order in memory."""
+    run = run_of(opt)
+    run.sync()
+    waiting_rows = run.window.sparse_rows()
+
+    def of_parameter(name, entry):
+        history, part = run.clocks.history(name), run.buffers.parts[name]
+        # Until the first update, the average is made anew from the weights.
+        kinds = part.per_weight.keys() - (() if run.clocks.counts.any() else {"average"})
+        per_weight = {
+            kind: entry.geometry.view(flat) if flat.size == entry.geometry.size else flat
+            for kind, flat in part.per_weight.items()
+            if kind in kinds
+        }
+        return {
+            "weights": np.asarray(opt.params[name]).tobytes(),
+            "slots": {slot: np.asarray(x).tobytes() for slot, x in opt.state[name].items()},
+            **{kind: np.asarray(x).tobytes() for kind, x in per_weight.items()},
+            "counts": (history.counts, np.asarray(history.row_clocks).tolist()),
+            "scalars": repr(history.scalars),
+            "waiting": (
+                bool(run.window.dense[entry.number]),
+                np.asarray(waiting_rows.get(entry.number)).tolist(),
+            ),
+            "rate": (repr(opt.learning_rate(name)), repr(run.tuning.source_of(name))),
+            "changed fields": run.tuning.fields.of(name),
+        }
+
     return {
         "counters": (opt.iteration, opt.epoch, opt.skipped_steps),
-        **{
-            name: (
-                opt.params[name].tobytes(),
-                {slot: values.tobytes() for slot, values in opt.state[name].items()},
-                opt.step_count(name),
-                repr(opt.learning_rate(name)),
-            )
-            for name in opt.layout
-        },
+        "accumulation": run.window.totals(),
+        "plateau": repr(run.tuning.plateau),
+        **{name: of_parameter(name, entry) for name, entry in run.catalog.items()},
     }
 
 
