@@ -9,12 +9,17 @@ from itertools import accumulate, islice, takewhile, zip_longest
 from operator import eq
 from types import ModuleType
 
+from updaters.urls import without_secrets
+
 MOST_LISTED = 50
 _LONGEST_LIST = 400  # characters of choices
 
 
 class UpdatersError(Exception):
     """The base of every error that this library raises on purpose."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(without_secrets(x) if isinstance(x, str) else x for x in arguments))
 
 
 class ConfigError(UpdatersError, ValueError):
@@ -42,11 +47,11 @@ class MissingExtraError(UpdatersError, ImportError):
 
 
 class UpdatersWarning(UserWarning):
-    """Something was not carried over exactly, or a damaged checkpoint was passed over."""
+    """The result is right, but something is slower than it could be, or worth knowing."""
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, UpdatersWarning, stacklevel=3)
+    warnings.warn(without_secrets(message), UpdatersWarning, stacklevel=3)
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -64,12 +69,12 @@ def brief(value: object) -> str:
     """A repr that stays short whatever came in."""
     shortener = reprlib.Repr()
     shortener.maxstring = shortener.maxother = 80
-    return shortener.repr(value)
+    return shortener.repr(without_secrets(value) if isinstance(value, str) else value)
 
 
 def printable(text: str) -> str:
-    """With newlines, terminal codes and the like spelled out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """With newlines, terminal codes and the like spelled out, and without a URL's secrets."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in without_secrets(text))
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

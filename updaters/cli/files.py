@@ -128,7 +128,7 @@ def open_source(
 
 def check_target(path: str, force: bool, suffixes: Sequence[str]) -> str:
     """Its suffix, if it may be written."""
-    if (suffix := PurePath(path).suffix.lower()) not in suffixes:
+    if (suffix := PurePath(locate(path).name).suffix.lower()) not in suffixes:
         raise ConfigError(f"{path}: expected a name that ends in one of {', '.join(suffixes)}.")
     if locate(path).kind() and not force:
         raise ConfigError(f"{path} exists. Choose another name, or pass --force.")

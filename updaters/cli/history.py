@@ -1,9 +1,9 @@
 """`updaters inspect` of a directory: a run over time, and where it went wrong."""
 
 import math
-from pathlib import PurePath
 from typing import Any
 
+from updaters.checkpoint.places import locate
 from updaters.cli import inspecting
 from updaters.cli.files import expanded, open_source
 from updaters.cli.inspecting import nan_as_most
@@ -75,7 +75,7 @@ def show(found: dict[str, Any]) -> None:
 def _row(checkpoint: dict[str, Any]) -> tuple[object, ...]:
     metrics, rates = checkpoint["metrics"], checkpoint["rates"].values()
     return (
-        PurePath(checkpoint["file"]).name,
+        locate(checkpoint["file"]).name,
         checkpoint["iteration"],
         number(max((x for x in rates if not math.isnan(x)), default=None)),
         number(max(checkpoint["largest"].values(), key=nan_as_most, default=None)),

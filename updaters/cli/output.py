@@ -17,6 +17,7 @@ from rich.filesize import decimal
 from updaters.checkpoint.batches import Progress
 from updaters.config.base import plain
 from updaters.errors import printable
+from updaters.urls import without_secrets
 
 T = TypeVar("T")
 WIDTH = 80
@@ -50,7 +51,15 @@ def _wrapped(clauses: Iterable[str], width: int, indent: str = "") -> list[str]:
 
 
 def print_json(data: object) -> None:
-    print(json.dumps(plain(data), indent=2, allow_nan=False))
+    print(json.dumps(_public(plain(data)), indent=2, allow_nan=False))
+
+
+def _public(data: object) -> object:
+    if isinstance(data, dict):
+        return {without_secrets(key): _public(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [*map(_public, data)]
+    return without_secrets(data) if isinstance(data, str) else data
 
 
 def number(value: float | None) -> str:

@@ -71,10 +71,10 @@ class Archive:
 
 @contextmanager
 def reading(path: PathLike) -> Iterator[Archive]:
-    name = os.fspath(path)
+    name = str(place := locate(path))
     try:
         with (
-            locate(path).as_local_file() as local,
+            place.as_local_file() as local,
             failing_as(f"read {name}"),
             zipfile.ZipFile(local) as file,
         ):
