@@ -17,7 +17,7 @@ from updaters.interop import dl4j
 fsspec = pytest.importorskip("fsspec")
 
 
-class Upload(fsspec.spec.AbstractBufferedFile):
+class S3File(fsspec.spec.AbstractBufferedFile):
     """Like S3's: its parts are invisible until it is committed."""
 
     def _initiate_upload(self):
@@ -48,7 +48,7 @@ class Bucket(fsspec.AbstractFileSystem):
         self.on_part, self.reachable = on_part, reachable
 
     def _open(self, path, mode="rb", autocommit=True, **_):
-        return Upload(self, path, mode, block_size=2**20, autocommit=autocommit)
+        return S3File(self, path, mode, block_size=2**20, autocommit=autocommit)
 
     def cat_file(self, path, start=None, end=None):
         self.downloaded[path] += len(self.objects[path][start:end])
@@ -101,6 +101,7 @@ def test_a_url_gets_the_same_bytes_as_a_file(url):
 
 def test_each_byte_is_downloaded_once():
     large().save("bucket://b/run.ckpt")
+    Bucket.downloaded.clear()
     up.load("bucket://b/run.ckpt")
     assert Bucket.downloaded["b/run.ckpt"] == len(Bucket.objects["b/run.ckpt"])
 

@@ -63,8 +63,15 @@ def _renew_locks() -> None:
         turns.lock = threading.RLock()
 
 
+no_fork = Turns()
+"""Held while a thread may hold a lock of Python's or pydantic's, which a child would never get."""
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+    os.register_at_fork(
+        before=lambda: no_fork.lock.acquire(),
+        after_in_parent=lambda: no_fork.lock.release(),
+        after_in_child=_renew_locks,
+    )
 
 _SIGNALS = sorted(map(int, signal.valid_signals()))
 _holds: list["uninterrupted"] = []  # those in force, outermost first

@@ -2,18 +2,21 @@
 
 import errno
 import os
-import shutil
 import stat
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from updaters.arrays import Array
-from updaters.checkpoint.storage import failing_as, temporary_name
+from updaters.checkpoint import locks
+from updaters.checkpoint.storage import failing_as, hidden_name, may_be_left_over, temporary_name
 from updaters.errors import CheckpointError
+
+_ACCESS_LIST = "system.posix_acl_access"
 
 
 class LocalReader:
@@ -56,7 +59,14 @@ class LocalPlace:
         return LocalPlace(self.shown / name)
 
     def beside(self, suffix: str) -> "LocalPlace":
-        return LocalPlace(os.path.realpath(self.shown) + suffix)
+        return LocalPlace(f"{self._target()}{suffix}")
+
+    def sibling(self, name: str) -> "LocalPlace":
+        return LocalPlace(self._target().parent / name)
+
+    def _target(self) -> Path:
+        """A save writes through a link, and not over it."""
+        return Path(os.path.realpath(self.shown))
 
     def kind(self) -> str | None:
         # `Path.exists` would take any error, such as a lost mount, for absence.
@@ -82,21 +92,24 @@ class LocalPlace:
         if self.kind() not in (None, "file"):
             raise CheckpointError(f"cannot write {self}: it exists, and is not a regular file.")
         with failing_as(f"write {self}"):
-            target = Path(os.path.realpath(self.shown))  # write through a link, not over it
-            temporary = target.with_name(temporary_name(target.name))
-            try:
-                with open(temporary, "xb") as file:
-                    with suppress(OSError):  # there is no old file, or the file system has no modes
-                        shutil.copymode(target, temporary)
-                    yield file
-                    file.flush()
-                    _sync(file.fileno())
+            target = self._target()
+            with suppress(OSError):  # a directory may be writable, and yet not be listed
+                for entry in os.listdir(target.parent):
+                    if may_be_left_over(entry, target.name):
+                        locks.delete_unless_held(target.with_name(entry))
+            with _temporary_for(target) as (file, temporary):
+                _copy_access(target, temporary)
+                yield file
+                file.flush()
+                _sync(file.fileno())
+                if sys.platform == "win32":  # it cannot rename an open file
+                    file.close()
                 os.replace(temporary, target)
-            except BaseException:
-                with suppress(OSError):
-                    temporary.unlink()
-                raise
             sync_directory(target.parent)
+
+    def lock(self) -> locks.FileLock:
+        target = self._target()
+        return locks.FileLock(target.with_name(hidden_name(target.name, "lock")), f"write {self}")
 
     def entries(self) -> dict[str, bool]:
         with (
@@ -119,12 +132,51 @@ class LocalPlace:
         with failing_as(f"delete {self}"):
             self.shown.unlink(missing_ok=True)
 
+    def delete_if_abandoned(self) -> None:
+        locks.delete_unless_held(self.shown)
+
     def delete_if_empty(self) -> None:
         with suppress(OSError):
             self.shown.rmdir()
 
     def abandon_uploads(self, is_stale: object) -> None:
         pass
+
+
+@contextmanager
+def _temporary_for(target: Path) -> Iterator[tuple[BinaryIO, Path]]:
+    """A new file. Its lock tells other saves that its writer is alive."""
+    # Until it has the old file's group and mode, nobody else may open it.
+    opener = partial(os.open, mode=0o600 if os.path.exists(target) else 0o666)
+    while True:
+        path = target.with_name(temporary_name(target.name))
+        try:
+            with open(path, "xb", opener=opener) as file:
+                # Another save may take it for abandoned, just before the lock.
+                if locks.try_lock(file, path):
+                    yield file, path
+                    return
+        except BaseException:
+            with suppress(OSError):
+                path.unlink()
+            raise
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Give the new file the old one's owner, group, mode and access list, as far as that is allowed."""
+    with suppress(OSError):  # there is no old file, or the file system has no modes
+        was = os.stat(old)
+        for owner in (was.st_uid, -1) if hasattr(os, "chown") else ():
+            with suppress(OSError):
+                os.chown(new, owner, was.st_gid)
+                break
+        mode = stat.S_IMODE(was.st_mode)
+        if os.stat(new).st_gid != was.st_gid:  # this group gets no more than everyone had
+            os.chmod(new, mode & ~0o070 | mode & (mode << 3) & 0o070)
+            return
+        os.chmod(new, mode)
+        if hasattr(os, "getxattr"):
+            os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
 
 
 def sync_directory(directory: Path) -> None:

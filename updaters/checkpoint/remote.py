@@ -1,48 +1,73 @@
-"""Any of fsspec's file systems as storage. An object is replaced whole, or not at all."""
+"""Any of fsspec's file systems as storage."""
 
 import posixpath
-import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
+from updaters import urls
 from updaters.arrays import Array
+from updaters.checkpoint import uploads
 from updaters.checkpoint.local import LocalPlace, LocalReader
-from updaters.checkpoint.storage import Place, failing_as, temporary_name
+from updaters.checkpoint.storage import Place, failing_as
 from updaters.errors import CheckpointError, MissingExtraError, UpdatersError, require
 
 _fsspec = require("fsspec", "storage")
 
+_WEB = ("http://", "https://")
 _LEAST_REQUEST, _LARGEST_REQUEST = 2**16, 2**25
+_SECRET_OPTIONS = (
+    "secret",
+    "token",
+    "password",
+    "key",
+    "credential",
+    "connection",
+    "authorization",
+)
 
 
 def locate_url(url: str, options: Mapping[str, Any]) -> Place:
-    with _failing_as(f"open {_without_password(url)}"):
+    secrets = [*urls.secrets_in(url), *_secrets_among(options)]
+    with _failing_as(f"open {urls.shown(url)}", secrets):
         system, path = _fsspec.core.url_to_fs(url, **options)
     if url.lower().startswith(("file://", "local://")):
         return LocalPlace(path)
-    return RemotePlace(system, path.rstrip("/"), url.rstrip("/"))
+    return RemotePlace(system, path.rstrip("/"), url.rstrip("/"), secrets)
 
 
-def _without_password(url: str) -> str:
-    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
+def _secrets_among(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets_among(value)
+        elif (
+            isinstance(value, str)
+            and value
+            and any(x in str(name).lower() for x in _SECRET_OPTIONS)
+        ):
+            yield value
 
 
 @contextmanager
-def _failing_as(action: str) -> Iterator[None]:
-    """Each file system raises errors of its own."""
+def _failing_as(action: str, secrets: list[str]) -> Iterator[None]:
+    """Each file system raises errors of its own, which may quote any part of the URL."""
     try:
         yield
     except UpdatersError:
         raise
-    except ImportError as error:
-        raise MissingExtraError(f"cannot {action}: {error}") from error
-    except FileNotFoundError as error:
-        raise CheckpointError(f"cannot {action}: it was not found ({error}).") from error
     except Exception as error:
-        raise CheckpointError(f"cannot {action}: {type(error).__name__}: {error}") from error
+        text = str(error)
+        for secret in sorted(secrets, key=len, reverse=True):
+            text = text.replace(secret, urls.HIDDEN)
+        if isinstance(error, ImportError):
+            failure: Exception = MissingExtraError(f"cannot {action}: {text}")
+        elif isinstance(error, FileNotFoundError):
+            failure = CheckpointError(f"cannot {action}: it was not found ({text}).")
+        else:
+            failure = CheckpointError(f"cannot {action}: {type(error).__name__}: {text}")
+        raise failure from None if secrets else error  # a traceback prints the cause
 
 
 class RemoteReader(LocalReader):
@@ -59,22 +84,24 @@ class RemoteReader(LocalReader):
         for gap in self._missing:
             end = min(stop, gap.stop)
             for at in range(max(start, gap.start), end, _LARGEST_REQUEST):
-                self._fill(at, min(at + _LARGEST_REQUEST, end))
+                if self._missing:
+                    self._fill(at, min(at + _LARGEST_REQUEST, end))
 
     def _fill(self, start: int, stop: int) -> None:
-        with _failing_as(f"read {self.name}"):
-            data = memoryview(self._download(start, stop))
-            if len(data) != stop - start:
-                raise CheckpointError(f"{self.name} changed while it was read. Restore again.")
-            with self._lock:
-                self.file.seek(start)
-                while data:
-                    data = data[self.file.write(data) :]
-                sides = [
-                    (range(gap.start, min(gap.stop, start)), range(max(gap.start, stop), gap.stop))
-                    for gap in self._missing
-                ]
-                self._missing = [gap for pair in sides for gap in pair if gap]
+        data = memoryview(self._download(start, stop))
+        if len(data) == self.size:  # HTTP lets a server ignore the range, and send it all
+            start, stop = 0, self.size
+        if len(data) != stop - start:
+            raise CheckpointError(f"{self.name} changed while it was read. Restore again.")
+        with self._lock, failing_as(f"keep {self.name} in the temporary folder"):
+            self.file.seek(start)
+            while data:
+                data = data[self.file.write(data) :]
+            sides = [
+                (range(gap.start, min(gap.stop, start)), range(max(gap.start, stop), gap.stop))
+                for gap in self._missing
+            ]
+            self._missing = [gap for pair in sides for gap in pair if gap]
 
     def read_into(self, data: Array, offset: int) -> int:
         if any(gap.start < offset + data.size and offset < gap.stop for gap in self._missing):
@@ -88,121 +115,97 @@ class RemoteReader(LocalReader):
 class RemotePlace:
     seeks = False
 
-    def __init__(self, system: Any, path: str, url: str) -> None:
-        self._system, self._path, self.shown = system, path, url
-        self.name = posixpath.basename(path)
+    def __init__(self, system: Any, path: str, url: str, secrets: list[str]) -> None:
+        self._system, self._path, self._secrets = system, path, secrets
+        self.shown = urls.Url(url)
+        self.name = posixpath.basename(_around_query(path)[0])
 
     def __str__(self) -> str:
-        return _without_password(self.shown)
+        return urls.shown(self.shown)
 
     def __truediv__(self, name: str) -> "RemotePlace":
         return self.beside(f"/{name}")
 
     def beside(self, suffix: str) -> "RemotePlace":
-        return RemotePlace(self._system, self._path + suffix, self.shown + suffix)
+        return self._changed(lambda path: path + suffix)
 
-    def _info(self) -> dict[str, Any]:
-        self._system.invalidate_cache(self._path)  # another process may have written since
-        info: dict[str, Any] = self._system.info(self._path)
-        return info
+    def sibling(self, name: str) -> "RemotePlace":
+        return self._changed(lambda path: (path.removesuffix(self.name) + name).rstrip("/"))
+
+    def _changed(self, change: Callable[[str], str]) -> "RemotePlace":
+        path, url = (change(x) + query for x, query in map(_around_query, (self._path, self.shown)))
+        return RemotePlace(self._system, path, url, self._secrets)
+
+    def _failing_to(self, verb: str) -> Any:
+        return _failing_as(f"{verb} {self}", self._secrets)
+
+    def _find(self) -> tuple[str, dict[str, Any]]:
+        """Its path and its details."""
+        is_web = self._path.lower().startswith(_WEB)  # which we never write to
+        path = self._path if is_web else uploads.surviving(self._system, self._path)
+        return path, uploads.details(self._system, path)
 
     def kind(self) -> str | None:
-        with _failing_as(f"read {self}"), suppress(FileNotFoundError):
-            return str(self._info()["type"])
+        with self._failing_to("read"), suppress(FileNotFoundError):
+            return str(self._find()[1]["type"])
         return None
 
     def open(self) -> RemoteReader:
-        with _failing_as(f"read {self}"):
-            info = self._info()
-        if info["type"] == "directory":
-            raise CheckpointError(
-                f"{self} is not a file. For a directory of checkpoints, name one in it."
-            )
-        return RemoteReader(
-            str(self),
-            info["size"],
-            lambda start, stop: self._system.cat_file(self._path, start=start, end=stop),
-        )
+        def download(start: int, stop: int) -> bytes:
+            with self._failing_to("read"):
+                return whole or cast(bytes, self._system.cat_file(path, start=start, end=stop))
+
+        with self._failing_to("read"):
+            path, details = self._find()
+            if details["type"] == "directory":
+                raise CheckpointError(
+                    f"{self} is not a file. For a directory of checkpoints, name one in it."
+                )
+            # An HTTP server need not say a file's size beforehand.
+            whole: bytes = self._system.cat_file(path) if details["size"] is None else b""
+        return RemoteReader(str(self), details["size"] or len(whole), download)
 
     @contextmanager
     def as_local_file(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as folder:
             local = Path(folder) / f"copy{Path(self.name).suffix}"
-            with _failing_as(f"read {self}"):
-                self._system.get_file(self._path, str(local))
+            with self._failing_to("read"):
+                self._system.get_file(self._find()[0], str(local))
             yield local
 
     @contextmanager
     def replacing(self) -> Iterator[BinaryIO]:
-        """Leaving `with system.open(...)` by an exception would commit the part that was written."""
-        system, folder = self._system, posixpath.dirname(self._path)
-        temporary, file, commits = posixpath.join(folder, temporary_name(self.name)), None, False
-        with _failing_as(f"write {self}"):
-            try:
-                # Opening an object of some file systems replaces it, so another name is tried first.
-                file = system.open(temporary, "wb", autocommit=False)
-                commits = isinstance(file, _fsspec.spec.AbstractBufferedFile)
-                _discard(file)
-                file = None
-                if commits:
-                    file = system.open(self._path, "wb", autocommit=False)
-                else:
-                    system.makedirs(folder, exist_ok=True)
-                    file = system.open(temporary, "wb")
-                yield file
-                file.close()
-                file.commit() if commits else system.mv(temporary, self._path)
-            except BaseException:
-                with suppress(Exception):
-                    _discard(file)
-                with suppress(Exception):
-                    if not commits:
-                        system.rm_file(temporary)
-                raise
-            finally:
-                system.invalidate_cache(self._path)
+        with self._failing_to("write"), uploads.replacing(self._system, self._path) as file:
+            yield file
+
+    def lock(self) -> None:
+        return None
 
     def entries(self) -> dict[str, bool]:
-        with _failing_as(f"list {self}"), suppress(FileNotFoundError):
-            self._system.invalidate_cache(self._path)
-            return {
-                posixpath.basename(info["name"].rstrip("/")): info["type"] == "directory"
-                for info in self._system.ls(self._path, detail=True)
-            }
+        with self._failing_to("list"), suppress(FileNotFoundError):
+            return uploads.entries(self._system, self._path)
         return {}
 
     def make_directory(self) -> None:
         """Writing a file does that, where there are directories at all."""
 
     def delete(self) -> None:
-        with _failing_as(f"delete {self}"), suppress(FileNotFoundError):
-            self._system.rm_file(self._path)
+        with self._failing_to("delete"), suppress(FileNotFoundError):
+            uploads.remove(self._system, self._path)
+
+    delete_if_abandoned = delete
 
     def delete_if_empty(self) -> None:
         if "/" in self._path.strip("/"):  # never a bucket
             with suppress(Exception):
-                self._system.rmdir(self._path)
+                if not self.entries():  # some file systems' rmdir takes the contents along
+                    self._system.rmdir(self._path)
 
     def abandon_uploads(self, is_stale: Callable[[str], bool]) -> None:
-        """S3 bills for the parts of an upload that was never completed. Of all, only s3fs lists them."""
-        with suppress(Exception):  # another file system, or no permission
-            bucket, prefix, _ = self._system.split_path(self._path)
-            prefix = prefix and f"{prefix}/"
-            found = self._system.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
-            for upload in found.get("Uploads", ()):
-                if is_stale(upload["Key"].removeprefix(prefix)):
-                    self._system.call_s3(
-                        "abort_multipart_upload",
-                        Bucket=bucket,
-                        Key=upload["Key"],
-                        UploadId=upload["UploadId"],
-                    )
+        uploads.abandon(self._system, self._path, is_stale)
 
 
-def _discard(file: Any) -> None:
-    if not isinstance(file, _fsspec.spec.AbstractBufferedFile):
-        return file and file.close()  # type: ignore[no-any-return]
-    try:
-        file.discard()
-    finally:
-        file.closed = True  # or collecting it would upload what it still holds
+def _around_query(url: str) -> tuple[str, str]:
+    """A signed address has its signature after the file's name."""
+    at = url.find("?") if url.lower().startswith(_WEB) else -1
+    return (url, "") if at < 0 else (url[:at], url[at:])

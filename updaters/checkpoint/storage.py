@@ -1,6 +1,7 @@
 """What checkpoints need of the place where they are kept. `places.locate` gives one."""
 
 import os
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,11 +16,30 @@ from updaters.file_kinds import TELLING_BYTES, Kind, kind_by
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-TEMPORARY = r"\.(?P<name>.+)\.[0-9a-f]{16}\.tmp"
+TEMPORARY = re.compile(r"\.(?P<name>.+)\.(?P<token>[0-9a-f]{16})\.tmp", re.DOTALL)
+_LONGEST_NAME = 50  # characters of a file's name in that of its temporary file or lock
+
+job: str | None = None
+"""Eight hex digits that all the ranks of this job share, once that is known."""
 
 
 def temporary_name(name: str) -> str:
-    return f".{name[:50]}.{secrets.token_hex(8)}.tmp"
+    return hidden_name(name, f"{job or secrets.token_hex(4)}{secrets.token_hex(4)}.tmp")
+
+
+def hidden_name(name: str, suffix: str) -> str:
+    return f".{name[:_LONGEST_NAME]}.{suffix}"
+
+
+def is_from_this_job(temporary: re.Match[str]) -> bool:
+    """If so it is being written, though its lock may not show on this host."""
+    return temporary["token"][:8] == job
+
+
+def may_be_left_over(entry: str, name: str) -> bool:
+    """Whether `entry` is a temporary file of `name` from another job."""
+    found = TEMPORARY.fullmatch(entry)
+    return bool(found and found["name"] == name[:_LONGEST_NAME] and not is_from_this_job(found))
 
 
 @contextmanager
@@ -28,6 +48,13 @@ def failing_as(action: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(f"cannot {action}: {error.strerror or error}.") from error
+
+
+class Lock(Protocol):
+    def acquire(self) -> None: ...
+
+    def release(self) -> None:
+        """It does nothing unless the lock is held, so that it can be repeated after Ctrl-C."""
 
 
 class Reader(Protocol):
@@ -69,6 +96,9 @@ class Place(Protocol):
 
     def beside(self, suffix: str) -> Self: ...
 
+    def sibling(self, name: str) -> Self:
+        """Another entry of the directory that this one is in. For "", that directory."""
+
     def kind(self) -> str | None:
         """One of "file", "directory" and "other", or None."""
 
@@ -78,7 +108,13 @@ class Place(Protocol):
         """For libraries that read only those."""
 
     def replacing(self) -> AbstractContextManager[BinaryIO]:
-        """A file to write, which takes this place once it is whole and durable, or else never."""
+        """A file to write, which takes this place once it is whole and durable, or else never.
+
+        It first deletes what killed writers of this place left.
+        """
+
+    def lock(self) -> Lock | None:
+        """One for all processes that write here. None where the file system has no locks."""
 
     def entries(self) -> dict[str, bool]:
         """A directory's names, each with whether it is a directory."""
@@ -86,6 +122,9 @@ class Place(Protocol):
     def make_directory(self) -> None: ...
 
     def delete(self) -> None: ...
+
+    def delete_if_abandoned(self) -> None:
+        """For a temporary file or a lock, unless its holder is known to be alive."""
 
     def delete_if_empty(self) -> None: ...
 
