@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import unittest.mock
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -168,11 +169,43 @@ def check_it_steps_in_the_callers_buffers():
     np.testing.assert_allclose(params, single.params.flat, rtol=1e-13)
     share = single.state.flat.reshape(2, SIZE, -1)[:, RANK].ravel()
     np.testing.assert_allclose(state, share, rtol=1e-13)
-    with pytest.warns(up.UpdatersWarning, match=f"give it {state.size} values"):
-        whole = ShardedOptimizer.from_buffers(
+    with pytest.raises(up.LayoutError, match=f"Give it {state.size} values"):
+        ShardedOptimizer.from_buffers(
             layout, params=params, state=single.state.flat, initialize=False, iteration=1
         )
-    assert type(whole) is ShardedOptimizer and (whole.state.flat == share).all()
+
+
+def check_shards_stay_while_an_index_lists_them_and_no_longer():
+    folder, opt = FOLDER / f"renamed{SIZE}", ShardedOptimizer(up.Adam(), VALUES)
+
+    def on_rank_zero(action):
+        if not RANK:
+            action()
+        dist.barrier()
+
+    def saves():
+        return len([*folder.rglob("*.shard")]) / SIZE
+
+    on_rank_zero(lambda: (folder / "away").mkdir(parents=True))
+    opt.save(folder / "run.ckpt")
+    for iteration in (1, 2, 3):
+        on_rank_zero(lambda: (folder / "run.ckpt").replace(folder / "old.ckpt"))
+        opt.iteration = iteration
+        opt.save(folder / "run.ckpt")
+        assert (up.load(folder / "old.ckpt").iteration, saves()) == (iteration - 1, 2)
+        dist.barrier()
+    full = up.CheckpointError("No space left on device")
+    for failing, name in ((SIZE - 1, "write_shard"), (0, "write_index")):
+        broken = unittest.mock.patch(f"updaters.checkpoint.shards.{name}", side_effect=full)
+        with broken if failing == RANK else nullcontext(), pytest.raises(up.CheckpointError):
+            opt.save(folder / "run.ckpt")
+        assert (up.load(folder / "run.ckpt").iteration, saves()) == (3, 2)
+        dist.barrier()
+    on_rank_zero(lambda: (folder / "run.ckpt").replace(folder / "away" / "run.ckpt"))
+    on_rank_zero((folder / "old.ckpt").unlink)
+    opt.save(folder / "run.ckpt")
+    on_rank_zero(lambda: (folder / "away" / "run.ckpt").replace(folder / "back.ckpt"))
+    assert (up.load(folder / "back.ckpt").iteration, saves()) == (3, 2)
 
 
 def check_handlers_save_together_though_one_rank_is_already_in_its_step():
@@ -218,8 +251,9 @@ def check_the_torch_adapter():
             each.zero_grad()
             model(x).square().mean().backward()
             each.step()
-        with pytest.warns(up.UpdatersWarning, match="this rank's share"):
-            state = optimizer.state_dict()
+        with pytest.raises(up.CheckpointError, match="share=True"):
+            optimizer.state_dict()
+        state = optimizer.state_dict(share=True)
         optimizer = ut.Optimizer(ours, up.AdamW(), sharded=True)
         optimizer.load_state_dict(state)
         ours.bias.data = ours.bias.data.clone()

@@ -12,12 +12,14 @@ import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest import mock
 
 import msgpack
 import numpy as np
 import pytest
 import xxhash
-from helpers import ON_WINDOWS, RECORDED, fingerprint, needs_posix, random_arrays, train
+from helpers import ON_WINDOWS, RECORDED, fingerprint, needs_posix, python, random_arrays, train
 from hypothesis import given
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
@@ -171,6 +173,68 @@ def test_a_save_keeps_links_and_permissions(path, tmp_path):
     for unusable in (tmp_path, tmp_path / "absent" / "run.ckpt"):
         with pytest.raises(up.CheckpointError, match="cannot write"):
             small().save(unusable)
+
+
+@needs_posix
+def test_a_save_keeps_the_files_group_or_else_gives_its_own_no_rights(path, monkeypatch):
+    other = (
+        1234 if os.geteuid() == 0 else next((x for x in os.getgroups() if x != os.getegid()), None)
+    )
+    if other is None:
+        pytest.skip("there is no second group to try")
+    small().save(path)
+    os.chown(path, -1, other)
+    path.chmod(0o640)
+    small().save(path)
+    assert (path.stat().st_gid, path.stat().st_mode & 0o777) == (other, 0o640)
+    monkeypatch.setattr(os, "chown", mock.Mock(side_effect=PermissionError))
+    small().save(path)
+    assert (path.stat().st_gid, path.stat().st_mode & 0o777) == (os.getegid(), 0o600)
+
+
+@pytest.mark.parametrize("save", ["opt.save('run/a.ckpt')", "up.Checkpoints('run').save(opt)"])
+def test_killed_saves_do_not_pile_up(tmp_path, save):
+    (tmp_path / "run").mkdir()
+    script = "import os, sys, updaters as up; opt = up.Optimizer(up.Sgd(), {'w': 1.0})\n"
+    for iteration in (1, 2):
+        dying = f"opt.iteration, os.fsync = {iteration}, lambda _: os._exit(9)\n"
+        assert python("-c", script + dying + save, cwd=tmp_path, check=False).returncode == 9
+        assert len([*(tmp_path / "run").glob(".*.tmp")]) == 1
+    python("-c", script + save, cwd=tmp_path)
+    assert len(os.listdir(tmp_path / "run")) == 1
+
+
+def test_a_diverged_run_replaces_no_finite_file(tmp_path):
+    opt, saves = small(), {"run.ckpt": up.Optimizer.save}
+    with suppress(up.MissingExtraError):
+        from updaters.interop import safetensors
+
+        saves["run.safetensors"] = safetensors.save
+    for name, save in saves.items():
+        save(small(), tmp_path / name)
+        before, opt.params["a.b"][0] = (tmp_path / name).read_bytes(), np.inf
+        with pytest.raises(up.CheckpointError, match="diverged.*'a.b'.*another name"):
+            save(opt, tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+    for _ in range(2):
+        with pytest.warns(up.UpdatersWarning, match="diverged"):
+            opt.save(tmp_path / "diverged.ckpt")
+
+
+def test_an_extra_that_shares_its_items_is_measured_once_for_each(path):
+    class Counting(list):
+        looks = 0
+
+        def __iter__(self):
+            Counting.looks += 1
+            return super().__iter__()
+
+    extra = Counting([0] * 10)
+    for _ in range(12):
+        extra = Counting([extra] * 10)
+    with pytest.raises(up.CheckpointError, match="over 64 MiB"):
+        small().save(path, extra=extra)
+    assert Counting.looks == 13
 
 
 def test_saving_and_loading_need_nothing_that_only_posix_has(path, monkeypatch):
@@ -334,6 +398,7 @@ def load_and_step_or_refuse(path):
         opt = up.load(path)
     except up.CheckpointError:
         return False
+    path.unlink()  # a run that diverges would not replace it
     train(opt, 2).save(path)
     return True
 
@@ -386,7 +451,7 @@ def unregistered(manifest):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (lambda m, d: forged(m, d, version=3), "format version 3.*upgrade"),
+        (lambda m, d: forged(m, d, version=4), "format version 4.*upgrade"),
         (lambda m, d: forged(unregistered(m), d), "'os.system' is not a registered"),
         (lambda m, d: forged(b"\x91" * 5000 + b"\0", d), "not msgpack"),
         (lambda m, d: forged(b"\xdd\x00\x10\x00\x00" * 900 + bytes(2**20), d), "not msgpack"),
@@ -441,8 +506,10 @@ def test_another_formats_model_is_not_replaced(tmp_path):
         with pytest.raises(up.CheckpointError, match=f"interop.{name}.save"):
             small().save(tmp_path / "model.bin")
         assert (tmp_path / "model.bin").read_bytes() == content
-    with pytest.warns(up.UpdatersWarning, match="dl4j.save"):
-        small().save(tmp_path / "new.zip")
+    for name, adapter in (("new.zip", "dl4j"), ("new.SafeTensors", "safetensors")):
+        with pytest.raises(up.CheckpointError, match=f"{adapter}.save"):
+            small().save(tmp_path / name)
+    assert os.listdir(tmp_path) == ["model.bin"]
 
 
 def test_a_file_system_without_modes_does_not_fail_a_save(path, monkeypatch):

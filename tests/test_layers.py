@@ -215,7 +215,7 @@ def test_a_list_of_arrays_is_stacked_with_a_warning():
     assert opt.params["blocks"].shape == (3, 2, 2)
 
 
-def test_a_table_grows_into_the_callers_maps_or_says_that_it_left_them(tmp_path):
+def test_a_table_grows_into_the_callers_maps_and_leaves_them_only_when_asked(tmp_path):
     def mapped(name, layout):
         sizes = {"params": layout.size, "state": layout.state_size}
         return {
@@ -226,8 +226,10 @@ def test_a_table_grows_into_the_callers_maps_or_says_that_it_left_them(tmp_path)
     small, large = (up.Layout(up.Adam(), {"t": (rows, 2)}) for rows in (3, 4))
     old = train(up.Optimizer.from_buffers(small, **mapped("old", small), initialize=True), 2)
     change = {"params": random_arrays({"t": (4, 2)}), "rows": {"t": [0, 1, 2, -1]}}
-    with pytest.warns(up.UpdatersWarning, match="buffers="):
-        expected, _ = old.rebuild(**change)
+    for given in (None, {"params": None}):
+        with pytest.raises(up.LayoutError, match="buffers=.*'state': None"):
+            old.rebuild(**change, buffers=given)
+    expected, _ = old.rebuild(**change, buffers={"params": None, "state": None})
     buffers = mapped("new", large)
     with pytest.raises(up.LayoutError, match="expected 4 integers"):
         old.rebuild(change["params"], rows={"t": [0]}, buffers=buffers)

@@ -287,13 +287,21 @@ store = up.Checkpoints("run", every_seconds=0, background=True)
 """
 
 
-def test_a_failed_background_save_is_reported_at_exit(tmp_path):
-    script = """signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-store.maybe_save(opt)"""
-    assert (
-        "background save failed: cannot write" in python("-c", SETUP + script, cwd=tmp_path).stderr
-    )
+@pytest.mark.parametrize("in_a_child", [False, True])
+def test_a_failed_last_save_fails_the_program_after_its_clean_up(tmp_path, in_a_child):
+    script = """def main():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+    store.maybe_save(opt)
+"""
+    child = """(child := __import__("multiprocessing").get_context("fork").Process(target=main)).start()
+child.join()
+raise SystemExit(child.exitcode)"""
+    first = "import atexit; atexit.register(print, 'cleaned up', flush=True)"
+    script = first + SETUP + script + (child if in_a_child else "main()")
+    done = python("-c", script, cwd=tmp_path, check=False)
+    assert done.returncode and done.stdout == "cleaned up\n"
+    assert done.stderr.startswith("updaters: a background save failed: cannot write")
 
 
 def test_a_forked_child_leaves_its_parents_save_alone(tmp_path):

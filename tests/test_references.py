@@ -3,23 +3,19 @@
 import json
 import pickle
 import re
-import shutil
-import subprocess
 import zipfile
-from contextlib import suppress
 
 import msgpack
 import numpy as np
 import pytest
 from helpers import RECORDED, ROOT, fingerprint, python, train
-from references import MIXED, advance, mixed_model, outcome, outcome_by_name, pattern, torch_model
+from references import MIXED, mixed_model, outcome, outcome_by_name, torch_model
 from released.write_pickles import objects
 
 import updaters as up
 from updaters.interop import dl4j
 
 V1, V2 = ROOT / "state" / "v1", ROOT / "state" / "v2"
-FIRST_RELEASE = "8fb0ad3"
 PICKLES = ROOT / "tests" / "released" / "pickles.pkl"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 EXPECTED_V2 = json.loads((V2 / "expected.json").read_text())
@@ -70,41 +66,6 @@ def test_version_2s_references_have_each_of_its_keys():
         keys |= {y.get("encoding") for x in run["parameters"].values() for y in x["slots"].values()}
     documented = re.findall(r"^\| `(\w+)`", (V2 / "README.md").read_text(), re.MULTILINE)
     assert keys >= {*documented, "float32", "unsigned", "momentum"}
-
-
-@pytest.fixture
-def with_nothing_new(tmp_path):
-    """Each run of the first release, gone on with here, and runs that began here."""
-    runs = {name: advance(up.load(V1 / name), range(2)) for name in EXPECTED}
-    config = up.TrainingConfig.load(ROOT / "config" / "digits.json")
-    runs["new.ckpt"] = advance(up.Optimizer(config, {"a.bias": pattern((3,), 1, "f2")}), range(2))
-    with suppress(up.MissingExtraError):
-        from updaters.interop import torch as ut
-
-        runs["module.ckpt"] = advance(ut.Optimizer(torch_model(), config).inner, range(2))
-    for name, opt in runs.items():
-        opt.save(tmp_path / name)
-    return runs
-
-
-def test_a_run_that_uses_nothing_new_is_written_as_format_1(with_nothing_new, tmp_path):
-    assert {version_of(tmp_path / name) for name in with_nothing_new} == {1}
-
-
-def test_the_first_release_opens_a_run_that_uses_nothing_new(with_nothing_new, tmp_path):
-    command = ["git", "archive", "--output", tmp_path / "old.zip", FIRST_RELEASE, "updaters"]
-    if not shutil.which("git") or subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
-        pytest.skip("this copy lacks the first release's commit")
-    shutil.unpack_archive(tmp_path / "old.zip", tmp_path)
-    script = (
-        "import sys, updaters as up; assert not hasattr(up, 'Prodigy')\n"
-        "for opt in map(up.load, sys.argv[1:]):\n"
-        "    print(opt.params.flat.tobytes().hex(), opt.state.flat.tobytes().hex())"
-    )
-    assert python("-c", script, *with_nothing_new, cwd=tmp_path).stdout.splitlines() == [
-        f"{x.params.flat.tobytes().hex()} {x.state.flat.tobytes().hex()}"
-        for x in with_nothing_new.values()
-    ]
 
 
 def test_extras_and_a_dl4j_attachment_are_whole(tmp_path):

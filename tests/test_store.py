@@ -4,6 +4,7 @@ import math
 import shutil
 import threading
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -76,7 +77,7 @@ def test_it_falls_back_past_damage_and_never_prunes_the_last_good_file(tmp_path,
 def test_a_mismatch_is_not_mistaken_for_damage(tmp_path, opt):
     store = up.Checkpoints(tmp_path)
     store.save(opt)
-    store.save(up.Optimizer(up.Sgd(), opt.params))
+    store.save(opt.rebuild(opt.params, config=up.Sgd())[0])
     with pytest.raises(up.CheckpointError, match="another config"):
         store.restore_latest(opt)
 
@@ -148,16 +149,6 @@ def test_a_second_save_of_one_iteration_does_not_push_an_earlier_one_out(tmp_pat
     assert iterations(store) == [1, 2]
 
 
-def test_a_run_that_forgot_to_restore_does_not_delete_the_old_one(tmp_path, opt):
-    opt.iteration = 100
-    up.Checkpoints(tmp_path, keep_last=1).save(opt)
-    store = up.Checkpoints(tmp_path, keep_last=1)
-    with pytest.warns(up.UpdatersWarning, match="did not restore"):
-        for opt.iteration in (1, 2):
-            store.save(opt)
-    assert iterations(store) == [100, 2]
-
-
 def test_the_last_finite_checkpoint_is_kept_and_preferred(tmp_path, opt):
     store = up.Checkpoints(tmp_path, keep_last=2, every_iterations=1, background=True)
     opt.iteration = 1
@@ -193,8 +184,59 @@ def test_a_file_without_a_current_hint_is_scanned_and_a_frozen_mask_is_no_diverg
         assert store.restore_latest(masked) and masked.params["w"] == 1
 
 
-def test_files_that_no_store_named_are_not_passed_over_in_silence(tmp_path):
-    opt = up.Optimizer(up.Sgd(), {"w": np.ones(1)})
-    opt.save(tmp_path / "step10.ckpt")
-    with pytest.warns(up.UpdatersWarning, match="no store named 'step10.ckpt'"):
-        assert not up.Checkpoints(tmp_path).restore_latest(opt)
+@pytest.mark.parametrize("name", ["best.ckpt", "model.bin"])
+def test_a_checkpoint_that_no_store_named_is_not_passed_over(tmp_path, opt, name):
+    (tmp_path / "notes.txt").write_text("no checkpoint")
+    assert not up.Checkpoints(tmp_path).restore_latest(opt)
+    opt.save(tmp_path / name)
+    with pytest.raises(up.CheckpointError, match=f"restore.*{name}.*overwrite=True"):
+        up.Checkpoints(tmp_path).restore_latest(opt)
+    assert not up.Checkpoints(tmp_path, overwrite=True).restore_latest(opt)
+    opt.restore(tmp_path / name)
+    assert not up.Checkpoints(tmp_path).restore_latest(opt)
+
+
+@pytest.mark.parametrize("name", ["loss", "val_loss", "eval/loss", "loss/val", "valLoss", "WER"])
+def test_a_loss_needs_no_direction(tmp_path, opt, name):
+    store = up.Checkpoints(tmp_path, keep_best=name)
+    for opt.iteration in (1, 2):
+        store.save(opt, metrics={name: opt.iteration})
+    assert store.best() == store.paths()[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["accuracy", "val", "neg_log_loss", "loss_scale", "error_free", ""]
+)
+def test_any_other_metric_does(tmp_path, name):
+    with pytest.raises(up.ConfigError, match="minimize=False if higher"):
+        up.Checkpoints(tmp_path, keep_best=name)
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [({}, [10, 14, 20, 30, 40]), ({"keep_last": 1, "keep_every": 2}, [14, 20, 40])],
+)
+def test_a_new_best_is_saved_between_saves_and_takes_no_place_of_theirs(
+    tmp_path, opt, options, kept, background
+):
+    options |= {"keep_best": "score", "minimize": False, "every_iterations": 10}
+    for steps in (range(1, 21), range(21, 41)):
+        with up.Checkpoints(tmp_path, background=background, **options) as store:
+            store.restore_latest(opt)
+            for opt.iteration in steps:
+                score = {"score": -abs(opt.iteration - 14)}
+                store.maybe_save(opt, metrics=score if opt.iteration % 7 == 0 else None)
+    assert iterations(store) == kept and up.load(store.best()).iteration == 14
+
+
+@pytest.mark.parametrize("error", [None, KeyboardInterrupt])
+def test_a_store_that_was_never_due_saves_when_it_closes(tmp_path, opt, error):
+    for steps in (range(1, 4), range(4, 6), [5]):
+        with suppress(KeyboardInterrupt), up.Checkpoints(tmp_path, every_epochs=1) as store:
+            store.restore_latest(opt)
+            for opt.iteration in steps:
+                assert store.maybe_save(opt, extra=opt.iteration) is None
+            if error:
+                raise error
+    assert [up.load(path).extra for path in store.paths()] == [3, 5]

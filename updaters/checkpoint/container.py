@@ -17,7 +17,6 @@ from updaters.checkpoint.records import (
     dtype_name,
     named_dtype,
     validated,
-    version_for,
 )
 from updaters.checkpoint.snapshot import Flat, read
 from updaters.checkpoint.storage import Place, failing_as
@@ -93,15 +92,14 @@ def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Flat]) 
 
     def front() -> bytes:
         packed = pack(manifest)
-        version = version_for(fields.get("run", {}))
-        header = _HEADER.pack(MAGIC, version, len(packed), checksum(packed))
+        header = _HEADER.pack(MAGIC, VERSIONS[-1], len(packed), checksum(packed))
         whole = header + checksum(header).to_bytes(8, "little") + packed
         return whole.ljust(_aligned(len(whole)), b"\0")
 
     # The checksums come first in the file. Where it cannot seek back, they take a pass of their own.
     for name in () if place.seeks else buffers:
-        chunks = _chunks(buffers[name])
-        table[name]["checksums"] = b"".join(checksum(x).to_bytes(8, "little") for x in chunks)
+        each = chunks(buffers[name])
+        table[name]["checksums"] = b"".join(checksum(x).to_bytes(8, "little") for x in each)
     with place.replacing() as file:
         file.write(front())
         for name, flat in buffers.items():
@@ -130,7 +128,7 @@ def refusing_to_save() -> Iterator[None]:
         ) from None
 
 
-def _chunks(flat: Flat) -> Iterator[Array]:
+def chunks(flat: Flat) -> Iterator[Array]:
     """Copies, so that what is hashed and written is alike even if another process steps the buffer."""
     itemsize = flat.dtype.itemsize
     staging = np.empty(min(CHUNK // itemsize + 2, flat.size), flat.dtype)
@@ -142,7 +140,7 @@ def _chunks(flat: Flat) -> Iterator[Array]:
 
 def _write_chunks(file: BinaryIO, flat: Flat, local: bool) -> bytes:
     checksums = bytearray()
-    for number, chunk in enumerate(_chunks(flat)):
+    for number, chunk in enumerate(chunks(flat)):
         checksums += checksum(chunk).to_bytes(8, "little")
         file.write(chunk.data)
         if (
@@ -189,6 +187,7 @@ class Container:
         if checksum(header[:-8]) != int.from_bytes(header[-8:], "little"):
             raise self._damaged("its header fails its checksum")
         _, version, length, self.checksum = _HEADER.unpack(header[:-8])
+        self.version: int = version
         if version not in VERSIONS:
             raise CheckpointError(
                 f"{self.name} has format version {version}, and this release reads up to "

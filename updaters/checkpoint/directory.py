@@ -1,22 +1,55 @@
-"""The numbered files in a directory of checkpoints, and which of them to keep."""
+"""The numbered files in a directory of checkpoints: whose they are, and which of them to keep."""
 
 import math
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any, NamedTuple
 
-from updaters.checkpoint import health, shards
+from updaters.checkpoint import health, lineage, replicas, shards
 from updaters.checkpoint.container import Container
+from updaters.checkpoint.lineage import Lineage
+from updaters.checkpoint.records import STORE_NAME, ReplicaRecord, StoreRecord
 from updaters.checkpoint.source import Source
-from updaters.checkpoint.storage import TEMPORARY, Place
-from updaters.config.fields import to_number
-from updaters.config.problems import located
-from updaters.errors import CheckpointError, ConfigError, DamagedCheckpointError, brief, warn
+from updaters.checkpoint.storage import TEMPORARY, Place, is_from_this_job, kind_in
+from updaters.errors import CheckpointError, DamagedCheckpointError
+from updaters.file_kinds import Kind
 
-# Numbered by save, not by iteration, so that a run that was rolled back still resumes from its
-# most recent save.
-_NAME = re.compile(r"save-([0-9]{6,})-iteration-[0-9]+\.ckpt")
+
+class Position(NamedTuple):
+    """What a file's name says. By save first, so that a rolled-back run resumes from its last."""
+
+    number: int
+    iteration: int
+
+    @classmethod
+    def of(cls, name: str) -> "Position":
+        found = STORE_NAME.fullmatch(name)
+        assert found is not None
+        return cls(*map(int, found.groups()))
+
+    @property
+    def name(self) -> str:
+        return f"save-{self.number:06}-iteration-{self.iteration}.ckpt"
+
+
+_BEFORE_ALL = Position(-1, 0)
+
+
+class Saved(NamedTuple):
+    """What a file's manifest says of where it came from."""
+
+    name: str
+    checksum: int
+    writer: str | None
+    replica: ReplicaRecord | None
+    store: StoreRecord | None
+    """None unless a store saved it under its present name."""
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.replica is None else self.replica.rank
 
 
 @dataclass
@@ -27,66 +60,115 @@ class Directory:
     keep_best: str | None
     minimize: bool
     set_aside: set[str] = field(default_factory=set)
-    """Damaged files, and another run's. They are neither deleted nor counted as kept."""
+    """Damaged files. They are neither deleted nor counted as kept."""
     in_flight: set[str] = field(default_factory=set)
     """Files that are being written. A signal handler's save can begin and end meanwhile."""
-    _saved: int = 0
-    _metrics: dict[str, Mapping[str, float]] = field(default_factory=dict)
+    _writer: str | None = None
+    _known: Position = _BEFORE_ALL
+    """The newest file that `_writer` has saved here, or had before it when it was restored."""
+    _files: dict[str, Saved] = field(default_factory=dict)
     _finite: dict[str, bool] = field(default_factory=dict)
 
     def names(self) -> list[str]:
         """Oldest first."""
         entries = self.place.entries().items()
-        found = [
-            name for name, is_directory in entries if _NAME.fullmatch(name) and not is_directory
-        ]
-        return sorted(found, key=lambda name: (_number(name), name))
+        found = [x for x, is_directory in entries if STORE_NAME.fullmatch(x) and not is_directory]
+        return sorted(found, key=Position.of)
 
-    def last_number(self) -> int:
-        return max(map(_number, self.names()), default=0)
+    def unnumbered(self) -> list[str]:
+        """The checkpoints that no store named."""
 
-    def reserve(self, listed: int, iteration: int) -> str:
-        """The next name. `listed` is a `last_number`, which this process may have passed since."""
-        number = 1 + max(listed, self._saved, *map(_number, self.in_flight))
-        self.in_flight.add(name := f"save-{number:06}-iteration-{iteration}.ckpt")
-        return name
+        def is_checkpoint(name: str) -> bool:
+            with suppress(CheckpointError), closing((self.place / name).open()) as reader:
+                return kind_in(reader) == Kind.CHECKPOINT
+            return False
 
-    def note_saved(self, name: str) -> None:
-        self._saved = max(self._saved, _number(name))
+        entries = self.place.entries().items()
+        others = (x for x, is_directory in entries if not (is_directory or x.startswith(".")))
+        return sorted(x for x in others if x.lower().endswith(".ckpt") or is_checkpoint(x))
 
-    def spare_another_run(self, iteration: int) -> None:
-        """For a first save without a restore: files that are further on are not this run's."""
-        own = list(self._own()) if self.keep_last is not None else []
-        if own and _iteration(own[-1]) > iteration:
-            self.set_aside.update(own)
-            warn(
-                f"{self.place} holds {own[-1]}, and this run, at iteration {iteration}, did not "
-                "restore it. Those files stay for now, but the next restart will resume this run "
-                "and prune them. Call restore_latest first, or use another directory."
-            )
+    def read(self, name: str) -> Saved | None:
+        with suppress(CheckpointError), closing(Container(self.place / name)) as file:
+            if run := file.manifest.run:
+                store = run.store if run.store and run.store.name == name else None
+                writer = run.lineage[-1] if run.lineage and store else None
+                return Saved(name, file.checksum, writer, run.replica, store)
+        return None
 
-    def checked_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        if not isinstance(metrics, Mapping):
-            raise ConfigError(
-                f"metrics: expected numbers by name, such as {{'loss': 0.3}}, got {brief(metrics)}."
-            )
-        if metrics and self.keep_best is not None and self.keep_best not in metrics:
-            raise ConfigError(
-                f"keep_best needs the metric {self.keep_best!r}, got only {list(metrics)}."
-            )
-        with located("metrics"):
-            return {str(name): to_number(value) for name, value in metrics.items()}
+    def _newest_first(self, names: list[str]) -> Iterator[Saved]:
+        return filter(None, map(self.read, reversed(names)))
 
-    def _own(self) -> dict[str, Mapping[str, float]]:
-        """The files that a store saved under their present names, with their metrics."""
+    def note(self, writer: str, name: str | None) -> None:
+        """This run has saved `name`, or was restored when that was the newest."""
+        self._writer = writer
+        if name is not None:
+            self._known = max(self._known, Position.of(name))
+
+    def are_own(self, names: list[str], run: Lineage, writer: str) -> bool:
+        """Whether a run may go on saving after these files."""
+        if not names:
+            return True
+        newest = next(self._newest_first(names), None)
+        if newest and (newest.writer == writer or newest.checksum == run.source):
+            return True
+        last = Position.of(names[-1])
+        if writer == self._writer:  # anything newer is from a second process that resumed here
+            return last <= self._known
+        if run.source is not None and any(
+            x.checksum == run.source for x in self._newest_first(names)
+        ):
+            return True
+        if newest and newest.writer in run.earlier:  # it was restored from a save elsewhere
+            return last.iteration <= run.start
+        if run.source is not None or not run.start:
+            return False
+        # It came from another library, whose state names no writer. So does each save from JAX.
+        return (last <= self._known and last.iteration <= run.start) or any(
+            x.checksum in lineage.opened and Position.of(x.name).iteration <= run.start
+            for x in self._newest_first(names)
+        )
+
+    def reserve(self, names: list[str], run: Mapping[str, Any], for_best: bool) -> str:
+        """The name for a snapshot's `run`. `names` is a listing, which this process may have passed."""
+        iteration, replica = run["iteration"], run.get("replica")
+        last = max([self._known, *map(Position.of, [*names, *self.in_flight])])
+        # A save for the best alone takes no number, or it would shift those that keep_every counts.
+        between = for_best and iteration > last.iteration
+        position = Position(max(last.number, 0) + (not between), iteration)
+        others = self._by_other_ranks(names, run["lineage"][-1], replica["rank"]) if replica else ()
+        for file in others:
+            theirs = Position.of(file.name)
+            assert file.replica is not None
+            replicas.check_same_model(self.place, run, file.replica, theirs.iteration)
+            if file.replica.digest == run["replica"]["digest"]:
+                position = theirs
+            elif theirs.iteration > iteration:  # that rank is ahead, and stays the latest
+                position = Position(theirs.number, iteration)
+        self.in_flight.add(position.name)
+        return position.name
+
+    def _by_other_ranks(self, names: list[str], writer: str, rank: int) -> Iterator[Saved]:
+        """What this run's replicas have saved since this rank did, newest first."""
+        unseen = self._newest_first([x for x in names if Position.of(x) > self._known])
+        return takewhile(lambda x: x.writer == writer and x.replica and x.rank != rank, unseen)
+
+    def was_saved_by_rank_zero(self, writer: str, rank: int) -> bool:
+        """Since the last look."""
+        files = [x for x in self._by_other_ranks(self.names(), writer, rank) if not x.rank]
+        if files:
+            self.note(writer, files[0].name)
+        return bool(files)
+
+    def _own(self) -> list[tuple[Saved, StoreRecord]]:
+        """The files that a store saved under their present names, oldest first."""
         names = [name for name in self.names() if name not in self.set_aside]
-        for name in names:
-            if name not in self._metrics:
-                with suppress(CheckpointError), closing(Container(self.place / name)) as file:
-                    run = file.manifest.run
-                    if run and run.store and run.store.name == name:
-                        self._metrics[name] = run.store.metrics
-        return {name: self._metrics[name] for name in names if name in self._metrics}
+        # Rank 0 may yet replace another rank's file.
+        files = (
+            known if (known := self._files.get(name)) and not known.rank else self.read(name)
+            for name in names
+        )
+        self._files = {x.name: x for x in files if x}
+        return [(x, x.store) for x in self._files.values() if x.store]
 
     def is_finite(self, name: str) -> bool:
         """A damaged file counts as finite: restoring it is what reports damage."""
@@ -95,59 +177,61 @@ class Directory:
                 self._finite[name] = not health.nonfinite_in(source)
         return self._finite.get(name, True)
 
-    def best(self) -> str | None:
-        if self.keep_best is None:
-            raise ConfigError("there is no metric to be best by. Give the store keep_best.")
-        scores = {name: x.get(self.keep_best, math.nan) for name, x in self._own().items()}
-        ranked = [name for name, score in scores.items() if not math.isnan(score)]
-        return (min if self.minimize else max)(ranked, key=scores.__getitem__, default=None)
+    def score(self, metrics: Mapping[str, float]) -> float:
+        """The metric `keep_best`, with the sign by which lower is better. NaN if it is absent."""
+        return metrics.get(self.keep_best or "", math.nan) * (1 if self.minimize else -1)
+
+    def best(self) -> Saved | None:
+        """By rank 0's metrics, where it has saved any."""
+        ranked = [
+            (bool(file.rank), score, index, file)
+            for index, (file, store) in enumerate(self._own())
+            if not math.isnan(score := self.score(store.metrics))
+        ]
+        return min(ranked)[-1] if ranked else None
 
     def prune(self) -> None:
         """Called once a new file is durable."""
-        if self.keep_last is not None:
-            newest_first = list(self._own())[::-1]
+        if self.keep_last is None and self.keep_best is None:
+            return
+        own = self._own()[::-1]
+        newest_first = [file.name for file, _ in own]
+        scheduled = [file.name for file, store in own if not store.for_best]
+        kept = {*newest_first[:1], *self.in_flight}
+        if self.keep_last is None:
+            kept.update(scheduled)
+        else:
             # A second save of one iteration stands in for the first, not for an earlier one.
             latest: dict[int, str] = {}
-            for name in newest_first:
-                latest.setdefault(_iteration(name), name)
-            kept = {*list(latest.values())[: self.keep_last], *self.in_flight}
-            kept.add(next(filter(self.is_finite, newest_first), ""))
-            kept.add((self.best() if self.keep_best is not None else None) or "")
-            for name in newest_first:
-                if name not in kept and not (
-                    self.keep_every and _number(name) % self.keep_every == 0
-                ):
-                    (self.place / name).delete()
-        self._sweep()
+            for name in scheduled:
+                latest.setdefault(Position.of(name).iteration, name)
+            kept.update(list(latest.values())[: self.keep_last])
+        if self.keep_every:
+            kept.update(x for x in scheduled if Position.of(x).number % self.keep_every == 0)
+        if self.keep_best is not None and (best := self.best()):
+            kept.add(best.name)
+        kept.add(next(filter(self.is_finite, newest_first), ""))
+        self.delete([name for name in newest_first if name not in kept])
 
-    def _sweep(self) -> None:
-        """Delete what killed saves left, and shards that have lost their index."""
+    def delete(self, names: list[str]) -> None:
+        for name in names:
+            shards.loosen(self.place / name)
+            (self.place / name).delete()
+
+    def sweep(self) -> None:
+        """Delete what killed saves left, and the shards of deleted checkpoints."""
         entries = self.place.entries()
-        newest = max((_number(name) for name in entries if _NAME.fullmatch(name)), default=0)
 
         def is_over(name: str) -> bool:
-            return (
-                bool(_NAME.fullmatch(name))
-                and _number(name) <= newest
-                and (name in entries or name not in self.in_flight)
-            )
+            is_ours = STORE_NAME.fullmatch(name) is not None
+            return is_ours and (name in entries or name not in self.in_flight)
 
         for entry in entries:
-            temporary = re.fullmatch(TEMPORARY, entry)
-            name = temporary["name"] if temporary else entry.removesuffix(shards.SUFFIX)
-            if name != entry and is_over(name):
-                if temporary:
-                    (self.place / entry).delete()
-                elif name not in entries:
-                    shards.remove_shards(self.place / name)
+            if temporary := TEMPORARY.fullmatch(entry):
+                if is_over(temporary["name"]) and not is_from_this_job(temporary):
+                    (self.place / entry).delete_if_abandoned()
+            elif (name := entry.removesuffix(shards.SUFFIX)) not in entries and is_over(name):
+                shards.sweep(self.place / name)
         self.place.abandon_uploads(
             lambda key: is_over(key.split("/")[0].removesuffix(shards.SUFFIX))
         )
-
-
-def _number(name: str) -> int:
-    return int(name.split("-")[1])
-
-
-def _iteration(name: str) -> int:
-    return int(name.removesuffix(".ckpt").split("-")[3])

@@ -1,35 +1,59 @@
 """Encodes the user's `extra` as msgpack data, with its arrays set aside as buffers."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from msgpack import ExtType
 
 from updaters.arrays import MAX_RANK, Array
+from updaters.checkpoint.container import MAX_MANIFEST
 from updaters.checkpoint.records import count_of, dtype_name
 from updaters.errors import CheckpointError, brief
 
 MAX_DEPTH = 64
-_MAX_VALUES = 2**26  # no more would fit in a manifest
 _TUPLE, _BIG_INTEGER, _ARRAY, _SCALAR = 1, 2, 3, 4
 _PLAIN = (type(None), bool, float, str, bytes)
 _ALLOWED = "None, bool, int, float, str, bytes, list, tuple, dict, and numpy arrays and scalars"
 
 
+def check_size(value: object, where: str) -> None:
+    """A list that is there several times is measured once, so a refusal is quick."""
+    known: dict[int, tuple[int, int]] = {}
+
+    def measure(item: Any, depth: int) -> tuple[int, int]:
+        """Its least size in bytes, and how deep it nests."""
+        if not isinstance(item, Mapping | list | tuple):
+            return 1 + (len(item) if isinstance(item, str | bytes) else 0), 0
+        if id(item) not in known:
+            size, height = len(item), 0
+            children = [*item, *item.values()] if isinstance(item, Mapping) else item
+            if size <= MAX_MANIFEST and depth <= MAX_DEPTH:
+                size = 1
+                for child in children:
+                    own, nesting = measure(child, depth + 1)
+                    size, height = size + own, max(height, nesting + 1)
+                    if size > MAX_MANIFEST:
+                        break
+            known[id(item)] = size, height
+        size, height = known[id(item)]
+        if size > MAX_MANIFEST or depth + height > MAX_DEPTH:
+            raise CheckpointError(
+                f"cannot save {where}: it takes over {MAX_MANIFEST // 2**20} MiB, nests deeper than "
+                f"{MAX_DEPTH} or holds itself. Keep large data in numpy arrays. Nothing was written."
+            )
+        return size, height
+
+    measure(value, 0)
+
+
 def encode(value: object, where: str, buffers: dict[str, Array]) -> Any:
     """Exact types only: a subclass would come back as something else."""
-    seen = 0
+    check_size(value, where)
 
     def walk(item: Any, path: tuple[object, ...]) -> Any:
-        nonlocal seen
-        seen += 1
         kind = type(item)
-        if len(path) > MAX_DEPTH or seen > _MAX_VALUES:
-            raise refusal(
-                path[:3], f"it is too large, nests deeper than {MAX_DEPTH} or holds itself"
-            )
         if kind in _PLAIN or (kind is int and _fits(item)):
             return item
         if kind is int:

@@ -13,6 +13,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     ValidationError,
     model_validator,
 )
@@ -22,9 +23,11 @@ from updaters.config.problems import explain
 from updaters.config.slots import Slot
 from updaters.config.text import check_limits
 from updaters.errors import MOST_LISTED, DamagedCheckpointError, bullets
+from updaters.process import no_fork
 from updaters.state.shelves import KINDS, Spot, kind_of
 
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
+STORE_NAME = re.compile(r"save-([0-9]{6,})-iteration-([0-9]+)\.ckpt")
 SHARD_NAME = r"[0-9a-f]{16}-[0-9]{1,6}-of-[0-9]{1,6}\.shard"
 _MAX_ELEMENTS = 2**48
 _PLAIN_DTYPE = re.compile(r"[<>|]([biufc]\d\d?|[SU][1-9]\d{0,5}|[mM]8(\[\d{0,6}[a-zA-Z]{1,2}\])?)")
@@ -33,7 +36,10 @@ T = TypeVar("T")
 Whole = Annotated[int, Field(ge=0, le=2**53)]
 # These stop at their first fault, since a manifest has room for millions.
 List = Annotated[list[T], Field(fail_fast=True)]
-ByName = Annotated[dict[str, T], Field(fail_fast=True)]
+ByName = Annotated[
+    dict[str, T],
+    GetPydanticSchema(lambda source, schema_of: schema_of(source) | {"fail_fast": True}),
+]  # before pydantic 2.14, Field takes fail_fast for lists alone
 Dimensions = Annotated[List[Whole], Field(max_length=MAX_RANK)]
 
 
@@ -90,7 +96,8 @@ R = TypeVar("R", bound=Record)
 
 def validated(kind: type[R], data: object, source: str) -> R:
     try:
-        return kind.model_validate(data)
+        with no_fork.lock:
+            return kind.model_validate(data)
     except ValidationError as error:
         faults = [str(problem) for problem in explain(error, "the format", ())]
         raise DamagedCheckpointError(
@@ -194,6 +201,15 @@ class WindowRecord(Record):
 class StoreRecord(Record):
     name: str
     metrics: ByName[float]
+    for_best: bool = False
+
+
+class ReplicaRecord(Record):
+    job: str
+    rank: Whole
+    layout: str
+    weights: List[int]
+    digest: Annotated[int, Field(ge=0)]
 
 
 class RunRecord(Record):
@@ -211,6 +227,10 @@ class RunRecord(Record):
     store: StoreRecord | None = None
     fields: List[FieldsRecord] = []
     aliases: ByName[str] = {}
+    # From version 3.
+    lineage: List[str] = []
+    replica: ReplicaRecord | None = None
+    changed: List[str] = []
 
     @model_validator(mode="after")
     def _offsets_follow_on(self) -> Self:
@@ -252,15 +272,6 @@ class RunRecord(Record):
         return self._shelved[1]
 
 
-def version_for(run: Mapping[str, Any]) -> int:
-    """The oldest format that can hold a run, so that the most releases can open it."""
-    parameters = run.get("parameters", {}).values()
-    is_new = {"fields", "aliases"} & run.keys() or any(
-        {"dtype", "key"} & x.keys() for x in parameters
-    )
-    return 2 if is_new else 1
-
-
 class ShardRecord(Record):
     file: Annotated[str, Field(pattern=f"^{SHARD_NAME}$")]
     checksum: int
@@ -272,4 +283,5 @@ class Manifest(Record):
     buffers: ByName[BufferRecord]
     run: RunRecord | None = None
     shards: List[ShardRecord] | None = None
+    generators: ByName[bytes] | None = None
     extents: ByName[List[Annotated[List[Whole], Field(min_length=2, max_length=2)]]] | None = None

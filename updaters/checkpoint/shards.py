@@ -1,30 +1,43 @@
-"""A sharded checkpoint is an index file, and one file per rank in a directory beside it."""
+"""A sharded checkpoint is an index file, and one file per rank in a directory beside it.
+
+The shards of one save share a token. They are deleted only if a marker calls them loose and no
+index in the folder lists them, since an index may have been renamed or moved away.
+"""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 
 from updaters.checkpoint import container
 from updaters.checkpoint.container import Container
-from updaters.checkpoint.records import SHARD_NAME, ShardRecord
+from updaters.checkpoint.records import SHARD_NAME, STORE_NAME, Manifest, ShardRecord
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.storage import TEMPORARY, Place
 from updaters.errors import CheckpointError, DamagedCheckpointError
 
 SUFFIX = ".shards"
+_LOOSE, _GENERATORS = ".loose", ".generators"
+_OURS = re.compile(rf"{SHARD_NAME}|[0-9a-f]{{16}}(\{_LOOSE}|-[0-9]+\{_GENERATORS})")
+_TOKEN = slice(16)
+
 tokens_in_use: set[str] = set()
 """Of this process's unfinished saves, which a signal handler's save must leave alone."""
 
 
-def write_shard(
-    place: Place, snapshot: Snapshot, token: str, rank: int, ranks: int
-) -> dict[str, object]:
+def shard_file(place: Place, token: str, rank: int, ranks: int) -> Place:
     """`token` is new for each save, so the shards of the previous one stay until the index moves."""
-    directory, name = place.beside(SUFFIX), f"{token}-{rank}-of-{ranks}.shard"
-    directory.make_directory()
+    return place.beside(SUFFIX) / f"{token}-{rank}-of-{ranks}.shard"
+
+
+def generators_file(place: Place, digest: int, rank: int) -> Place:
+    return place.beside(SUFFIX) / f"{digest:016x}-{rank}{_GENERATORS}"
+
+
+def write_shard(file: Place, snapshot: Snapshot) -> dict[str, object]:
+    file.sibling("").make_directory()
     buffers = {buffer: snapshot.buffers[buffer] for buffer in snapshot.extents}
-    checksum = container.write(directory / name, {"extents": snapshot.extents}, buffers)
-    return {"file": name, "checksum": checksum}
+    checksum = container.write(file, {"extents": snapshot.extents}, buffers)
+    return {"file": file.name, "checksum": checksum}
 
 
 def write_index(place: Place, snapshot: Snapshot, shards: Sequence[dict[str, object]]) -> None:
@@ -37,28 +50,85 @@ def write_index(place: Place, snapshot: Snapshot, shards: Sequence[dict[str, obj
             ) from None
     shared = {name: flat for name, flat in snapshot.buffers.items() if name not in snapshot.extents}
     container.write(place, {"run": snapshot.run, "shards": shards}, shared)
-    remove_shards(place, keep=[shard["file"] for shard in shards])
 
 
-def remove_shards(place: Place, keep: Sequence[object] = ()) -> None:
-    """Delete the shards of earlier and of unfinished saves, and nothing else."""
+def loosen(place: Place, token: str | None = None) -> None:
+    """Mark the shards of a save that begins, and those of an index that is about to go."""
+    directory = place.beside(SUFFIX)
+    tokens = set() if token is None else {token}
+    with suppress(CheckpointError):
+        tokens |= tokens_of(place) if directory.entries() else set()
+    for each in tokens:
+        _mark(directory, each)
+
+
+def _mark(directory: Place, token: str) -> None:
+    directory.make_directory()
+    with (directory / f"{token}{_LOOSE}").replacing() as file:
+        file.write(b"These shards are deleted once no checkpoint lists them.\n")
+
+
+def sweep(place: Place) -> None:
+    """Delete what earlier, failed and killed saves left beside this place, and nothing else."""
     directory = place.beside(SUFFIX)
     with suppress(CheckpointError):
-        for name in (names := directory.entries()):
-            temporary = re.fullmatch(TEMPORARY, name)
-            ours = re.fullmatch(SHARD_NAME, temporary["name"] if temporary else name)
-            if ours and name not in keep and name.lstrip(".")[:16] not in tokens_in_use:
+        if not (entries := directory.entries()):
+            return directory.delete_if_empty() if place.seeks else None
+        manifest = _manifest(place)
+        current = _tokens(manifest)
+        if manifest and manifest.run and manifest.run.replica:
+            current.add(f"{manifest.run.replica.digest:016x}")
+        names = [x for x in entries if _OURS.fullmatch(x) and x[_TOKEN] not in tokens_in_use]
+        loose = {x[_TOKEN] for x in names if x.endswith((_LOOSE, _GENERATORS))}
+        has_others = any(x.endswith(".shard") and x[_TOKEN] not in current for x in names)
+        renamed = {*_of_renamed_indexes(place)} - current if has_others else set()
+        for token in renamed & {x[_TOKEN] for x in names} - loose:
+            _mark(directory, token)  # for when that index goes too
+        for name in sorted(names, key=lambda name: name.endswith(_LOOSE)):  # markers go last
+            token = name[_TOKEN]
+            if name.endswith(_LOOSE) if token in current else token in loose - renamed:
                 (directory / name).delete()
-        if place.seeks or names:
-            directory.delete_if_empty()
+        for entry in entries:
+            found = TEMPORARY.fullmatch(entry)
+            if found and _OURS.fullmatch(found["name"]) and entry[1:][_TOKEN] not in tokens_in_use:
+                (directory / entry).delete_if_abandoned()
+        directory.delete_if_empty()
+
+
+def _manifest(place: Place) -> Manifest | None:
+    """None if there is no checkpoint. Any other failure to read it raises."""
+    if place.kind() == "file":
+        with suppress(DamagedCheckpointError), closing(Container(place)) as file:
+            return file.manifest
+    return None
+
+
+def _tokens(manifest: Manifest | None) -> set[str]:
+    return {x.file[_TOKEN] for x in (manifest and manifest.shards) or ()}
+
+
+def tokens_of(place: Place) -> set[str]:
+    return _tokens(_manifest(place))
+
+
+def _of_renamed_indexes(place: Place) -> Iterator[str]:
+    """The tokens that other indexes in the folder list, and have no shards of their own for."""
+    for name, is_directory in place.sibling("").entries().items():
+        if is_directory or name == place.name or name.startswith(".") or STORE_NAME.fullmatch(name):
+            continue
+        other = place.sibling(name)
+        with suppress(CheckpointError):  # someone else's file
+            if tokens := tokens_of(other):
+                yield from tokens - {x[_TOKEN] for x in other.beside(SUFFIX).entries()}
 
 
 def open_shard(place: Place, record: ShardRecord) -> Container:
-    file = place.beside(SUFFIX) / record.file
-    if file.kind() is None:
+    own = place.beside(SUFFIX) / record.file
+    file = own if own.kind() else _elsewhere(place, record.file)
+    if file is None:
         raise DamagedCheckpointError(
-            f"{place}: the shard {file} is missing. "
-            f"Copy or rename a sharded checkpoint together with its {SUFFIX} directory."
+            f"{place}: the shard {own} is missing. "
+            f"Copy or move a sharded checkpoint together with its {SUFFIX} directory."
         )
     shard = Container(file)
     if shard.checksum != record.checksum or shard.manifest.extents is None:
@@ -67,3 +137,12 @@ def open_shard(place: Place, record: ShardRecord) -> Container:
             f"{place}: the shard {file} is foreign: another save or rank wrote it."
         )
     return shard
+
+
+def _elsewhere(place: Place, shard: str) -> Place | None:
+    """An index that was renamed has its shards in the directory of its old name."""
+    with suppress(CheckpointError):
+        for name, is_directory in place.sibling("").entries().items():
+            if is_directory and name.endswith(SUFFIX) and (place.sibling(name) / shard).kind():
+                return place.sibling(name) / shard
+    return None

@@ -1,5 +1,6 @@
 """An Optimizer that holds only this rank's share of the state."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,15 +44,15 @@ class ShardedOptimizer(Optimizer):
         rename: Mapping[str, str] | None = None,
         rows: Mapping[str, Any] | None = None,
         config: ConfigLike | None = None,
-        buffers: Mapping[str, Array] | None = None,
+        buffers: Mapping[str, Array | None] | None = None,
     ) -> tuple["ShardedOptimizer", RebuildReport]:
         """As `Optimizer.rebuild`. For its duration, every rank holds the whole state."""
         old = self.__run__
         assert isinstance(old.team, Sharing)
         ranks, wanted = Sharing(old.team.group), self.config if config is None else config
         values = ranks.together(lambda: initial_values(wanted, params))
-        ranks.together(lambda: rebuilding.check_buffers(old, values, buffers))
-        new = over(from_values(values, ranks, buffers), ShardedOptimizer)
+        given = ranks.together(lambda: rebuilding.checked_buffers(old, buffers))
+        new = over(from_values(values, ranks, given), ShardedOptimizer)
         return new, carry_across(old, new.__run__, rename, rows)
 
     def __reduce__(self) -> Any:
@@ -75,6 +76,7 @@ def carry_across(
         lambda: rebuilding.carried(whole, new.catalog, rename, rows, make)
     )
     restoring.restore(new, Source.of(snapshots.snapshot(rebuilt)))
+    new.lineage = copy.copy(old.lineage)
     return report
 
 

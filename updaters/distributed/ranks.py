@@ -1,11 +1,13 @@
 """The ranks of a torch.distributed group as a `Team`: how they meet, agree and fail together."""
 
 import json
+import os
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgpack
@@ -16,6 +18,7 @@ import torch.distributed as dist
 from updaters import errors
 from updaters.arrays import Array, DType
 from updaters.backends.torch import TORCH_CPU
+from updaters.checkpoint.storage import Place, failing_as
 from updaters.config.base import differences
 from updaters.errors import ConfigError, LayoutError, UpdatersError, brief, bullets
 from updaters.process import let_signals_in, uninterrupted
@@ -25,6 +28,7 @@ from updaters.training.team import Team
 T = TypeVar("T")
 
 _CALL_SIZE = 8
+_FILE_CHUNK = 2**26
 _PATIENCE = 500  # roll calls, a hundredth of a second apart
 
 
@@ -54,6 +58,30 @@ class Ranks(Team):
         self._kinds = [x.partition(":")[0] for x in dist.get_backend_config(group).split(",")]
         """Of the devices that the group can send from."""
         self.sum = lambda values: self.stack(values).sum(axis=0)
+
+    def world_rank(self) -> int:
+        return dist.get_rank()
+
+    def send_file(self, sender: int, source: Place | None, target: Path | None) -> None:
+        def read() -> None:
+            if local is not None:
+                chunk[:] = np.fromfile(local, np.uint8, chunk.size, offset=at)
+
+        def write() -> None:
+            with failing_as(f"write {target}"), open(target or os.devnull, "ab") as file:
+                file.write(chunk.data)
+
+        with ExitStack() as files:
+            local = self.together(
+                lambda: None if source is None else files.enter_context(source.as_local_file())
+            )
+            size = self.each(lambda: local and local.stat().st_size)[sender] or 0
+            for at in range(0, size, _FILE_CHUNK):
+                chunk = np.empty(min(_FILE_CHUNK, size - at), np.uint8)
+                self.together(read)
+                with self.receiving(as_bytes(chunk)) as carrier:
+                    dist.broadcast(carrier, group=self.group, group_src=sender)
+                self.together(write)
 
     def sendable(self, tensor: torch.Tensor) -> torch.Tensor:
         """Itself, or a copy on the group's own device: NCCL takes nothing from the host."""

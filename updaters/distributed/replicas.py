@@ -1,73 +1,93 @@
 """Processes that each step a whole copy of the run, as under DistributedDataParallel.
 
-Programs save on every rank or on one, so a save cannot wait for the others. Ranks that save to one
-place find each other in the process group's key-value store instead.
+Programs save on every rank or on one, so a save cannot wait for the others.
 """
 
-import json
+import secrets
 import time
-from collections import Counter
-from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any
 
 import torch.distributed as dist
 
-from updaters.distributed.ranks import Ranks, talking
+from updaters.checkpoint.lineage import Job
+from updaters.checkpoint.storage import Lock
+from updaters.distributed import job
+from updaters.distributed.ranks import Ranks
 from updaters.errors import CheckpointError
-from updaters.process import was_forked
 from updaters.training.team import Team
 
-T = TypeVar("T")
-
-_HEAD_START = 2.0  # seconds for rank 0, whose buffers are the ones that DDP goes on with
-_saves: Counter[str] = Counter()
+_FREE = "free"
 
 
 class Replicas(Team):
-    """`group` is that of the DistributedDataParallel, if the model is known to be in one."""
+    """`group` is that of the DistributedDataParallel, if the model is known to be in one.
 
-    def __init__(self, group: Any = None) -> None:
-        self._group = group
+    `is_first` says that the model had no optimizer before, so that every rank is making this one.
+    """
 
-    def _store(self) -> Any:
-        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-            return None
-        if was_forked() and self._group is None:  # the store's connection may be the parent's
-            return None
-        group: Any = self._group or dist.group.WORLD
-        return group.get_group_store()
+    def __init__(self, group: Any = None, is_first: bool = False) -> None:
+        self._group, self._is_first = group, is_first
+        job.current()  # while the group's store is sure to be there
 
-    def once(self, topic: str, write: Callable[[], T], is_here: Callable[[T], bool]) -> T:
-        if (store := self._store()) is None:
-            return write()
-        _saves[topic] += 1
-        claim = f"updaters: {topic}, save {_saves[topic]}"
-        outcome, leads = f"{claim}, outcome", dist.get_rank(self._group) == 0
-        with talking():
-            deadline = time.monotonic() + _HEAD_START
-            while not (leads or store.check([claim]) or time.monotonic() > deadline):
-                time.sleep(0.005)
-            reported = None if store.add(claim, 1) == 1 else json.loads(store.get(outcome))
-        if reported is not None:
-            result: T = reported.get("result")
-            if "failure" in reported and not leads:
-                raise CheckpointError(f"on another rank: {reported['failure']}")
-            return result if not leads and is_here(result) else write()
-        try:
-            result = write()
-        except BaseException as error:
-            store.set(outcome, json.dumps({"failure": str(error)}))
-            raise
-        store.set(outcome, json.dumps({"result": result}))
-        return result
+    def job(self) -> Job | None:
+        return job.current()
 
-    def agree(self, topic: str, time_is_up: bool, signalled: bool | None) -> tuple[bool, bool]:
-        if (store := self._store()) is None:
-            return time_is_up, bool(signalled)
-        if signalled is not None and self._group is not None:
-            return Ranks(self._group).agree(topic, time_is_up, signalled)
-        if dist.get_rank(self._group) != 0:
-            return time_is_up and not store.check([topic]), bool(signalled)
-        if not _saves[topic]:  # from now on, saves by the clock are this rank's alone
-            _saves[topic] = store.add(topic, 1)
-        return time_is_up, bool(signalled)
+    def world_rank(self) -> int:
+        return known.rank if (known := job.current()) else 0
+
+    def replicas(self) -> Team | None:
+        is_shared = self._group is not None and dist.is_initialized() and self._group.size() > 1
+        return Ranks(self._group) if is_shared else None
+
+    def starting_replicas(self) -> Team | None:
+        return self.replicas() if self._is_first else None
+
+    def check_same_start(self, model: str, topic: str, iteration: int) -> None:
+        first = iteration
+        with suppress(RuntimeError):
+            if (known := job.current()) and (store := job.store()):
+                among = topic if self._group is None else dist.get_process_group_ranks(self._group)
+                key = f"updaters/{known.name}/start/{model}/{among}"
+                first = int(store.compare_set(key, "", str(iteration)))
+        if first != iteration:
+            raise CheckpointError(
+                f"{topic} starts this rank at iteration {iteration}, and another at {first}, so the "
+                "replicas would part. Copy the newer checkpoint to each disk. restore_latest does "
+                "that itself, if the optimizer is given the DistributedDataParallel."
+            )
+
+    def lock(self, topic: str) -> Lock | None:
+        with suppress(RuntimeError):
+            if (known := job.current()) and (store := job.store()):
+                return _StoreLock(store, known, topic)
+        return None
+
+
+class _StoreLock:
+    """In the job's key-value store. A restart has another name, and so finds it free.
+
+    Rank 0 may have left and taken the store along, after which there is nobody to wait for.
+    """
+
+    def __init__(self, store: Any, known: Job, topic: str) -> None:
+        self._store, self._topic = store, topic
+        self._key, self._mine = f"updaters/{known.name}/lock/{topic}", secrets.token_hex(8)
+
+    def acquire(self) -> None:
+        store, holder, since = self._store, None, 0.0
+        with suppress(RuntimeError):
+            store.compare_set(self._key, "", _FREE)
+            while (found := store.compare_set(self._key, _FREE, self._mine).decode()) != self._mine:
+                if found != holder:
+                    holder, since = found, time.monotonic()
+                elif time.monotonic() - since > store.timeout.total_seconds():
+                    raise CheckpointError(
+                        f"cannot save: another rank began to write {self._topic}, and did not finish "
+                        "within the process group's timeout. If it has died, restart all ranks."
+                    )
+                time.sleep(0.01)
+
+    def release(self) -> None:
+        with suppress(RuntimeError):
+            self._store.compare_set(self._key, self._mine, _FREE)

@@ -6,6 +6,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 from updaters.process import uninterrupted
 
@@ -17,6 +19,14 @@ def can_start() -> bool:
     return threading.main_thread().is_alive()
 
 
+@cache
+def _watch_exit(process: int) -> None:
+    import multiprocessing.util
+
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _report_in_a_child, exitpriority=-1000)
+
+
 class BackgroundSave:
     """`work` returns what is to be done on the caller's thread afterwards, such as to warn."""
 
@@ -26,6 +36,7 @@ class BackgroundSave:
         # Unlike a daemon, it finishes its file before the interpreter exits.
         threading.Thread(target=self._run, name="updaters-save", daemon=False).start()
         _unreported.append(self)
+        _watch_exit(os.getpid())
 
     def _run(self) -> None:
         try:
@@ -59,8 +70,42 @@ class BackgroundSave:
 
 @atexit.register
 def _report_at_exit() -> None:
+    if _report():
+        sys.stderr = _FailingAtExit(sys.stderr)
+
+
+def _report_in_a_child() -> None:
+    """multiprocessing ends its children without `atexit`."""
+    if _report():
+        sys.stdout.flush()
+        os._exit(1)
+
+
+def _report() -> bool:
+    """Whether a save has failed that nobody has heard of."""
+    has_failed = False
     for save in list(_unreported):
         try:
             save.finish()
         except Exception as error:
-            print(f"updaters: a background save failed: {error}", file=sys.stderr)
+            print(f"updaters: a background save failed: {error}", file=sys.stderr, flush=True)
+            has_failed = True
+    return has_failed
+
+
+class _FailingAtExit:
+    """Python exits with the status 120 if it cannot flush a standard stream at the very end.
+
+    `atexit` has no other way to set the status, and `os._exit` would skip the program's clean-up.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if sys.is_finalizing():
+            raise OSError("a background save failed")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from updaters.arrays import FLOATS, Array, check_writable, is_float
+from updaters.arrays import FLOATS, Array, DType, check_writable, is_float
 from updaters.config.fields import to_whole_number
 from updaters.errors import LayoutError, brief, listed, warn
 from updaters.state.buffers import Buffers
@@ -71,12 +71,10 @@ def _checked_run(
     if not initialize and "state" not in arrays and catalog.state_size:
         raise LayoutError("initialize=False keeps the state, but none was given. Pass state=.")
     if team.size > 1 and getattr(arrays.get("state"), "size", None) == catalog.state_size > 0:
-        buffers = _share_of(Buffers(catalog, dtypes, arrays), team)
-    else:
-        buffers = Buffers(catalog, dtypes, arrays, team.pieces(catalog))
-    run = Run(buffers, team)
+        _check_is_share(catalog, dtypes, team)
+    run = Run(Buffers(catalog, dtypes, arrays, team.pieces(catalog)), team)
     run.layout = layout
-    run.iteration[0] = to_whole_number(resumed.iteration, "iteration", least=0)
+    run.take_over(to_whole_number(resumed.iteration, "iteration", least=0))
     if not initialize:
         _resume(run, resumed)
     elif resumed.scalars is not None or resumed.step_counts is not None:
@@ -110,16 +108,14 @@ def _resume(run: Run, resumed: Resumed) -> None:
         )
 
 
-def _share_of(whole: Buffers, team: Team) -> Buffers:
-    """A rank's slots do not lie together in the whole state, so it needs a copy of them."""
-    kept = {name: whole.flat[name] for name in whole.given - {"state"}}
-    share = Buffers(whole.catalog, whole.dtypes, kept, team.pieces(whole.catalog))
-    for name in share.parts:
-        for kind, _, (buffer, start), flat in share.arrays(name):
-            if kind == "state":
-                flat[:] = whole.flat[buffer][start:][: flat.size]
-    warn(
-        f"the state buffer has the whole layout's size, so rank {team.rank} copied its share out, "
-        f"and the buffer will not change. To step in place, give it {share.flat['state'].size} values."
+def _check_is_share(catalog: Catalog, dtypes: Mapping[str, DType], team: Team) -> None:
+    """A rank's slots do not lie together in the whole state, so it cannot step them there."""
+    share = sum(
+        x.size for x in Buffers(catalog, dtypes, None, team.pieces(catalog)).of_kind("state")
     )
-    return share
+    if share != catalog.state_size:
+        raise LayoutError(
+            f"the state buffer has the whole layout's size, but rank {team.rank} steps only its "
+            f"share. Give it {share} values. To go on from a whole state, save it with "
+            "Optimizer.from_buffers, and restore that file here."
+        )

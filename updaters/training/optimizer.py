@@ -242,7 +242,8 @@ class Optimizer:
 
         If its config differs, `config` says whether the "current" or the "saved" one wins.
         """
-        restoring.restore_file(self.__run__, locate(path, storage_options), config)
+        place = locate(path, storage_options)
+        restoring.restore_file(self.__run__, place, config, str(place))
 
     def rebuild(
         self,
@@ -251,13 +252,14 @@ class Optimizer:
         rename: Mapping[str, str] | None = None,
         rows: Mapping[str, Any] | None = None,
         config: ConfigLike | None = None,
-        buffers: Mapping[str, Array] | None = None,
+        buffers: Mapping[str, Array | None] | None = None,
     ) -> tuple["Optimizer", RebuildReport]:
         """A new optimizer with these values and this one's state, matched by name.
 
         `rename` maps old parameter or layer names to new ones. `rows[name][i]` is the old row that
         new row `i` comes from, or -1 for a fresh one. `buffers` gives flat arrays of your own for
-        its "params", "grads" and "state", sized by the new model's `Layout`.
+        its "params", "grads" and "state", sized by the new model's `Layout`. One that was in a
+        memory map must be given again, or as None to move it into RAM.
         """
         run, report = rebuilding.rebuilt(self.__run__, params, rename, rows, config, buffers)
         return over(run, Optimizer), report

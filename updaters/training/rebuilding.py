@@ -10,12 +10,12 @@ import numpy as np
 from updaters.arrays import Array, as_indices, flat_view, is_mapped, share_storage
 from updaters.config.slots import row_axes, shares_state
 from updaters.config.updater import TensorRule
-from updaters.errors import LayoutError, brief, bullets, listed, suggest, warn
+from updaters.errors import LayoutError, brief, bullets, listed, suggest
 from updaters.state import coding
 from updaters.state.catalog import Catalog, ConfigLike, Entry
 from updaters.state.clocks import History
 from updaters.state.nesting import Nested, dotted
-from updaters.state.values import InitialValues, initial_values
+from updaters.state.values import initial_values
 from updaters.training.creating import from_values
 from updaters.training.run import Run
 from updaters.training.team import ALONE
@@ -41,15 +41,14 @@ def rebuilt(
     rename: Mapping[str, str] | None,
     rows: Mapping[str, Any] | None,
     config: ConfigLike | None,
-    buffers: Mapping[str, Array] | None,
+    buffers: Mapping[str, Array | None] | None,
 ) -> tuple[Run, RebuildReport]:
     """Checks everything before it writes to the caller's buffers."""
     old.sync()
     values = initial_values(old.catalog.config if config is None else config, params, old.buffers)
 
     def make() -> Run:
-        check_buffers(old, values, buffers)
-        return from_values(values, ALONE, buffers)
+        return from_values(values, ALONE, checked_buffers(old, buffers))
 
     return carried(old, values.catalog, rename, rows, make)
 
@@ -69,13 +68,14 @@ def carried(
     return new, old.occupied("rebuild", lambda: _carry_over(old, new, sources, maps))
 
 
-def check_buffers(old: Run, values: InitialValues, buffers: Mapping[str, Array] | None) -> None:
+def checked_buffers(old: Run, buffers: Mapping[str, Array | None] | None) -> dict[str, Array]:
     kinds, given = ("params", "grads", "state"), buffers or {}
     if not isinstance(given, Mapping) or given.keys() - kinds:
         raise LayoutError(
             f"buffers: expected arrays by the names {listed(kinds)}, got {brief(buffers)}."
         )
-    for name, flat in given.items():
+    arrays = {name: flat for name, flat in given.items() if flat is not None}
+    for name, flat in arrays.items():
         new = flat_view(flat, f"the {name} buffer")
         if any(
             share_storage(new, x)
@@ -85,14 +85,13 @@ def check_buffers(old: Run, values: InitialValues, buffers: Mapping[str, Array] 
                 f"the {name} buffer shares memory or a file with the old run's, which is still "
                 "needed while the new one is filled. Give it other memory."
             )
-    left = [x for x in kinds if x not in given and any(map(is_mapped, old.buffers.of_kind(x)))]
-    if "params" not in given:
-        left += [name for name, x in values.arrays.items() if is_mapped(x) and "params" not in left]
-    if left:
-        warn(
-            f"{listed(left)} lay in a memory map or in shared memory, and the new optimizer has them "
-            'in RAM. To stay there, pass buffers={"params": ..., "state": ...}.'
+    if left := [x for x in kinds if x not in given and any(map(is_mapped, old.buffers.of_kind(x)))]:
+        raise LayoutError(
+            f"cannot rebuild: {listed(left)} lie in a memory map or in shared memory, which the new "
+            "optimizer would leave behind. Pass new ones in buffers=, sized by the new model's "
+            f"Layout. To go on in RAM, pass buffers={dict.fromkeys(left)}."
         )
+    return arrays
 
 
 def _matched(
@@ -142,6 +141,8 @@ def _carry_over(
             histories[name] = _history(old.clocks.history(source), entry, index_map)
     new.set_histories(histories)
     new.iteration[0], new.epoch, new.skipped_steps = old.iteration[0], old.epoch, old.skipped_steps
+    trained = {name for name, x in old.catalog.items() if not x.idle and old.iteration[0]}
+    new.lineage, new.base = copy.copy(old.lineage), old.base.carried(sources, trained)
     new.extra, new.attachments = copy.deepcopy(old.extra), dict(old.attachments)
     old.tuning.warn_of_hidden_rates(new.catalog, sources, "the old optimizer")
     new.rounding_keys = {

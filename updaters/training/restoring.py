@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from updaters.arrays import Array, Geometry, is_finite, is_float
-from updaters.checkpoint import health
+from updaters.arrays import Array, Geometry, is_float
+from updaters.checkpoint import health, replicas
 from updaters.checkpoint.source import Source, Transfer
 from updaters.checkpoint.storage import Place
 from updaters.errors import CheckpointError, ConfigError, brief, bullets, listed, warn
@@ -19,6 +19,7 @@ from updaters.state.shelves import KINDS, Shelves, kind_of
 from updaters.training import fitting, rearranging
 from updaters.training.run import Run
 from updaters.training.saved import SavedRun
+from updaters.training.snapshots import GENERATORS
 from updaters.training.window import Window
 
 Winner = Literal["current", "saved"] | None
@@ -68,6 +69,14 @@ class Restoration:
         run.iteration[0], run.epoch = record.iteration, record.epoch
         run.skipped_steps = record.skipped_steps
         run.extra, run.attachments = saved.extra, saved.attachments
+        files = saved.source.files
+        run.lineage.resumed(record.iteration, record.lineage, files[0].checksum if files else None)
+        # A restarted program has a file's weights only from that file.
+        changed = record.parameters.keys() - saved.checksums if files else set(record.changed)
+        run.base.changed.update(name for name, x in self.sources.items() if x in changed)
+        run.base.checksums |= {
+            name: saved.checksums[x] for name, x in self.sources.items() if x in saved.checksums
+        }
 
     def _convert(self, name: str, slot: str) -> None:
         entry, part, source = (
@@ -82,19 +91,44 @@ class Restoration:
         coding.assign(here, part.slots[slot], values[piece.start : piece.stop])
 
 
-def restore_file(run: Run, place: Place, winner: Winner) -> None:
+def restore_file(run: Run, place: Place, winner: Winner, topic: str | None) -> None:
+    """Replicas that start from one `topic`, a path or a directory, must get the same iteration."""
+
+    def prepare(restoration: Restoration) -> Callable[[], None]:
+        if topic is not None and run.is_fresh:
+            run.team.check_same_start(run.lineage.model, topic, source.run.iteration)
+        rank = run.team.world_rank()
+        states = _generators(restoration.saved, place, rank) if run.companions else {}
+
+        def finish() -> None:
+            for companion in run.companions.values():
+                run.attachments.pop(GENERATORS, None)
+                companion.set_generators(states)
+
+        return finish
+
     with ExitStack() as files:
         source = run.team.together(lambda: files.enter_context(Source.open(place)))
         if len(set(run.team.each(lambda: source.files[0].checksum))) > 1:
             raise CheckpointError(f"the ranks were given different checkpoints; here, {place}.")
-        restore(run, source, winner)
+        restore(run, source, winner, prepare=prepare)
         warn_if_diverged(source, run)
+
+
+def _generators(saved: SavedRun, place: Place, rank: int) -> Mapping[str, bytes]:
+    """This rank's own, if it saved any. With another's, the two would draw the same dropout."""
+    match saved.attachments.get(GENERATORS, {}):
+        case dict(by_rank) if rank not in by_rank:
+            return replicas.read_generators(place, saved.record, rank) or {}
+        case dict(by_rank) if isinstance(states := by_rank[rank], dict):
+            return states
+    raise saved.source.invalid("its generators are not a map by rank and device")
 
 
 def warn_if_diverged(source: Source, run: Run) -> None:
     names = health.hinted(source.run)
     if names is None:
-        names = [x for x in run.catalog if not run.catalog[x].idle and not is_finite(run.params[x])]
+        names = run.nonfinite_weights()
     if names:
         warn(
             f"{source.name} has NaN or infinite weights in {listed(names)}: that run had diverged."
@@ -182,7 +216,11 @@ def _checked(
     faults = list(fitting.model_faults(run, saved, names, dtypes=bool(kinds)))
     advice = "To carry its state into a changed model, use updaters.load(path).rebuild(params)."
     for name, companion in run.companions.items():
-        faults += companion.check(saved.attachments.get(name)) if "params" in kinds else []
+        faults += (
+            companion.check(saved.attachments.get(name), source.version)
+            if "params" in kinds
+            else []
+        )
         advice = companion.advice
     if faults:
         raise CheckpointError(

@@ -9,8 +9,9 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
-from updaters.arrays import Array, is_float
+from updaters.arrays import Array, is_finite, is_float
 from updaters.backends.host import HOST
+from updaters.checkpoint.lineage import Lineage
 from updaters.errors import ConfigError, LayoutError, UpdatersError
 from updaters.process import Turns, uninterrupted
 from updaters.state.buffers import Buffers
@@ -22,6 +23,7 @@ from updaters.step.gradients import Gradients
 from updaters.step.plan import Outcome, Target, Values
 from updaters.step.protocols import Device
 from updaters.training import rearranging
+from updaters.training.base_weights import BaseWeights
 from updaters.training.intake import named
 from updaters.training.report import StepReport
 from updaters.training.starting import Starter
@@ -48,9 +50,18 @@ class Companion(Protocol):
     def same_name(self, name: str) -> str:
         """A form in which the names of one parameter are equal, whichever release gave them."""
 
-    def capture(self) -> Any: ...
+    def capture(self, frozen: bool) -> Any:
+        """Raises if it would not be whole. Without `frozen`, weights that do not train are spared."""
 
-    def check(self, saved: Any) -> list[str]:
+    def generators(self) -> dict[str, bytes]:
+        """The states of this process's random generators, by device."""
+
+    def has_drawn(self) -> bool:
+        """Whether they have changed since the optimizer was made."""
+
+    def set_generators(self, states: Mapping[str, bytes]) -> None: ...
+
+    def check(self, saved: Any, version: int) -> list[str]:
         """Why `saved` does not fit. It is None if the checkpoint has no such attachment."""
 
     def restore(self, saved: Any) -> None: ...
@@ -74,12 +85,25 @@ class Run:
         self.iteration = np.zeros(1, np.int64)  # an array, since engines advance it
         self.late_report: StepReport | None = None
         """Of the last update that was waited for only afterwards."""
+        self.lineage, self.base = Lineage(), BaseWeights()
         self._grads: Views | None = None
         self.reset(buffers, {})
 
     @property
     def evaluating(self) -> bool:
         return self.training_weights is not None
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.lineage.source is None and not self.counted().iteration[0]
+
+    @property
+    def writer(self) -> str:
+        return self.lineage.writer(self.team.job())
+
+    def take_over(self, iteration: int) -> None:
+        """Go on from another library's run, or from the caller's buffers."""
+        self.iteration[0] = self.lineage.start = iteration
 
     @property
     def grads(self) -> Views:
@@ -231,6 +255,7 @@ class Run:
     def _stepping(self) -> Stepper:
         if self._stepper is None:
             self._stepper = Stepper(self)
+            self.base.note(self.buffers)
         return self._stepper
 
     def change(self, action: str, work: Callable[[], T]) -> T:
@@ -267,6 +292,10 @@ class Run:
             and is_used(entry, self.buffers.parts[name].slots)
         ]
 
+    def nonfinite_weights(self) -> list[str]:
+        trained = (name for name, entry in self.catalog.items() if not entry.idle)
+        return [x for x in trained if not is_finite(np.asarray(self.buffers.parts[x].held))]
+
     def sync(self) -> None:
         self.settle()
         for companion in self.companions.values():
@@ -278,8 +307,8 @@ class Run:
             companion.gather()
         return self.params
 
-    def all_attachments(self) -> dict[str, Any]:
-        return self.attachments | {name: x.capture() for name, x in self.companions.items()}
+    def all_attachments(self, frozen: bool = True) -> dict[str, Any]:
+        return self.attachments | {name: x.capture(frozen) for name, x in self.companions.items()}
 
     def weights_changed(self) -> None:
         for companion in self.companions.values():

@@ -1,51 +1,104 @@
-"""Writes a snapshot, if it could be loaded again."""
+"""Writes a snapshot, if it could be loaded again and replaces nothing better."""
 
+import os
 import secrets
 import zipfile
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from updaters.checkpoint import container, health, shards
+from updaters.checkpoint import container, health, replicas, shards
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.source import Source
 from updaters.checkpoint.storage import Place, kind_in
 from updaters.config import registry
 from updaters.errors import CheckpointError, listed, warn
 from updaters.file_kinds import Kind
+from updaters.process import no_fork
+from updaters.training import snapshots
 from updaters.training.run import Run
 from updaters.training.saved import SavedRun
-from updaters.training.snapshots import snapshot
 from updaters.training.team import Team
 
+T = TypeVar("T")
 
-def save(run: Run, place: Place, extra: Any = None, idle_weights: bool = True) -> None:
+_ADAPTERS = {".zip": "dl4j", ".safetensors": "safetensors"}
+_turns: set[tuple[str, int, int]] = set()  # a place, a run and a process
+
+
+class Save(NamedTuple):
+    """All that writing needs, so that another thread can do it."""
+
+    snapshot: Snapshot
+    team: Team
+    generators: dict[str, bytes]
+    """Those of a replica other than rank 0, if it has drawn from them."""
+
+
+def save(run: Run, place: Place, extra: Any = None, frozen: bool = True) -> None:
     def work() -> None:
         run.team.first(lambda: _check_target(place))
-        warn_of_missing_counts(run)
-        warn_of_nonfinite(place, write(place, snapshot(run, extra, idle_weights), run.team))
+        taken = take(run, extra, frozen)
+        action = partial(write, place, taken)
+        is_shared = "replica" in taken.snapshot.run
+        warn_of_nonfinite(place, in_turn(place, run, action) if is_shared else action())
 
-    run.team.once(
-        f"{place} at {run.counted().iteration.item()}",
-        lambda: run.occupied("save", work),
-        lambda _: place.kind() is not None,
-    )
+    run.occupied("save", work)
     if extra is not None:
         run.extra = extra
 
 
+def take(run: Run, extra: Any, frozen: bool) -> Save:
+    snapshot = snapshots.snapshot(run, extra, frozen)
+    warn_of_missing_counts(run)
+    snapshot.run.pop("changed", None)  # a file says that by holding those weights
+    if (job := run.team.job()) is None:
+        return Save(snapshot, run.team, {})
+    snapshot.run["replica"] = replicas.stamp(snapshot, job, run.lineage.model)
+    drawn = [x.generators() for x in run.companions.values() if job.rank and x.has_drawn()]
+    return Save(snapshot, run.team, drawn[0] if drawn else {})
+
+
+def in_turn(place: Place, run: Run, action: Callable[[], T]) -> T:
+    """With other processes' saves kept waiting. A signal handler's save has the turn of its run."""
+    key, team = (str(place), id(run), os.getpid()), run.team
+    if key in _turns:
+        return action()
+    lock = None if team.rank else place.lock() or team.lock(str(place))
+
+    def acquire() -> None:
+        _turns.add(key)
+        if lock is not None:
+            lock.acquire()
+
+    def release() -> None:
+        if lock is not None:
+            lock.release()
+        _turns.discard(key)
+
+    try:
+        team.together(acquire)
+        return action()
+    finally:
+        try:
+            release()
+        finally:  # Ctrl-C may have come before that could hold it back
+            release()
+
+
 def _check_target(place: Place) -> None:
-    """A model in another format is never replaced by ours."""
-    adapters = {".zip": "dl4j", ".safetensors": "safetensors"}
+    """A checkpoint neither replaces a model in another format, nor takes the name of one."""
     if found := _foreign_model(place):
         raise CheckpointError(
             f"cannot save: {place} is a {found} model, which a checkpoint would replace. Choose "
             f"another name, or write that format with updaters.interop.{found}.save."
         )
-    if adapter := adapters.get(PurePath(place.name).suffix.lower()):
-        warn(
-            f"{place} will be an updaters checkpoint, whatever its name says. For that format, use "
-            f"updaters.interop.{adapter}.save."
+    if adapter := _ADAPTERS.get(PurePath(place.name).suffix.lower()):
+        raise CheckpointError(
+            f"cannot save: {place} would be a checkpoint under the name of another format. End the "
+            f"name in .ckpt, or write that format with updaters.interop.{adapter}.save."
         )
 
 
@@ -76,8 +129,9 @@ def warn_of_missing_counts(run: Run) -> None:
         )
 
 
-def write(place: Place, snapshot: Snapshot, team: Team) -> list[str]:
+def write(place: Place, taken: Save) -> list[str]:
     """Raises, before anything is written, if it could not be loaded. Returns `health.scanned`."""
+    snapshot, team, generators = taken
     record = snapshot.run
 
     def examine() -> list[str]:
@@ -85,27 +139,74 @@ def write(place: Place, snapshot: Snapshot, team: Team) -> list[str]:
 
     names = [name for found in team.each(examine) for name in found]
     record["attachments"][health.ATTACHMENT] = health.hint(names, record["iteration"])
-    if not snapshot.extents:
+    if names:
+        team.first(lambda: _spare_finite(place, names))
+    if snapshot.extents:
+        _write_sharded(place, snapshot, team)
+    elif "replica" not in record or replicas.must_write(place, record):
+        shards.loosen(place)
         container.write(place, {"run": record}, snapshot.buffers)
-        shards.remove_shards(place)
-        return names
-    token = team.first(lambda: secrets.token_hex(8))
+        shards.sweep(place)
+    if generators:
+        replicas.write_generators(place, record["replica"], generators)
+    return names
+
+
+def _spare_finite(place: Place, names: list[str]) -> None:
+    is_finite = False
+    with suppress(CheckpointError), Source.open(place) as source:
+        is_finite = not health.nonfinite_in(source)
+    if is_finite:
+        raise _diverged(place, names)
+
+
+def check_export(place: Place, run: Run) -> None:
+    """Weights that have diverged replace no file of another format either."""
+    if (names := run.nonfinite_weights()) and place.kind() is not None:
+        raise _diverged(place, names)
+
+
+def _diverged(place: Place, names: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"cannot save: the run has diverged, with NaN or infinite weights in {listed(names)}, and "
+        f"would replace the earlier weights in {place}. Go back to those, or save under another name."
+    )
+
+
+def _write_sharded(place: Place, snapshot: Snapshot, team: Team) -> None:
+    def begin() -> str:
+        shards.sweep(place)
+        shards.loosen(place, token := secrets.token_hex(8))
+        return token
+
+    def give_up() -> None:
+        """Each rank deletes its own, since their disks may not be the same."""
+        with suppress(CheckpointError):
+            if not is_listed:
+                file.delete()
+
+    token = team.first(begin)
+    file = shards.shard_file(place, token, team.rank, team.size)
     try:
         shards.tokens_in_use.add(token)
-        written = team.each(
-            lambda: shards.write_shard(place, snapshot, token, team.rank, team.size)
-        )
+        written = team.each(lambda: shards.write_shard(file, snapshot))
         team.first(lambda: shards.write_index(place, snapshot, written))
+    except CheckpointError:  # on all ranks, and so none is still writing
+        is_listed = team.first(lambda: token in shards.tokens_of(place))
+        team.each(give_up)
+        raise
     finally:
         shards.tokens_in_use.discard(token)
-    return names
+        if not team.rank:
+            shards.sweep(place)
+    team.together(lambda: None)  # so that the old shards are gone when any rank returns
 
 
 def _check_loads(place: Place, snapshot: Snapshot) -> Source:
     unknown = registry.unregistered([snapshot.run[key] for key in ("config", "learning_rates")])
     # Packed and unpacked, it is what a reader will see.
     packed = container.pack(snapshot.run)
-    with container.refusing_to_save():
+    with container.refusing_to_save(), no_fork.lock:
         record = container.unpack(packed, str(place))
         source = Source.of(snapshot._replace(run=record), str(place), copies=False)
         source.extras() if unknown else SavedRun(source)

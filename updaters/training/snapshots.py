@@ -20,21 +20,39 @@ from updaters.state.shelves import Shelves, kind_of
 from updaters.training.run import Run
 from updaters.training.window import TOTALS
 
+GENERATORS = "generators"  # the attachment that holds each rank's
 
-def snapshot(run: Run, extra: Any = None, idle_weights: bool = True) -> Snapshot:
-    """It refers to the live buffers. Without `idle_weights` it has only their checksums."""
+
+def snapshot(run: Run, extra: Any = None, frozen: bool = True) -> Snapshot:
+    """It refers to the live buffers. Without `frozen`, unchanged base weights are only checksums."""
+
+    def own_generators() -> list[Any]:
+        return [[run.team.world_rank(), x.generators()] for x in run.companions.values()]
 
     def take() -> Snapshot:
-        omitted = [] if idle_weights else [name for name, x in run.catalog.items() if x.idle]
-        checksums = {name: weights_checksum(run, name) for name in omitted} | run.absent
-        return local_snapshot(
-            run, run.extra if extra is None else extra, run.all_attachments(), checksums
-        )
+        attachments = run.all_attachments(frozen) | ({GENERATORS: generators} if generators else {})
+        return local_snapshot(run, run.extra if extra is None else extra, attachments, omitted)
 
     with run.turns.lock, uninterrupted():
         run.team.meet("save")
         run.team.together(run.sync)
+        omitted = ({} if frozen else _base_checksums(run)) | run.absent
+        each = run.team.each(own_generators) if run.companions else []
+        generators = dict(pair for pairs in each for pair in pairs)
         return run.team.together(take)
+
+
+def _base_checksums(run: Run) -> dict[str, int]:
+    base = run.base
+    for names in run.team.each(lambda: [*base.changed, *base.resampled(run.buffers)]):
+        base.changed.update(names)
+    idle = [name for name, x in run.catalog.items() if x.idle and name not in base.changed]
+    checksums = {name: weights_checksum(run, name) for name in idle}
+    for names in run.team.each(
+        lambda: [x for x, y in checksums.items() if base.checksums.setdefault(x, y) != y]
+    ):
+        base.changed.update(names)
+    return {name: x for name, x in checksums.items() if name not in base.changed}
 
 
 def weights_checksum(run: Run, name: str) -> int:
@@ -90,6 +108,10 @@ def local_snapshot(
     }
     if fields := run.tuning.fields.entries:
         record["fields"] = [{"match": plain(key), "fields": plain(x)} for key, x in fields.items()]
+    if writers := run.lineage.writers(run.team.job() if run.lineage.is_stored else None):
+        record["lineage"] = writers
+    if changed := [name for name, x in run.catalog.items() if x.idle and name in run.base.changed]:
+        record["changed"] = changed
     if _aliases_matter(run):
         record["aliases"] = dict(run.catalog.aliases)
     return Snapshot(record, buffers, extents if run.team.size > 1 else {})

@@ -1,43 +1,52 @@
 """A directory of checkpoints: when to save, what to keep, and which to resume from."""
 
 import math
+import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from updaters.arrays import Array
 from updaters.checkpoint.directory import Directory
 from updaters.checkpoint.places import Options, locate
-from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.storage import PathLike
 from updaters.config.fields import to_number, to_whole_number
+from updaters.config.metrics import direction_needed, is_loss
 from updaters.config.problems import located
 from updaters.errors import (
     CheckpointError,
     ConfigError,
-    DamagedCheckpointError,
-    bullets,
-    listed,
+    brief,
     warn,
 )
 from updaters.process import Turns, uninterrupted
-from updaters.training import background, restoring, saving, snapshots
+from updaters.training import background, saving, snapshots
 from updaters.training.background import BackgroundSave
 from updaters.training.restoring import Winner
+from updaters.training.resuming import restore_latest
 from updaters.training.run import HasRun, Run, run_of
 from updaters.training.stopping import StopRequest
-from updaters.training.team import Team
+
+Metrics: TypeAlias = Mapping[str, float] | None
+
+
+class _Call(NamedTuple):
+    run: Run
+    metrics: Metrics
+    extra: Any
+    iteration: int
+    process: int
 
 
 class Checkpoints:
-    """Saves numbered checkpoints into a directory, and deletes only those that it saved.
+    """Saves one run's numbered checkpoints into a directory, and deletes only those.
 
     It keeps the last `keep_last` (all, by default), every `keep_every`-th, and the best by the
     metric `keep_best`. `maybe_save` saves once any of the `every_...` intervals has passed, on a
     thread of its own if `background` is set. After a signal in `stop_on` it saves at once, and sets
-    `should_stop`. If `directory` is a URL, paths are given as text. Without `frozen`, weights that
-    do not train are left out, and only their checksums kept.
+    `should_stop`. If `directory` is a URL, paths are given as text. Without `frozen`, base weights
+    that never changed are left out. With `overwrite`, the first save deletes another run's files.
     """
 
     def __init__(
@@ -47,7 +56,7 @@ class Checkpoints:
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: str | None = None,
-        minimize: bool = True,
+        minimize: bool | None = None,
         every_iterations: int | None = None,
         every_epochs: int | None = None,
         every_seconds: float | None = None,
@@ -55,16 +64,24 @@ class Checkpoints:
         stop_on: int | str | Sequence[int | str] = (),
         storage_options: Options = None,
         frozen: bool = True,
+        overwrite: bool = False,
     ) -> None:
         def count(value: int | None, name: str) -> int | None:
             return None if value is None else to_whole_number(value, name, least=1)
 
+        if keep_best is not None and not isinstance(keep_best, str):
+            raise ConfigError(f"keep_best: expected a metric's name, got {brief(keep_best)}.")
+        if minimize not in (None, True, False):
+            raise ConfigError(f"minimize: expected True or False, got {brief(minimize)}.")
+        if keep_best is not None and minimize is None and not is_loss(keep_best):
+            with located("keep_best"):
+                raise direction_needed(keep_best, "minimize=False", "minimize=True")
         self._directory = Directory(
             locate(directory, storage_options),
             count(keep_last, "keep_last"),
             count(keep_every, "keep_every"),
             keep_best,
-            minimize,
+            minimize is None or bool(minimize),
         )
         self._intervals = (
             count(every_iterations, "every_iterations"),
@@ -74,7 +91,12 @@ class Checkpoints:
             self._seconds = math.inf if every_seconds is None else to_number(every_seconds)
             if not self._seconds >= 0:
                 raise ConfigError(f"expected a time from 0, got {every_seconds}.")
-        self._background, self._frozen, self._in_use = background, frozen, False
+        self._background, self._frozen, self._overwrite = background, frozen, overwrite
+        self._has_saved = False
+        self._unsaved: _Call | None = None
+        """The last call of `maybe_save`, while none has been due."""
+        self._to_beat: float | None = None
+        """The best score so far, once that has been looked up."""
         self._pending: BackgroundSave | None = None
         self._copies: dict[str, Array] = {}
         self._counters, self._time = (0, 0), time.monotonic()
@@ -93,14 +115,16 @@ class Checkpoints:
 
     def best(self) -> Any:
         """The checkpoint with the best value of the metric `keep_best`."""
-        name = self._directory.best()
-        return None if name is None else (self._directory.place / name).shown
+        if self._directory.keep_best is None:
+            raise ConfigError("there is no metric to be best by. Give the store keep_best.")
+        best = self._directory.best()
+        return None if best is None else (self._directory.place / best.name).shown
 
     def save(
         self,
         optimizer: HasRun,
         *,
-        metrics: Mapping[str, float] | None = None,
+        metrics: Metrics = None,
         extra: Any = None,
     ) -> Any:
         """Save now, and wait until the file is durable."""
@@ -110,33 +134,82 @@ class Checkpoints:
         self,
         optimizer: HasRun,
         *,
-        metrics: Mapping[str, float] | None = None,
+        metrics: Metrics = None,
         extra: Any = None,
     ) -> Any:
-        """Save if an interval has passed since the last save or restore, or to stop."""
-        run = run_of(optimizer)
-        timed, stoppable = self._seconds < math.inf, bool(self._stop.signals)
-        if self._intervals == (None, None) and not timed and not stoppable:
+        """Save if an interval has passed since the last save or restore, for a new best, or to stop."""
+        run, stoppable = run_of(optimizer), bool(self._stop.signals)
+        needs_vote = stoppable or self._seconds < math.inf or self._directory.keep_best is not None
+        if self._intervals == (None, None) and not needs_vote:
             raise ConfigError(
-                "maybe_save needs every_iterations, every_epochs, every_seconds or stop_on."
+                "maybe_save needs every_iterations, every_epochs, every_seconds, keep_best or stop_on."
             )
+        if self._pending is not None and self._pending.is_over and not self._stop.pending:
+            self.wait()
         now = run.counted().iteration.item(), run.epoch
         counters = zip(now, self._counters, self._intervals, strict=True)
         due = any(every and count // every != then // every for count, then, every in counters)
-        if timed or stoppable:
-            time_is_up, signalled = run.team.agree(
-                str(self._directory.place),
-                time.monotonic() - self._time >= self._seconds,
-                self._stop.pending if stoppable else None,
-            )
-            if signalled:
-                return self._save_to_stop(run, metrics, extra)
-            due = due or time_is_up
-        if self._pending is not None and self._pending.is_over:
-            self.wait()
-        return self._save(run, metrics, extra, self._background) if due else None
+        is_best = False
+        if needs_vote:
+            voters = (run.team.replicas() if stoppable else None) or run.team
 
-    def _save_to_stop(self, run: Run, metrics: Mapping[str, float] | None, extra: Any) -> Any:
+            def vote() -> list[bool]:
+                if voters.rank:  # the first one's clock and metrics decide
+                    return [self._stop.pending]
+                return [self._stop.pending, self._time_is_up(run), self._is_best(run, metrics)]
+
+            votes = voters.each(vote)
+            if any(own[0] for own in votes):
+                return self._save_to_stop(run, metrics, extra)
+            due, is_best = due or votes[0][1], votes[0][2]
+        if due or is_best:
+            return self._save(run, metrics, extra, self._background, for_best=not due)
+        if not self._has_saved:
+            if self._unsaved is None:  # what would refuse the first save says so now
+                run.team.first(lambda: self._foreign_files(run, self._directory.names()))
+                run.occupied("save", lambda: snapshots.snapshot(run, extra, self._frozen))
+            self._unsaved = _Call(run, metrics, extra, now[0], os.getpid())
+        return None
+
+    def _time_is_up(self, run: Run) -> bool:
+        if time.monotonic() - self._time < self._seconds:
+            return False
+        job = run.team.job()
+        if job and job.rank and self._directory.was_saved_by_rank_zero(run.writer, job.rank):
+            self._time = time.monotonic()  # on a shared disk, one clock is enough
+            return False
+        return True
+
+    def _is_best(self, run: Run, metrics: Metrics) -> bool:
+        directory = self._directory
+        if not (isinstance(metrics, Mapping) and directory.keep_best in metrics):
+            return False
+        score = directory.score(self._numbers(metrics))
+        if self._to_beat is not None and not score < self._to_beat:
+            return False
+        job = run.team.job()
+        if self._to_beat is None or (job and job.rank):
+            best = None if self._overwrite else directory.best()
+            if best and best.store:
+                # Where rank 0 saves, its metrics alone count.
+                is_decided = job and job.rank and not best.rank
+                self._to_beat = -math.inf if is_decided else directory.score(best.store.metrics)
+            elif self._to_beat is None:
+                self._to_beat = math.inf
+        return score < self._to_beat
+
+    def _numbers(self, metrics: Metrics) -> dict[str, float]:
+        metrics, wanted = {} if metrics is None else metrics, self._directory.keep_best
+        if not isinstance(metrics, Mapping):
+            raise ConfigError(
+                f"metrics: expected numbers by name, such as {{'loss': 0.3}}, got {brief(metrics)}."
+            )
+        if metrics and wanted is not None and wanted not in metrics:
+            raise ConfigError(f"keep_best needs the metric {wanted!r}, got only {list(metrics)}.")
+        with located("metrics"):
+            return {str(name): to_number(value) for name, value in metrics.items()}
+
+    def _save_to_stop(self, run: Run, metrics: Metrics, extra: Any) -> Any:
         try:
             self.wait()
         except CheckpointError as error:  # this save may be the last chance, and makes up for it
@@ -146,53 +219,19 @@ class Checkpoints:
         return path
 
     def restore_latest(self, optimizer: HasRun, config: Winner = None) -> bool:
-        """Restore the newest checkpoint that is whole, and finite if any is. False if there is none."""
+        """Restore the newest checkpoint that is whole, and finite if any is. False if there is none.
+
+        With `overwrite`, there is none until this store has saved.
+        """
         try:
             self._resuming = True
             self.wait()
-            return self._restore_latest(run_of(optimizer), config)
+            if self._overwrite or not restore_latest(self._directory, run_of(optimizer), config):
+                return False
+            self._mark(run_of(optimizer))
+            return True
         finally:
             self._resuming = False
-
-    def _restore_latest(self, run: Run, config: Winner) -> bool:
-        directory = self._directory
-        damage: list[str] = []
-        diverged: list[str] = []
-
-        def candidates() -> Iterator[str]:
-            for name in run.team.first(directory.names)[::-1]:
-                if run.team.first(partial(directory.is_finite, name)):
-                    yield name
-                else:
-                    diverged.append(name)
-            while diverged:
-                yield diverged.pop(0)
-
-        for name in candidates():
-            try:
-                restoring.restore_file(run, directory.place / name, config)
-            except DamagedCheckpointError as error:
-                damage.append(str(error))
-                directory.set_aside.add(name)
-                continue
-            self._mark(run)
-            if damage:
-                warn(f"resumed from {name}, past newer damaged checkpoints:{bullets(damage)}")
-            if newer := [other for other in diverged if other > name]:
-                warn(
-                    f"resumed from {name}, past newer ones with non-finite weights: {listed(newer)}."
-                )
-            return True
-        if damage:
-            raise DamagedCheckpointError(
-                f"every checkpoint in {directory.place} is damaged:{bullets(damage)}"
-            )
-        if others := [x for x in run.team.first(directory.place.entries) if x.endswith(".ckpt")]:
-            warn(
-                f"nothing was restored from {directory.place}, as no store named {listed(sorted(others))}. "
-                "To resume from one, call the optimizer's restore."
-            )
-        return False
 
     def wait(self) -> None:
         """Wait for a background save, and raise its failure."""
@@ -200,17 +239,28 @@ class Checkpoints:
             pending.finish()
 
     def close(self) -> None:
-        """Wait for a background save, free its copy of the run, and give up the signals."""
+        """Wait for a background save, and give up the signals. If no save was ever due, save now."""
         try:
             self.wait()
-            self._copies = {}
+            self._copies, last, self._unsaved = {}, self._unsaved, None
+            if last is not None and last.process == os.getpid():
+                run, now = last.run, (last.run.counted().iteration.item(), last.run.epoch)
+                if now != self._counters or run.is_fresh:
+                    has_metric = now[0] == last.iteration and (
+                        self._directory.keep_best in (None, *(last.metrics or ()))
+                    )
+                    self._save(run, last.metrics if has_metric else None, last.extra, False)
         finally:
             self._stop.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and self._unsaved is not None:
+            run = self._unsaved.run
+            if run.team.size > 1 or run.torn_by:  # the other ranks may never come
+                self._unsaved = None
         self.close()
 
     def __repr__(self) -> str:
@@ -224,11 +274,22 @@ class Checkpoints:
         return f"Checkpoints({str(directory.place)!r}{given})"
 
     def _mark(self, run: Run) -> None:
-        self._in_use = True
         self._counters, self._time = (run.counted().iteration.item(), run.epoch), time.monotonic()
 
+    def _foreign_files(self, run: Run, names: list[str]) -> list[str]:
+        """Those of another run, which `overwrite` will delete. Without it, they are an error."""
+        if self._directory.are_own(names, run.lineage, run.writer):
+            return []
+        if self._overwrite:
+            return names
+        raise CheckpointError(
+            f"cannot save: {self._directory.place} holds another run's checkpoints, up to "
+            f"{names[-1]}. To go on with that run, call restore_latest first. To begin again, use "
+            "another directory, or pass overwrite=True, which deletes them."
+        )
+
     def _save(
-        self, run: Run, metrics: Mapping[str, float] | None, extra: Any, in_background: bool
+        self, run: Run, metrics: Metrics, extra: Any, in_background: bool, for_best: bool = False
     ) -> Any:
         with run.turns.lock, self._turns.lock:
             self.wait()
@@ -237,54 +298,77 @@ class Checkpoints:
                 return paths[-1]
             # Collectives from a second thread would interleave with the step's.
             detached = in_background and run.team.size == 1 and background.can_start()
-            place, save = self._directory.place, partial(self._save_in_turn, run, metrics, extra)
-            name = run.team.once(
-                f"{place} at {run.counted().iteration.item()}",
-                lambda: run.occupied("save", lambda: save(detached)),
-                lambda name: detached or (place / name).kind() is not None,
-            )
+            save = partial(self._save_in_turn, run, metrics, extra, detached, for_best)
+            name = run.occupied("save", save)
             if extra is not None:
                 run.extra = extra
-            self._mark(run)
-            return (place / name).shown
+            self._has_saved, self._unsaved = True, None
+            if not for_best:
+                self._mark(run)
+            return (self._directory.place / name).shown
 
     def _save_in_turn(
-        self, run: Run, metrics: Mapping[str, float] | None, extra: Any, detached: bool
+        self, run: Run, metrics: Metrics, extra: Any, detached: bool, for_best: bool
     ) -> str:
-        team, directory, iteration = run.team, self._directory, run.counted().iteration.item()
-        numbers = team.first(lambda: directory.checked_metrics(metrics or {}))
-        saving.warn_of_missing_counts(run)
-        if not self._in_use:
-            team.first(lambda: directory.spare_another_run(iteration))
-        last, name = team.first(directory.last_number), ""
+        team, directory = run.team, self._directory
+        numbers = team.first(lambda: self._numbers(metrics))
+        names = team.first(directory.names)
+        team.first(lambda: self._foreign_files(run, names))
+        name, owned = "", True
         try:
             with uninterrupted():  # so that the order of the names is that of the snapshots
                 team.meet("save")
-                snapshot = snapshots.snapshot(run, extra, self._frozen)
-                name = directory.reserve(last, iteration)
-                snapshot.run["store"] = {"name": name, "metrics": numbers}
-                place = directory.place / name
+                run.lineage.is_stored = True
+                taken = saving.take(run, extra, self._frozen)
+                name = team.first(lambda: directory.reserve(names, taken.snapshot.run, for_best))
+                taken.snapshot.run["store"] = {
+                    "name": name,
+                    "metrics": numbers,
+                    "for_best": for_best,
+                }
+                if self._to_beat is not None and directory.score(numbers) < self._to_beat:
+                    self._to_beat = directory.score(numbers)
                 # A signal handler may have begun another since we waited.
-                detached = detached and (self._pending is None or self._pending.is_over)
-                if detached:
+                if detached and (self._pending is None or self._pending.is_over):
                     # The last save's memory is used again, since fresh pages cost more than the copy.
-                    copy = snapshot.copied(self._copies)
-                    self._copies = copy.buffers
-                    self._pending = BackgroundSave(partial(self._write, name, copy, team))
-                    name = ""  # its thread gives it up
-            if not detached:
-                self._write(name, snapshot, team)()
+                    copy = taken._replace(snapshot=taken.snapshot.copied(self._copies))
+                    self._copies = copy.snapshot.buffers
+                    self._pending = BackgroundSave(partial(self._write, run, name, copy))
+                    owned = False  # its thread gives the name up
+            if owned:
+                self._write(run, name, taken)()
         finally:
-            directory.in_flight.discard(name)
-        return place.name
+            if owned:
+                directory.in_flight.discard(name)
+        return name
 
-    def _write(self, name: str, snapshot: Snapshot, team: Team) -> Callable[[], None]:
-        directory = self._directory
+    def _write(self, run: Run, name: str, taken: saving.Save) -> Callable[[], None]:
+        directory, team = self._directory, taken.team
+
+        def begin() -> list[str]:
+            foreign = self._foreign_files(run, directory.names())  # one may have come meanwhile
+            directory.sweep()
+            return foreign
+
+        def tidy(foreign: list[str]) -> None:
+            directory.delete([x for x in foreign if x != name])
+            directory.prune()
+            directory.sweep()
+
+        def write() -> list[str]:
+            foreign = team.first(begin)
+            nonfinite = saving.write(directory.place / name, taken)
+            directory.note(taken.snapshot.run["lineage"][-1], name)
+            self._overwrite = False
+            team.first(lambda: tidy(foreign))
+            return nonfinite
+
         try:
             team.first(directory.place.make_directory)
-            nonfinite = saving.write(directory.place / name, snapshot, team)
-            directory.note_saved(name)
-            team.first(directory.prune)
+            nonfinite = saving.in_turn(directory.place / "save", run, write)
+        except BaseException:
+            self._to_beat = None
+            raise
         finally:
             directory.in_flight.discard(name)
         return partial(saving.warn_of_nonfinite, directory.place / name, nonfinite)

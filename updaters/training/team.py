@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from updaters.arrays import Array, DType
+from updaters.checkpoint.lineage import Job
+from updaters.checkpoint.storage import Lock, Place
 from updaters.state.buffers import Part
 from updaters.state.catalog import Catalog, Entry
 from updaters.state.views import Views
@@ -58,14 +61,31 @@ class Team:
         """All of a parameter's weights, flat."""
         return part.held
 
-    def once(self, topic: str, write: Callable[[], T], is_here: Callable[[T], bool]) -> T:
-        """Have one of the processes that hold copies of the whole run write it."""
-        return write()
+    def job(self) -> Job | None:
+        """If other processes may hold copies of the whole run."""
+        return None
 
-    def agree(self, topic: str, time_is_up: bool, signalled: bool | None) -> tuple[bool, bool]:
-        """The first process's clock, and any process's signal, if signals are awaited."""
-        votes = self.each(lambda: (time_is_up, signalled))
-        return votes[0][0], any(signal for _, signal in votes)
+    def world_rank(self) -> int:
+        """Among all the job's processes, each of which has random generators of its own."""
+        return 0
+
+    def replicas(self) -> "Team | None":
+        """The processes that are known to hold copies of the whole run, if there are several."""
+        return None
+
+    def starting_replicas(self) -> "Team | None":
+        """`replicas`, if all of them are sure to be starting this run."""
+        return None
+
+    def check_same_start(self, model: str, topic: str, iteration: int) -> None:
+        """Raise if a replica has started from `topic` at another iteration. It waits for none."""
+
+    def lock(self, topic: str) -> Lock | None:
+        """Among the job's processes, for a place that has none."""
+        return None
+
+    def send_file(self, sender: int, source: Place | None, target: Path | None) -> None:
+        """Copy the sender's `source` to each process that gives a `target`."""
 
     def check_agreement(self, catalog: Catalog, dtypes: Mapping[str, DType]) -> None:
         """Raise everywhere, unless all have the same config and the same model."""

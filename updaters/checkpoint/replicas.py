@@ -1,0 +1,104 @@
+"""Lets ranks that each hold a whole run save it to one place, without waiting for each other.
+
+Each rank takes the place's lock, and writes unless the file there is this very snapshot. Rank 0
+also replaces another rank's copy, so that its buffers and metrics win.
+"""
+
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from typing import Any
+
+import xxhash
+
+from updaters.checkpoint import container, shards
+from updaters.checkpoint.container import Container
+from updaters.checkpoint.lineage import Job
+from updaters.checkpoint.records import ReplicaRecord, RunRecord, validated
+from updaters.checkpoint.snapshot import Snapshot
+from updaters.checkpoint.storage import Place
+from updaters.errors import CheckpointError
+from updaters.state.shelves import KINDS, kind_of
+
+_SHARED = ("config", "parameters", "iteration", "epoch", "learning_rates", "fields", "plateau")
+
+layouts: dict[str, int] = {}
+"""How many runs of each layout this process has made."""
+_saved: dict[
+    int, int
+] = {}  # the digest of all weights that this process has saved: their iteration
+
+
+def model_name(layout: object) -> str:
+    """Ranks that make their optimizers in the same order give each the same name."""
+    digest = xxhash.xxh3_64_hexdigest(repr(layout).encode())
+    layouts[digest] = layouts.get(digest, 0) + 1
+    return f"{digest}-{layouts[digest]}"
+
+
+def stamp(snapshot: Snapshot, job: Job, model: str) -> dict[str, Any]:
+    """A `ReplicaRecord`. Its digests leave out what differs by rank, such as buffers and `extra`."""
+    run = snapshot.run
+    weights = xxhash.xxh3_64(
+        container.pack({x: y.get("checksum") for x, y in run["parameters"].items()})
+    )
+    rest = xxhash.xxh3_64(container.pack({key: run.get(key) for key in _SHARED}))
+    for name, flat in snapshot.buffers.items():
+        for chunk in container.chunks(flat) if kind_of(name) in KINDS else ():
+            (weights if kind_of(name) == "params" else rest).update(chunk.data)
+    rest.update(weights.digest())
+    _saved[weights.intdigest()] = run["iteration"]
+    return {
+        "job": job.name,
+        "rank": job.rank,
+        "layout": model.partition("-")[0],
+        "weights": [x for x, iteration in _saved.items() if iteration == run["iteration"]],
+        "digest": rest.intdigest(),
+    }
+
+
+def must_write(place: Place, run: Mapping[str, Any]) -> bool:
+    """Called with the place's lock. Raises if the file there holds another rank's own model."""
+    mine, found = validated(ReplicaRecord, run["replica"], str(place)), _run_at(place)
+    theirs = found and found.replica
+    if not (found and theirs and theirs.job == mine.job and theirs.rank != mine.rank):
+        return True
+    if theirs.digest == mine.digest:
+        return mine.rank == 0
+    check_same_model(place, run, theirs, found.iteration)
+    return True
+
+
+def check_same_model(
+    place: Place, run: Mapping[str, Any], theirs: ReplicaRecord, iteration: int
+) -> None:
+    """Replicas have the same layout, and the same weights after the same number of steps."""
+    are_others = iteration == run["iteration"] and _saved.keys().isdisjoint(theirs.weights)
+    if are_others or theirs.layout not in layouts:
+        raise CheckpointError(
+            f"cannot save: rank {theirs.rank} has saved to {place}, and holds other weights than "
+            f"rank {run['replica']['rank']}, as pipeline stages do. Give each a path of its own, "
+            'such as f"run-{rank}.ckpt". Nothing was written.'
+        )
+
+
+def _run_at(place: Place) -> RunRecord | None:
+    with suppress(CheckpointError), closing(Container(place)) as file:
+        return file.manifest.run
+    return None
+
+
+def write_generators(place: Place, stamped: Mapping[str, Any], states: Mapping[str, bytes]) -> None:
+    """Beside the checkpoint, which has room only for those of the rank that wrote it."""
+    file = shards.generators_file(place, stamped["digest"], stamped["rank"])
+    file.sibling("").make_directory()
+    container.write(file, {"generators": dict(states)}, {})
+
+
+def read_generators(place: Place, run: RunRecord, rank: int) -> dict[str, bytes] | None:
+    """None if that rank did not save, or had drawn nothing."""
+    if run.replica is None:
+        return None
+    if (file := shards.generators_file(place, run.replica.digest, rank)).kind() is None:
+        return None
+    with closing(Container(file)) as opened:
+        return opened.manifest.generators

@@ -1,0 +1,93 @@
+"""Finds the checkpoint in a store's directory that a run goes on from."""
+
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from updaters.checkpoint.directory import Directory, Position
+from updaters.checkpoint.local import LocalPlace
+from updaters.errors import CheckpointError, DamagedCheckpointError, bullets, listed, warn
+from updaters.training import restoring
+from updaters.training.restoring import Winner
+from updaters.training.run import Run
+from updaters.training.team import Team
+
+
+def restore_latest(directory: Directory, run: Run, config: Winner) -> bool:
+    replicas = run.team.starting_replicas() if run.is_fresh else None
+    if replicas is None:
+        return _restore(directory, run, config, str(directory.place)) is not None
+    found = replicas.together(lambda: _restore(directory, run, config, None))
+    return _catch_up(directory, run, config, found, replicas)
+
+
+def _restore(directory: Directory, run: Run, config: Winner, topic: str | None) -> str | None:
+    """Returns the file's name. Replicas that restore one `topic` must get the same iteration."""
+    names = run.team.first(directory.names)
+    damage: list[str] = []
+    diverged: list[str] = []
+
+    def candidates() -> Iterator[str]:
+        for name in names[::-1]:
+            if run.team.first(partial(directory.is_finite, name)):
+                yield name
+            else:
+                diverged.append(name)
+        while diverged:
+            yield diverged.pop(0)
+
+    for name in candidates():
+        try:
+            restoring.restore_file(run, directory.place / name, config, topic)
+        except DamagedCheckpointError as error:
+            damage.append(str(error))
+            directory.set_aside.add(name)
+            continue
+        directory.note(run.writer, names[-1])
+        if damage:
+            warn(f"resumed from {name}, past newer damaged checkpoints:{bullets(damage)}")
+        if newer := [other for other in diverged if Position.of(other) > Position.of(name)]:
+            warn(f"resumed from {name}, past newer ones with non-finite weights: {listed(newer)}.")
+        return name
+    if damage:
+        raise DamagedCheckpointError(
+            f"every checkpoint in {directory.place} is damaged:{bullets(damage)}"
+        )
+    if run.lineage.source is None:
+        _check_none_is_passed_over(directory, run)
+    if topic is not None and run.is_fresh:
+        run.team.check_same_start(run.lineage.model, topic, 0)
+    return None
+
+
+def _check_none_is_passed_over(directory: Directory, run: Run) -> None:
+    if others := run.team.first(directory.unnumbered):
+        raise CheckpointError(
+            f"{directory.place} holds {listed(others)}, which no store named, so it is not clear "
+            f"where to resume. Call optimizer.restore({str(directory.place / others[-1])!r}) first. "
+            "To start from nothing, use another directory, or pass overwrite=True."
+        )
+
+
+def _catch_up(
+    directory: Directory, run: Run, config: Winner, found: str | None, replicas: Team
+) -> bool:
+    """On separate disks, a kill leaves some ranks a save behind. They get the furthest one's file."""
+    own = [found is not None, run.iteration.item(), run.epoch, run.window.calls]
+    everyone = replicas.each(lambda: own)
+    furthest = max(everyone)
+    if furthest != min(everyone):
+        sender = everyone.index(furthest)
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder) / f"the checkpoint of rank {sender}"
+            file = directory.place / found if found and replicas.rank == sender else None
+            replicas.send_file(sender, file, copy if own != furthest else None)
+
+            def restore() -> None:
+                if own != furthest:
+                    restoring.restore_file(run, LocalPlace(copy), config, None)
+                    directory.note(run.writer, None)
+
+            replicas.together(restore)
+    return bool(furthest[0])
