@@ -2,7 +2,6 @@
 
 import copy
 import datetime
-import os
 import signal
 import sys
 from pathlib import Path
@@ -189,7 +188,7 @@ def check_ddp_writes_once_and_restores_everywhere():
         path = store.maybe_save(optimizer, extra=RANK)
         if store.should_stop:
             break
-    assert path.name == "save-000002-iteration-3.ckpt" and len(os.listdir(folder)) == 2
+    assert path.name == "save-000002-iteration-3.ckpt" and len(store.paths()) == 2
     optimizer = ut.Optimizer(model := nn.parallel.DistributedDataParallel(net()), CLIPPED)
     assert store.restore_latest(optimizer) and optimizer.inner.extra == 0
     assert_same(fit(model, optimizer, range(3, 6)), torchs(6))

@@ -7,6 +7,7 @@ from helpers import fingerprint
 from torch_models import Lookup, Net, assert_same, fit
 
 import updaters as up
+from updaters.training.run import run_of
 
 torch = pytest.importorskip("torch")
 nn, optim = torch.nn, torch.optim
@@ -285,11 +286,8 @@ def test_a_scheduler_follows_the_run_when_pointed_at_each_new_optimizer():
     assert_same(model, unbroken)
 
 
-def test_what_would_be_lost_without_a_word_is_not(path):
-    optimizer = ut.Optimizer(model := Net(), up.Sgd())
-    model.more = nn.Linear(1, 1)
-    with pytest.warns(up.UpdatersWarning, match="'more.weight'"):
-        optimizer.save(path)
+def test_a_key_that_the_rule_lacks_is_refused():
+    optimizer = ut.Optimizer(Net(), up.Sgd())
     optimizer.param_groups[0]["weight_decay"] = 0.1
     with pytest.raises(up.ConfigError, match="'weight_decay' was set"):
         optimizer.step()
@@ -320,7 +318,6 @@ def test_new_betas_reach_schedule_frees_evaluation_weights_until_a_config_change
     y, z = model.bias.item(), optimizer.inner.state["bias"]["z"].item()
     assert optimizer.inner.evaluation_params()["bias"] == pytest.approx(z + (y - z) / 0.5)
     optimizer.save(path)
-    assert path.read_bytes()[8] == 2
     loaded = up.load(path)
     for config, beta1 in ((None, 0.5), ({"epsilon": 1}, 0.5), ({"beta1": 0.25}, 0.25)):
         config = config and loaded.config.updater.replace(**config)
@@ -330,4 +327,4 @@ def test_new_betas_reach_schedule_frees_evaluation_weights_until_a_config_change
             assert opt.evaluation_params()["bias"] == pytest.approx(z + (y - z) / beta1)
     optimizer.param_groups[0]["betas"] = (0.9, 0.999)
     optimizer.save(path)
-    assert path.read_bytes()[8] == 1
+    assert not run_of(up.load(path)).tuning.fields.entries

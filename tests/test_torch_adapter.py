@@ -47,7 +47,7 @@ def test_a_frozen_base_has_no_state_and_can_be_left_out_of_a_checkpoint(path):
         up.load(path).params["codes"].tolist() == [0, 1, 2, 3, 4] and path.stat().st_size > 180_000
     )
     optimizer.save(path, frozen=False)
-    assert path.stat().st_size < 8_000
+    assert path.stat().st_size < 8_000 + len(torch.get_rng_state())
     (second := ut.Optimizer(resumed := lora(), up.AdamW())).restore(path)
     assert_same(fit(resumed, second, range(2)), fit(model, optimizer, range(2)), 0)
     with pytest.raises(up.CheckpointError, match="'base.weight' was left out"):
@@ -286,9 +286,9 @@ def test_names_and_extra_state_do_not_depend_on_wrappers(path):
             plain[0][0].seen["counts"].tolist() == [0, 1] and plain[0][1].num_batches_tracked == 1
         )
     plain[0][0].seen = os.getcwd
-    with pytest.warns(up.UpdatersWarning, match="cannot hold '0.0._extra_state'"):
+    with pytest.raises(up.CheckpointError, match=r"state_dict\['0.0._extra_state'\]"):
         ut.Optimizer(plain, up.Adam()).save(path)
-    with pytest.warns(up.UpdatersWarning, match="cannot see the model's buffers"):
+    with pytest.raises(up.CheckpointError, match="running_mean.*model=model"):
         ut.Optimizer(plain.parameters(), up.Adam()).save(path)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import torchrun
+from helpers import python, torchrun
 from torch import nn
 
 import updaters as up
@@ -77,3 +77,7 @@ def test_ddp_and_fsdp2_end_where_torchs_adamw_does(tmp_path):
     for ranks in (2, 3):
         torchrun(ranks, "tests/fsdp_worker.py", tmp_path)
     assert up.load(tmp_path / "fsdp.ckpt").iteration == 3
+
+
+def test_replicas_save_together_through_delays_kills_and_restarts(tmp_path):
+    assert "kills_and_restarts" in python("tests/replicas_worker.py", tmp_path, timeout=900).stdout

@@ -7,7 +7,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
-from torch._subclasses import FakeTensor
 
 from updaters.arrays import Array, DType, allocate, float_dtype, is_bfloat16, spacing
 from updaters.backends import chosen, compiles
@@ -21,9 +20,14 @@ from updaters.step.protocols import Engine
 _MOST_PINNED = 2**22  # bytes. A copy from pinned memory does not wait, but torch keeps that memory.
 
 
+def is_fake(tensor: object) -> bool:
+    """It is stepped like any other, which lets torch's tools plan a run without a device."""
+    return type(tensor).__name__ == "FakeTensor"  # the class is private
+
+
 def is_near(tensor: torch.Tensor) -> bool:
     """Whether numpy can use its memory. With "triton", even a CPU tensor goes a GPU's way."""
-    return type(tensor) is not FakeTensor and tensor.is_cpu and chosen() != "triton"
+    return not is_fake(tensor) and tensor.is_cpu and chosen() != "triton"
 
 
 class _Torch:
@@ -117,7 +121,7 @@ class TorchFar(_Torch):
             return torch.full((), array.item(), dtype=self.dtype(array.dtype), device=self.place)
         tensor = TORCH_CPU.from_host(array)
         is_quick = self.place.type == "cuda" and array.nbytes <= _MOST_PINNED
-        if is_quick and type(tensor) is not FakeTensor:
+        if is_quick and not is_fake(tensor):
             return tensor.pin_memory().to(self.place, non_blocking=True)
         return tensor.to(self.place, copy=True)
 
@@ -150,7 +154,7 @@ class TorchFar(_Torch):
         ):
             return ReferenceEngine(plan, self)
         wanted = chosen() == "triton" or (chosen() != "reference" and self.place.type == "cuda")
-        if not wanted or type(stepped[0].weights) is FakeTensor:
+        if not wanted or is_fake(stepped[0].weights):
             return LateEngine(plan, self, self.fetch)
         from updaters.backends.triton.engine import TritonEngine
 

@@ -1,6 +1,5 @@
 """Starts a run from a safetensors file of weights, and exports weights to one."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from updaters.checkpoint.records import ByName, Record, validated
 from updaters.checkpoint.storage import PathLike, failing_as
 from updaters.errors import CheckpointError, require
 from updaters.state.catalog import ConfigLike
+from updaters.training import saving
 from updaters.training.evaluation import evaluation_weights, has_average
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import HasRun, run_of
@@ -41,16 +41,17 @@ def _carried(attachments: Mapping[str, Any], adapter: str) -> _Carried:
 def load(path: PathLike, config: ConfigLike) -> Optimizer:
     """A new run at the file's weights. Its other tensors and its metadata are kept for `save`."""
     float_dtype("bfloat16")  # teaches numpy the name, which safetensors asks it for
+    place = locate(path)
     try:
         with (
-            locate(path).as_local_file() as local,
-            failing_as(f"read {os.fspath(path)}"),
+            place.as_local_file() as local,
+            failing_as(f"read {place}"),
             _safetensors.safe_open(local, "np") as file,
         ):
             tensors: dict[str, Array] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             metadata = file.metadata()
     except (_safetensors.SafetensorError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"cannot read {os.fspath(path)} as safetensors: {error}.") from None
+        raise CheckpointError(f"cannot read {place} as safetensors: {error}.") from None
     optimizer = Optimizer(config, {name: x for name, x in tensors.items() if is_float(x.dtype)})
     others = {name: x for name, x in tensors.items() if not is_float(x.dtype)}
     run_of(optimizer).attachments["safetensors"] = {"buffers": others, "metadata": metadata}
@@ -67,7 +68,7 @@ def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
         run.check_whole()
     tensors = dict(evaluation_weights(run) if average else run.params)
     tensors = {name: x for name, x in tensors.items() if run.catalog[name].name not in run.absent}
-    attachments = run.all_attachments()
+    attachments = run.all_attachments(frozen=not run.absent)
     for adapter in ("safetensors", "torch"):
         tensors |= _carried(attachments, adapter).buffers
     # The format has no strides, and its writer does not look at them.
@@ -75,6 +76,7 @@ def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
     metadata = _carried(attachments, "safetensors").metadata
 
     def write() -> None:
+        saving.check_export(locate(path), run)
         with replacing(path) as file:
             file.write(_numpy.save(tensors, metadata))
 

@@ -1,6 +1,7 @@
 """Finds torch's OpenMP threads, for our kernels to run on."""
 
 import ctypes
+import sys
 from functools import cache
 
 import torch
@@ -12,7 +13,8 @@ from updaters.process import get_num_threads, was_forked
 @cache
 def _gomp_parallel() -> int | None:
     # Looked up through torch's own library, since a process may hold several OpenMP runtimes.
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # noqa: SLF001
+    library = getattr(sys.modules.get("torch._C"), "__file__", None)
+    function = getattr(library and ctypes.CDLL(library), "GOMP_parallel", None)
     return function and ctypes.cast(function, ctypes.c_void_p).value
 
 

@@ -62,6 +62,7 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None) -> Optimize
         "pretrain_state": resting,
     }
 
+    run.take_over(network.iteration)
     notes = network.notes
     if state is None and length and (network.iteration or "updater.bin" in others):
         notes = [

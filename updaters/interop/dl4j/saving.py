@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import ConfigDict
 
 from updaters.arrays import is_float
+from updaters.checkpoint.places import locate
 from updaters.checkpoint.records import ByName, JsonObject, Record, validated
 from updaters.checkpoint.storage import PathLike
 from updaters.config.base import differences
@@ -22,6 +23,7 @@ from updaters.interop.dl4j.legacy import updater_key
 from updaters.interop.dl4j.network import Layer, Network, Parameter
 from updaters.interop.named import left_behind
 from updaters.rules.sgd import Sgd
+from updaters.training import saving
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import run_of
 
@@ -89,6 +91,7 @@ def save(optimizer: Optimizer, path: PathLike) -> None:
     )
     state = _packed_state(optimizer, written, carried["pretrain_state"], notes)
     notes += [note for note in written.notes if note not in network.notes]
+    saving.check_export(locate(path), run)
     archive.write(path, text, params, state, carried["entries"])
     if notes:
         warn(

@@ -54,7 +54,8 @@ def take(run: Run, model: Model, state: UpdatersState) -> None:
     run.set_histories(histories)
     for rate, patterns in rates.items():
         run.tuning.set_rate(rate, None if len(patterns) == len(model.entries) else patterns)
-    run.iteration[0], run.epoch = int(state.iteration), int(state.epoch)
+    run.take_over(int(state.iteration))
+    run.epoch = int(state.epoch)
     run.skipped_steps = int(state.skipped_steps)
     for field in TOTALS if state.window else ():
         setattr(run.window, field, state.window[field].item())

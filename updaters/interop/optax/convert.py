@@ -40,7 +40,7 @@ def from_optax(
         carrying.take(run, model, own)
         _warn_of_other_parts(state)
         if iteration is not None:
-            run.iteration[0] = iteration
+            run.take_over(iteration)
     optimizer = over(run, Optimizer)
     if check is not None:
         compare(optimizer, check, params, state)

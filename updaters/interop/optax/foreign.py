@@ -31,7 +31,8 @@ def take(run: Run, state: Any, iteration: int | None) -> None:
     }
     if iteration is None:
         iteration = max(counts[Role.ITERATION] or counts[Role.STEPS], default=0)
-    run.iteration[0] = run.clocks.counts[:] = iteration
+    run.take_over(iteration)
+    run.clocks.counts[:] = iteration
     for part in parts:
         if isinstance(part.role, str):
             for entry, values in _trained(run, part.value):

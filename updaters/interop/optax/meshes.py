@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec
 
 
@@ -18,7 +17,8 @@ def full_like(w: Any, value: Any, dtype: Any) -> Any:
     full = jnp.full_like(w, value, dtype)
     mesh = jax.typeof(w).sharding.mesh
     is_left_to_xla = is_traced(w) and not (mesh.explicit_axes or mesh.manual_axes)
-    return shard_alike(full, w)[0] if is_left_to_xla and jax.device_count() > 1 else full
+    # XLA spreads the sharding along this choice before it sees that there is none.
+    return jnp.where(w == 0, full, full) if is_left_to_xla and jax.device_count() > 1 else full
 
 
 def placed_like(array: Any, like: Any) -> Any:

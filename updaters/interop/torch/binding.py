@@ -56,18 +56,38 @@ class Binding:
 
     def _read(self) -> Any:
         self.run.settle(wholly=False)
+        if was_changed := self.model.was_changed():
+            self._adopt()
         self.follow()
         for lent in self._stepped_copies:
             lent.refresh()
         self.groups.take()
         gradients, self._with_gradients = self._reader.read()
-        if len(self._with_gradients) < len(self._reader.tensors) and self.model.was_changed():
+        if was_changed and len(self._with_gradients) < len(self._reader.tensors):
             current, names = self.model.current(), self.model.names
             idle = [names[x] for x in self._reader.tensors if x.grad is None]
             self.model.check_not_replaced(
                 x for x in idle if getattr(current.get(x), "grad", None) is not None
             )
         return gradients
+
+    def _adopt(self) -> None:
+        """Take in the parameters that have joined the module, each beside those with its settings."""
+        model, dicts = self.model, self.owner.param_groups
+        with uninterrupted():
+            self.follow()
+            newcomers = model.adopt_newcomers(self.groups.stepped())
+            if model.names.keys() != self.loan.names.keys():
+                before = self.run.catalog
+                catalog = Loan(model).catalog(before.config, (), before.aliases)
+                homes = {
+                    before[x.names[0]].settings.groups: x.values for x in self.groups.live[::-1]
+                }
+                for tensor in newcomers:
+                    values = homes.get(catalog[model.names[tensor]].settings.groups, dicts[0])
+                    values["params"] = [*values["params"], tensor]
+                self._adapt(rearranged=bool(newcomers), moved=False)
+            model.note_contents()
 
     def seen_state(self) -> Any:
         self.run.settle()
@@ -82,10 +102,13 @@ class Binding:
             self.sync()
         return self._cleared
 
-    def sync(self) -> None:
+    def sync(self, adopt: bool = False) -> None:
+        """New parameters are taken in only when they are needed: `add_param_group` may yet come."""
         with self.run.turns.lock:
             self.run.settle()
             if not self._paused:
+                if adopt and self.model.was_changed():
+                    self._adopt()
                 self.follow()
                 for lent in self.loan.copies:
                     lent.refresh()
@@ -137,7 +160,8 @@ class Binding:
                 owner.param_groups, model.take_in(owner.param_groups), strict=True
             ):
                 values["params"] = taken["params"]
-        new = Loan(model) if moved or model.names.keys() != old.names.keys() else old
+        is_same = (model.names.keys(), model.outside) == (old.names.keys(), old.outside)
+        new = old if is_same and not moved else Loan(model)
         reshaped = following.reshaped(old, new)
         edits = self.states.edits(self.state, new, reshaped)
         for name in reshaped:
@@ -176,12 +200,13 @@ class Binding:
             x
             for name in run.catalog.dormant
             if loan.lent[name].can_train
-            for x in loan.tensors[name]
+            for x in loan.in_groups(name)
         ]
         self._cleared = [
             tensor
             for tensor, name in loan.names.items()
-            if name not in self.foreign and (tensor in stepped or run.catalog[name].frozen)
+            if name not in self.foreign
+            and (tensor in stepped or (run.catalog[name].frozen and tensor not in loan.outside))
         ]
 
     def gather(self) -> None:

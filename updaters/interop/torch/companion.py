@@ -1,18 +1,20 @@
 """What a checkpoint holds of a torch optimizer beside its run: the model's state and users' keys."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
 from pydantic import ConfigDict, Field
+from torch.nn.parameter import is_lazy
 
 from updaters.checkpoint.records import ByName, List, Record, validated
-from updaters.errors import listed, warn
-from updaters.interop.torch import regrouping
+from updaters.errors import CheckpointError, listed
+from updaters.interop.torch import generators, regrouping
 from updaters.interop.torch.binding import Binding
 from updaters.interop.torch.equivalents import other_values
-from updaters.interop.torch.model_state import ModelState, revived, storable
+from updaters.interop.torch.model_state import ModelState, revived, stored
 from updaters.interop.torch.naming import same_name
 from updaters.training.run import run_of
 
@@ -35,36 +37,54 @@ class TorchCompanion:
         "To carry its state into a changed model, build the model as it was saved and restore that. "
         "Then change the model, and call optimizer.rebuild(model)."
     )
-    same_name = staticmethod(same_name)
 
     def __init__(self, binding: Binding) -> None:
         self.binding, self._model = binding, binding.model
-        self.sync, self.gather = binding.sync, binding.gather
-        self.weights_changed = binding.weights_changed
+        self.gather, self.weights_changed = binding.gather, binding.weights_changed
+        self._first_states = self.generators()
 
-    def capture(self) -> dict[str, Any]:
-        binding, groups, state = self.binding, self.binding.owner.param_groups, self._model_state()
-        if self._model.module is None:
-            binding.warn_once(
-                "the optimizer was given parameters, so it cannot see the model's buffers and extra "
-                "state, and saves none. If the model has any, give the optimizer the model itself."
+    def sync(self) -> None:
+        self.binding.sync(adopt=True)
+
+    def same_name(self, name: str) -> str:
+        return same_name(self._model.numbered.get(name, name))
+
+    def capture(self, frozen: bool) -> dict[str, Any]:
+        binding, groups = self.binding, self.binding.owner.param_groups
+        unreadable = [
+            name for name, x in binding.loan.lent.items() if x.obstacle and not is_lazy(x.tensor)
+        ]
+        if unreadable and frozen:
+            raise CheckpointError(
+                f"cannot save {listed(unreadable)}: the first {binding.loan.lent[unreadable[0]].obstacle}. "
+                "Pass frozen=False, which leaves out the weights that never trained."
             )
-        lost = [name for name, lent in binding.loan.lent.items() if lent.obstacle]
         notes = binding.states.all_notes(binding.state, binding.loan)
-        captured = {
-            **state.capture(lost),
+        return {
+            **self._model_state().capture(),
             "config": binding.run.catalog.config.to_json(),
             # The run has the hyperparameters, other than those of an empty group.
-            "groups": [storable(other_values(x) if x["params"] else x, lost) for x in groups],
+            "groups": [
+                stored(
+                    other_values(x) if x["params"] else x, f"param_groups[{i}]", self._model.given
+                )
+                for i, x in enumerate(groups)
+            ],
             "members": regrouping.members(binding),
-            "notes": {name: storable(own, lost) for name, own in notes.items()},
+            "notes": {name: stored(own, f"the state of {name!r}") for name, own in notes.items()},
         }
-        if lost:
-            warn(f"a checkpoint cannot hold {listed(dict.fromkeys(lost))}, which are left out.")
-        return captured
 
-    def check(self, saved: Any) -> list[str]:
-        return list(self._model_state().faults(dict(_checked(saved))))
+    def generators(self) -> dict[str, bytes]:
+        return generators.states(generators.devices_of(self._model.names))
+
+    def has_drawn(self) -> bool:
+        return self.generators() != self._first_states
+
+    def set_generators(self, states: Mapping[str, bytes]) -> None:
+        generators.set_states(generators.devices_of(self._model.names), states)
+
+    def check(self, saved: Any, version: int) -> list[str]:
+        return list(self._model_state().faults(dict(_checked(saved)), version))
 
     def restore(self, saved: Any) -> None:
         binding, attachment, same_config = self.binding, _checked(saved), False

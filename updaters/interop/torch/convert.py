@@ -58,7 +58,7 @@ def from_torch(
             # SGD and Muon keep no count.
             result.state[found.parameters[name]] = {"step": 1, **state}
     binding.sync()
-    run.iteration[0] = run.clocks.counts.max()
+    run.take_over(int(run.clocks.counts.max()))
     if any(type(source) is torch.optim.SparseAdam for source in sources):
         run.attachments["from SparseAdam"] = True
     for group in result.param_groups:

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 from typing import Any
+from weakref import WeakSet
 
 import torch.distributed as dist
 
 from updaters.backends.torch import TORCH_CPU
+from updaters.checkpoint import replicas
 from updaters.distributed.ranks import Ranks
 from updaters.distributed.replicas import Replicas
 from updaters.distributed.scattering import Scattering
@@ -18,6 +20,8 @@ from updaters.state.catalog import Catalog, ConfigLike
 from updaters.training import rearranging
 from updaters.training.run import Run
 from updaters.training.team import Team
+
+_replicated: WeakSet[Any] = WeakSet()  # the modules under DDP that have had an optimizer
 
 
 def started(
@@ -32,13 +36,17 @@ def started(
             )
         return loan, loan.catalog(config, awake)
 
-    team: Team = Sharing(group) if sharded else Replicas(model.process_group)
+    is_first = model.process_group is not None and model.module not in _replicated
+    if is_first:
+        _replicated.add(model.module)
+    team: Team = Sharing(group) if sharded else Replicas(model.process_group, is_first)
     loan, catalog = team.together(survey)
     catalog.warn_of_patterns()
     team = _scattering(loan, catalog, group) or team
     team.check_agreement(catalog, loan.dtypes)
     run = Run(Buffers(catalog, loan.dtypes, None, team.pieces(catalog), loan.flats), team)
     run.device = TORCH_CPU
+    run.lineage.model = replicas.model_name([(name, x.shape) for name, x in catalog.items()])
     if sharded:
         loan = gathered(run, model, loan)
         team.start_alike(run.params)

@@ -33,7 +33,8 @@ class Groups:
         """What the config gives a group. Schedulers look there for the keys that they can set."""
 
     def note_given(self, dicts: list[dict[str, Any]]) -> None:
-        frozen = [x for x, name in self._model.names.items() if self._run.catalog[name].frozen]
+        names, outside = self._model.names.items(), self._model.outside
+        frozen = [x for x, name in names if self._run.catalog[name].frozen and x not in outside]
         self.given = [list(values["params"]) for values in dicts] or [[]]
         self.given[0] = list(dict.fromkeys([*self.given[0], *frozen]))
 

@@ -39,7 +39,7 @@ def load(binding: Binding, state_dict: Mapping[str, Any], winner: Winner) -> Non
             given = [x for own in state.values() if isinstance(own, Mapping) for x in own.values()]
             spared, evaluation = binding.held.forget(given), run.training_weights
             try:
-                run.team.together(binding.sync)
+                run.team.together(run.sync)
                 loader = run.team.together(lambda: _Loader(binding, state, groups, winner))
                 if binding.in_eval:  # the model's weights are the caller's to load
                     run.training_weights = None
@@ -179,7 +179,7 @@ class _Loader:
         for assign in assignments:
             assign(run)
         # torch may have gone on with a dict of ours, and left the record as it was.
-        run.iteration[0] = advance if self._is_torchs else run.iteration[0] + max(advance, 0)
+        run.take_over(advance if self._is_torchs else run.iteration.item() + max(advance, 0))
         if self._is_torchs:
             run.window = Window.empty(len(run.catalog))
         if not run.window.calls:

@@ -10,10 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from updaters.arrays import Array, DType, address, allocate, home_of
+from updaters.backends.torch import is_fake
 from updaters.errors import LayoutError
 from updaters.interop.torch.lent import Lent, look_of
 from updaters.interop.torch.naming import Model
-from updaters.interop.torch.tensors import as_tensor, guard, is_dtensor, is_fake
+from updaters.interop.torch.tensors import as_tensor, guard, is_dtensor
 from updaters.state.catalog import Catalog, ConfigLike
 
 _GRAD, _REQUIRES_GRAD = attrgetter("grad"), attrgetter("requires_grad")
@@ -33,7 +34,7 @@ class Loan:
         self.names = {x: name for name, tensors in self.tensors.items() for x in tensors}
         self._tied = {x: self.names[y] for x, y in model.parameters.items() if x not in self.lent}
         self.own_names = dict(model.names)
-        self._aliases = dict(model.aliases)
+        self._aliases, self.outside = dict(model.aliases), model.outside
         self.copies = [x for x in self.lent.values() if x.is_copy]
         self._unusual = [x for x in each.values() if not x.is_ordinary]
         self._all = list(each.values())
@@ -71,7 +72,7 @@ class Loan:
         dormant = [
             name
             for name, x in self.lent.items()
-            if not x.can_train or not (name in awake or needs_gradient(self.tensors[name]))
+            if not x.can_train or not (name in awake or needs_gradient(self.in_groups(name)))
         ]
         shapes = {name: x.geometry.shape for name, x in self.lent.items()}
         order = {name: x.geometry.axes for name, x in self.lent.items()}
@@ -79,6 +80,9 @@ class Loan:
         return Catalog(
             config, shapes, order, self._tied, {**(aliases or {}), **self._aliases}, dormant, wide
         )
+
+    def in_groups(self, name: str) -> list[Tensor]:
+        return [x for x in self.tensors[name] if x not in self.outside]
 
     def mesh(self) -> Any:
         """The largest one that a parameter lies on, if any."""

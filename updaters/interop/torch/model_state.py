@@ -1,6 +1,6 @@
 """What a model's `state_dict` holds beside its parameters: buffers, extra state and the like."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,23 @@ from updaters.errors import CheckpointError, LayoutError, listed, warn
 from updaters.interop.torch.naming import Model, clean_names, same_name
 from updaters.interop.torch.tensors import as_array, as_tensor, is_dtensor, obstacle
 
-_TENSOR = "a torch tensor"  # the key of a dict that stands for one
+# The keys of dicts that stand for a tensor.
+_TENSOR, _SPARSE = "a torch tensor", "a sparse torch tensor"
+PASS_THE_MODEL = "Pass the module too: ut.Optimizer(params, config, model=model)."
 
 
-def stored(value: Any, depth: int = 0) -> Any:
-    """In the types that a checkpoint holds, as far as it can be."""
+def _stored(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.layout in (torch.sparse_coo, torch.sparse_csr):
+        rows = value.to_sparse(layout=torch.sparse_coo).coalesce()
+        parts = [*map(_stored, (rows.indices(), rows.values())), tuple(rows.shape)]
+        return {_SPARSE: value.layout is torch.sparse_csr, "parts": parts}
     if isinstance(value, Tensor):
         whole = value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]
         return {_TENSOR: str(value.dtype).removeprefix("torch."), "values": as_array(whole, "it")}
-    if depth <= extras.MAX_DEPTH and isinstance(value, Mapping):
-        return {key: stored(item, depth + 1) for key, item in value.items()}
-    if depth <= extras.MAX_DEPTH and type(value) in (list, tuple):
-        return type(value)(stored(item, depth + 1) for item in value)
+    if isinstance(value, Mapping):
+        return {key: _stored(item) for key, item in value.items()}
+    if type(value) in (list, tuple, torch.Size):
+        return (list if type(value) is list else tuple)(map(_stored, value))
     return float(value) if isinstance(value, float) else value
 
 
@@ -34,6 +39,12 @@ def revived(value: Any) -> Any:
             if not isinstance(dtype := vars(torch).get(name), torch.dtype):
                 raise CheckpointError(f"the checkpoint has a tensor of the unknown dtype {name!r}.")
             return as_tensor(array.copy()).view(dtype)
+        case {"a sparse torch tensor": bool(by_rows), "parts": [_, _, _] as parts}:
+            try:
+                rows = torch.sparse_coo_tensor(*revived(parts), check_invariants=True).coalesce()
+            except (RuntimeError, TypeError) as error:
+                raise CheckpointError(f"the checkpoint has a bad sparse tensor: {error}") from None
+            return rows.to_sparse_csr() if by_rows else rows
         case dict():
             return {key: revived(item) for key, item in value.items()}
         case list() | tuple():
@@ -41,15 +52,24 @@ def revived(value: Any) -> Any:
     return value
 
 
-def storable(values: Mapping[str, Any], lost: list[str]) -> dict[str, Any]:
-    """Those that a checkpoint can hold. The others' keys are added to `lost`."""
-    kept = {}
+def stored(
+    values: Mapping[str, Any], where: str, given: Collection[Any] | None = None
+) -> dict[str, Any]:
+    """In the types that a checkpoint holds, or an error that names what is not.
+
+    In a param group, functions and what was `given` may stay out: the program makes them again.
+    """
+    kept: dict[str, Any] = {}
     for key, value in values.items():
         try:
-            extras.encode({key: (plain := stored(value))}, "", {})
-            kept[key] = plain
-        except (CheckpointError, LayoutError):
-            lost.append(key)
+            extras.check_size({key: value}, where)
+            extras.encode(plain := {key: _stored(value)}, where, {})
+            kept |= plain
+        except LayoutError as error:
+            raise CheckpointError(f"cannot save {where}[{key!r}]: {error}") from None
+        except CheckpointError:
+            if given is None or not (callable(value) or any(value is x for x in given)):
+                raise
     return kept
 
 
@@ -68,41 +88,49 @@ class ModelState:
             same_name(key): key for key, x in self._whole.items() if id(x) not in known
         }
 
-    def capture(self, lost: list[str]) -> dict[str, Any]:
-        current = self._model.current()
-        if added := [name for name, x in current.items() if x not in self._model.names]:
-            warn(
-                f"{listed(added)} joined the model later, and are not saved. Use optimizer.rebuild(model)."
+    def capture(self) -> dict[str, Any]:
+        if self._module is None and (unseen := self._model.beside_parameters()):
+            raise CheckpointError(
+                "cannot save: the optimizer was given only parameters, and their model may also have "
+                f"{listed(unseen)}, which the checkpoint would lack. {PASS_THE_MODEL} To go on from "
+                "here, call optimizer.rebuild(model)."
             )
-        others = storable({name: self._whole[key] for name, key in self._other_keys.items()}, lost)
+        others = {name: self._whole[key] for name, key in self._other_keys.items()}
         buffers = {name: as_array(x, f"buffer {name!r}") for name, x in self.buffers.items()}
-        return {"buffers": buffers, "others": others}
+        return {"buffers": buffers, "others": stored(others, "the model's state_dict")}
 
-    def faults(self, saved: Mapping[str, Any]) -> Iterator[str]:
+    def faults(self, saved: Mapping[str, Any], version: int) -> Iterator[str]:
+        """Before format 3, a save left out what it could not see or hold."""
+
         def described(arrays: Mapping[str, Any]) -> dict[str, str]:
             return {same_name(name): f"{x.dtype} of shape {x.shape}" for name, x in arrays.items()}
 
         if self._module is None:
+            if unused := [*saved["buffers"], *saved["others"]]:
+                yield f"the optimizer cannot reach the model's {listed(unused)}. {PASS_THE_MODEL}"
             return
         here = described({name: as_array(x, name) for name, x in self.buffers.items()})
-        for name, now, then in differences(here, described(saved["buffers"])):
-            now, then = now or "absent", then or "absent"
-            yield f"the buffer {name!r} is {now} in the model, and {then} in the checkpoint"
-        for name in revived(saved["others"]).keys() - self._other_keys.keys():
+        if version > 2 or saved["buffers"] or self._model.is_given_whole:
+            for name, now, then in differences(here, described(saved["buffers"])):
+                now, then = now or "absent", then or "absent"
+                yield f"the buffer {name!r} is {now} in the model, and {then} in the checkpoint"
+        others = revived(saved["others"])
+        for name in others.keys() - self._other_keys.keys():
             yield f"{name!r} is in the checkpoint, but not in the model's state_dict"
+        for name in self._other_keys.keys() - others.keys() if version > 2 else ():
+            yield f"{name!r} is in the model's state_dict, but not in the checkpoint"
 
     @torch.no_grad()
     def restore(self, saved: Mapping[str, Any]) -> None:
         if self._module is None:
-            if unused := [*saved["buffers"], *saved["others"]]:
-                warn(f"{listed(unused)} were not restored. Give the optimizer the model itself.")
             return
         arrays = {same_name(name): array for name, array in saved["buffers"].items()}
-        for name, buffer in self.buffers.items():
+        for name, buffer in self.buffers.items() if arrays else ():
             buffer.copy_(as_tensor(arrays[same_name(name)]).view(buffer.dtype))
         if others := revived(saved["others"]):
             # Only the module knows where they go, and it may want its other keys with them.
             self._whole.update({self._other_keys[name]: value for name, value in others.items()})
             self._module.load_state_dict(self._whole, strict=False)
-        if missing := [name for name in self._other_keys if name not in others]:
-            warn(f"the checkpoint lacks the model's {listed(missing)}, which stay as they were.")
+        names = [*map(same_name, self.buffers), *self._other_keys]
+        if missing := [name for name in names if name not in others and name not in arrays]:
+            warn(f"an earlier release did not save {listed(missing)}, which stay as they are.")

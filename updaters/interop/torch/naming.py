@@ -1,8 +1,11 @@
 """What a user gives as the model, as tensors by names that no wrapper changes."""
 
 import copy
+import gc
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import torch
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from updaters.errors import LayoutError, brief
+from updaters.interop.torch.tensors import is_dtensor
 
 ModelLike: TypeAlias = (
     nn.Module
@@ -20,6 +24,7 @@ ModelLike: TypeAlias = (
 )
 # Where compile, activation checkpointing and FSDP keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_ALWAYS_FROZEN = 1000  # objects, more than Python itself keeps from the collector
 _PARALLEL = (DistributedDataParallel, nn.DataParallel)
 
 
@@ -30,12 +35,11 @@ def same_name(name: str) -> str:
 
 def clean_names(module: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
     """For the module's own name of each parameter or buffer, that name without wrappers."""
-    prefixes = {"": ""}
-    for path, parent in module.named_modules(remove_duplicate=False):
-        prefix = prefixes[path]
-        for key in parent._modules:  # noqa: SLF001  # named_children leaves out a repeated one
-            wraps = key in _WRAPPED or (key == "module" and isinstance(parent, _PARALLEL))
-            prefixes[f"{path}.{key}" if path else key] = prefix if wraps else f"{prefix}{key}."
+    modules, prefixes = dict(module.named_modules(remove_duplicate=False)), {"": ""}
+    for path in filter(None, modules):
+        parent, _, key = path.rpartition(".")
+        wraps = key in _WRAPPED or (key == "module" and isinstance(modules[parent], _PARALLEL))
+        prefixes[path] = prefixes[parent] + ("" if wraps else f"{key}.")
     names = {}
     for name, _ in tensors:
         path, _, own = name.rpartition(".")
@@ -48,44 +52,76 @@ def _unless_clashing(names: dict[str, str]) -> dict[str, str]:
 
 
 class Model:
-    def __init__(self, model: ModelLike) -> None:
+    """The tensors that an optimizer was given and, if it knows their module, all that one's too."""
+
+    # Pickles of earlier releases lack these.
+    is_given_whole = False
+    outside: frozenset[Tensor] = frozenset()
+    """The module's parameters that are in no param group. They are saved, and never stepped."""
+    numbered: Mapping[str, str] = MappingProxyType({})
+    """The name of each parameter that would be "0", "1" and so on without the module."""
+    given: tuple[Any, ...] = ()
+    """All the values in the param groups as the program wrote them."""
+    _holders: list[Any] | None = None
+    _roots: list[weakref.ref[nn.Module]] | None = None
+
+    def __init__(self, params: ModelLike, module: nn.Module | None = None) -> None:
         self.parameters: dict[str, Tensor] = {}
         self.names: dict[Tensor, str] = {}
         """The first name of each distinct tensor."""
         self.aliases: dict[str, str] = {}
         """From the names that wrappers give, which the first release kept."""
         self.process_group: Any = None
-        self._links: list[tuple[Mapping[str, Any], str, Any]] = []
-        given: Any = model
-        while hasattr(given, "_orig_mod") or isinstance(given, DistributedDataParallel):
-            if isinstance(given, DistributedDataParallel):
-                self.process_group, given = given.process_group, given.module
-            else:
-                given = given.get_submodule("_orig_mod")
-        self.module = given if isinstance(given, nn.Module) else None
-        if self.module is not None:
+        given, self.module = self._unwrapped(params), self._unwrapped(module)
+        if not isinstance(self.module, nn.Module | None):
+            raise LayoutError(f"model: expected a torch.nn.Module, got {brief(module)}.")
+        if isinstance(given, nn.Module):
+            self.is_given_whole = self.module is None or self.module is given
+            self.module = given if self.module is None else self.module
             self.reshard()
-            given = self.module.named_parameters(remove_duplicate=False)
+            given = given.named_parameters(remove_duplicate=False)
         items = _ordered(given.items() if isinstance(given, Mapping) else given)
         if not items:
             raise LayoutError(
                 "expected at least one parameter, got none. Was the iterator used up?"
             )
-        are_groups = all(isinstance(item, dict) for item in items)
-        self.groups = self.take_in(items if are_groups else [{"params": items}])
+        groups = items if all(isinstance(item, dict) for item in items) else [{"params": items}]
+        self.reshard()
+        self.groups = self.take_in(groups, whole_module=True)
         """As they were given, with a list of distinct tensors in each."""
+        self.note_given(self.groups)
+        tensors = dict.fromkeys(x for values in self.groups for x in values["params"])
+        if self.module is not None and not self.is_given_whole:
+            if self.outside >= set(self.module.parameters()):
+                raise LayoutError(
+                    "model= holds none of the parameters. Pass the one that they are of."
+                )
+            self.numbered = {str(number): self.names[x] for number, x in enumerate(tensors)}
 
-    def take_in(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Name the tensors of some param groups that have no name yet."""
+    def _unwrapped(self, given: Any) -> Any:
+        while hasattr(given, "_orig_mod") or isinstance(given, DistributedDataParallel):
+            if isinstance(given, DistributedDataParallel):
+                self.process_group, given = given.process_group, given.module
+            else:
+                given = given.get_submodule("_orig_mod")
+        return given
+
+    def take_in(
+        self, groups: list[dict[str, Any]], whole_module: bool = False
+    ) -> list[dict[str, Any]]:
+        """Name the tensors of some param groups that have no name yet, and perhaps all the module's."""
         listed = [list(_pairs(group)) for group in groups]
+        in_groups = {x for pairs in listed for _, x in pairs}
+        self.outside -= in_groups
         if self.module is None:
             given = [name for pairs in listed for name, _ in pairs if name is not None]
             parallel = all(name.startswith("module.") for name in given)
             clean = _unless_clashing({name: _stripped(name, parallel) for name in given})
         else:
             own = list(self.module.named_parameters(remove_duplicate=False))
-            clean, wanted = clean_names(self.module, own), {x for xs in listed for _, x in xs}
-            wanted -= self.names.keys()
+            clean = clean_names(self.module, own)
+            wanted = ({x for _, x in own} if whole_module else in_groups) - self.names.keys()
+            self.outside |= wanted - in_groups
             for path, parameter in own:
                 if parameter in wanted:
                     self._name(parameter, path, clean)
@@ -98,6 +134,9 @@ class Model:
             {**group, "params": list(dict.fromkeys(tensor for _, tensor in pairs))}
             for group, pairs in zip(groups, listed, strict=True)
         ]
+
+    def note_given(self, groups: list[dict[str, Any]]) -> None:
+        self.given += tuple(x for values in groups for key, x in values.items() if key != "params")
 
     def _name(self, tensor: Tensor, given: str, clean: Mapping[str, str]) -> None:
         name = clean.get(given, given)
@@ -117,7 +156,10 @@ class Model:
     def detached(self, groups: list[dict[str, Any]]) -> "Model":
         """One with these groups that can be pickled, since it knows nothing of the module."""
         model = copy.copy(self)
-        model.module, model.process_group, model._links = None, None, []  # noqa: SLF001
+        vars(model).update(
+            module=None, process_group=None, numbered={}, given=(), is_given_whole=False
+        )
+        vars(model).update(_holders=None, _seen=None, _roots=None)
         model.parameters, model.names = dict(self.parameters), dict(self.names)
         model.groups = [{"params": list(values["params"])} for values in groups]
         return model
@@ -138,19 +180,54 @@ class Model:
         return {clean[name]: tensor for name, tensor in own}
 
     def was_changed(self) -> bool:
-        """Whether a module holds other things than at the last call. It is far quicker than `current`."""
-        if self.module is None or (
-            self._links and all(holder.get(key) is held for holder, key, held in self._links)
-        ):
-            return False
+        """Whether a module holds other things than at `note_contents`. It is far quicker than `current`."""
+        try:
+            return self.module is not None and (not self._holders or self._holders != self._seen)
+        except Exception:  # two tensors were compared, so one has been replaced
+            return True
+
+    def note_contents(self) -> None:
+        """Unless a parameter has been replaced, which each step must then look at."""
+        assert self.module is not None
         if all(x in self.names for x in self.module.parameters()):
-            holders: list[Any] = [
-                x
-                for module in self.module.modules()
-                for x in (module._parameters, module._modules)  # noqa: SLF001
+            modules = list(self.module.modules())
+            holders = [
+                getattr(x, key, None) for x in modules for key in ("_parameters", "_modules")
             ]
-            self._links = [(holder, key, x) for holder in holders for key, x in holder.items()]
-        return True
+            if None not in holders:  # a scripted module's are no dicts, and never change
+                self._holders = [x for x in holders if isinstance(x, dict)] or [{}]
+                self._seen = [*map(dict, self._holders)]
+
+    def adopt_newcomers(self, in_groups: set[Tensor]) -> list[Tensor]:
+        """Name the parameters that have joined the module. Returns those that are to be stepped."""
+        found: dict[Tensor, None] = {}
+        for name, tensor in self.current().items():
+            if name not in self.parameters and (tensor in found or tensor not in self.names):
+                self._name(tensor, name, {})
+                found[tensor] = None
+        stray = [x for x in found if x not in in_groups]
+        if not self.is_given_whole:
+            self.outside |= set(stray)
+        return stray if self.is_given_whole else []
+
+    def beside_parameters(self) -> list[str]:
+        """What else is in the modules that hold the parameters, for an optimizer that was given none.
+
+        A tensor does not know its module, so this looks through Python's objects, once.
+        """
+        if not any(isinstance(x, nn.Parameter) for x in self.names):
+            return []
+        if self._roots is None:
+            self._roots = [*map(weakref.ref, _roots_holding(self.names))]
+        roots = [x for reference in self._roots if (x := reference()) is not None]
+        # FSDP swaps its parameters, and gc.freeze hides objects.
+        if any(map(is_dtensor, self.names)) or (
+            not roots and gc.get_freeze_count() > _ALWAYS_FROZEN
+        ):
+            return ["what it cannot see"]
+        wholes = (root.state_dict(keep_vars=True).items() for root in roots)
+        ours = set(map(id, self.names))
+        return [name for items in wholes for name, x in items if id(x) not in ours]
 
     def check_not_replaced(self, names: Iterable[str]) -> None:
         current = self.current()
@@ -160,6 +237,16 @@ class Model:
                     f"the model's parameter {name!r} has been replaced, and the optimizer still has "
                     "the old one. load_state_dict(assign=True) does that. Use optimizer.rebuild(model)."
                 )
+
+
+def _roots_holding(tensors: Collection[Tensor]) -> Iterator[nn.Module]:
+    modules = [
+        x for x in gc.get_objects() if issubclass(type(x), nn.Module) and "training" in vars(x)
+    ]
+    children = {id(child) for module in modules for child in module.children()}
+    for module in modules:
+        if id(module) not in children and any(x in tensors for x in module.parameters()):
+            yield module
 
 
 def _stripped(name: str, parallel: bool) -> str:

@@ -1,20 +1,19 @@
 """A config as a `torch.optim.Optimizer`."""
 
 import copy
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._C._autograd import _profiler_enabled
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.hooks import RemovableHandle
 
 from updaters.checkpoint.places import Options, locate
 from updaters.checkpoint.storage import PathLike
 from updaters.distributed.optimizer import ShardedOptimizer, carry_across
 from updaters.distributed.ranks import Ranks
 from updaters.distributed.sharing import Sharing
-from updaters.errors import ConfigError, brief
+from updaters.errors import CheckpointError, ConfigError, brief
 from updaters.interop.torch import following, loading, regrouping
 from updaters.interop.torch import state_dict as state_dicts
 from updaters.interop.torch.binding import Binding
@@ -32,6 +31,24 @@ from updaters.training.report import StepReport
 from updaters.training.restoring import Winner
 from updaters.training.run import Run
 
+try:  # private names, which only let a step go round torch's wrapper
+    from torch._C._autograd import _profiler_enabled
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+except ImportError:
+    _global_optimizer_pre_hooks = {0: print}  # so that every step counts as watched
+
+
+def _hook_registrar(kind: str) -> Any:
+    """torch's `register_state_dict_pre_hook` and the like, for hooks that our methods can reach."""
+
+    def register(self: "Optimizer", hook: Any, prepend: bool = False) -> RemovableHandle:
+        handle = RemovableHandle(hooks := self._hooks[kind])
+        hooks[handle.id] = hook
+        hooks.move_to_end(handle.id, last=not prepend)
+        return handle
+
+    return register
+
 
 class _LateReport:
     """Shows through where an optimizer has no `report` of its own, and waits for the device."""
@@ -46,10 +63,10 @@ class _LateReport:
 class Optimizer(torch.optim.Optimizer):
     """Steps a model's tensors where they lie, from gradients where autograd left them.
 
-    `model` is the module, or whatever torch's optimizers take. Only the module gives names to all
-    parameters, and lets `save` see buffers. `on_config_change` is the `config=` of loads that
-    pass none. With `sharded`, `inner` is a `ShardedOptimizer` on `group`, which averages the
-    gradients itself: do not wrap the model in DistributedDataParallel as well.
+    `params` is the module, or whatever torch's optimizers take. In that case `model` is their
+    module, which gives them names, and lets `save` see buffers. `on_config_change` is the `config=`
+    of loads that pass none. With `sharded`, `inner` is a `ShardedOptimizer` on `group`, which
+    averages the gradients itself: do not wrap the model in DistributedDataParallel as well.
     """
 
     inner: core.Optimizer
@@ -58,9 +75,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(
         self,
-        model: ModelLike,
-        config: ConfigLike,
+        params: ModelLike | None = None,
+        config: ConfigLike | None = None,
         *,
+        model: ModelLike | None = None,
         sharded: bool = False,
         group: Any = None,
         on_config_change: Winner = None,
@@ -69,11 +87,14 @@ class Optimizer(torch.optim.Optimizer):
             raise ConfigError(
                 f'on_config_change: expected "current" or "saved", got {brief(on_config_change)}.'
             )
-        found = Model(model)
+        if config is None:
+            raise ConfigError("the second argument is the config, such as updaters.AdamW().")
+        found = _model(params, model)
         self._bind(found, *following.started(found, config, sharded, group), on_config_change)
 
     def _bind(self, model: Model, run: Run, loan: Loan, on_config_change: Winner) -> None:
         super().__init__([{"params": []}], {})
+        self._hooks: defaultdict[str, OrderedDict[int, Any]] = defaultdict(OrderedDict)
         sharded = isinstance(run.team, Sharing)
         self.__run__, run.default_winner = run, on_config_change
         self.inner = core.over(run, ShardedOptimizer if sharded else core.Optimizer)
@@ -115,8 +136,8 @@ class Optimizer(torch.optim.Optimizer):
     def _is_watched(self) -> bool:
         """By a step hook or the profiler. torch's wrapper for those costs twice a small step."""
         return bool(
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
+            getattr(self, "_optimizer_step_pre_hooks", True)
+            or getattr(self, "_optimizer_step_post_hooks", True)
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
             or _profiler_enabled()
@@ -195,39 +216,49 @@ class Optimizer(torch.optim.Optimizer):
         """Restore the run and the model, as `updaters.Optimizer.restore` does."""
         self.inner.restore(path, config, storage_options=storage_options)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The run without the model, in torch's form. With `sharded`, it is this rank's share."""
-        for before in self._optimizer_state_dict_pre_hooks.values():
+    register_state_dict_pre_hook = _hook_registrar("before saving")
+    register_state_dict_post_hook = _hook_registrar("after saving")
+    register_load_state_dict_pre_hook = _hook_registrar("before loading")
+    register_load_state_dict_post_hook = _hook_registrar("after loading")
+
+    def state_dict(self, *, share: bool = False) -> dict[str, Any]:
+        """The run without the model, in torch's form. With `sharded`, only a `share` can be had."""
+        if state_dicts.share_of(self.__run__) and not share:
+            raise CheckpointError(
+                "with sharded=True, each rank holds only a share of the state, which cannot resume "
+                "the run by itself. Call optimizer.save on every rank. Or call "
+                "state_dict(share=True), and keep one for each rank."
+            )
+        for before in self._hooks["before saving"].values():
             before(self)
         taken = self.__run__.occupied("save", lambda: state_dicts.taken(self._binding))
-        for after in self._optimizer_state_dict_post_hooks.values():
+        for after in self._hooks["after saving"].values():
             taken = after(self, taken) or taken
         return taken
 
     def load_state_dict(self, state_dict: Mapping[str, Any], config: Winner = None) -> None:
         """Ours is matched by name, and torch's by position. `config` is as in `restore`."""
         given = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        for before in self._hooks["before loading"].values():
             given = before(self, given) or given
         with self.__run__.turns.lock:
             loading.load(self._binding, given, config or self.__run__.default_winner)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in self._hooks["after loading"].values():
             after(self)
 
     def rebuild(
         self,
-        model: ModelLike,
+        params: ModelLike | None = None,
         *,
+        model: ModelLike | None = None,
         rename: Mapping[str, str] | None = None,
         rows: Mapping[str, Any] | None = None,
         config: ConfigLike | None = None,
     ) -> tuple["Optimizer", RebuildReport]:
         """An optimizer for a changed model, with this one's state. See `updaters.Optimizer.rebuild`."""
-        old, changed, wanted = (
-            self.__run__,
-            Model(model),
-            self.inner.config if config is None else config,
-        )
+        old, changed = self.__run__, _model(params, model)
+        wanted = self.inner.config if config is None else config
+        rename = self._renamed_in(changed, rename or {})
         group = old.team.group if isinstance(old.team, Ranks) else None
         with self._binding.as_it_was():
             renamed = {
@@ -245,6 +276,19 @@ class Optimizer(torch.optim.Optimizer):
         new._inherit(self._binding, rename or {})
         warn_of_scheduler(self.param_groups)
         return new, report
+
+    def _renamed_in(self, changed: Model, rename: Mapping[str, str]) -> Mapping[str, str]:
+        """With each tensor that is still there under another name, as after PEFT wraps its layer."""
+        if not isinstance(rename, Mapping):
+            return rename  # the rebuild says what is wrong
+        stated = {*rename, *rename.values()}
+        return {
+            name: now
+            for name, lent in self._binding.loan.lent.items()
+            if (now := changed.names.get(lent.tensor, name)) != name
+            and changed.parameters.get(name) is not lent.tensor
+            and stated.isdisjoint({name, now, layer_of(name), layer_of(now)})
+        } | dict(rename)
 
     def _inherit(self, old: Binding, rename: Mapping[str, str]) -> None:
         def renamed(name: str) -> str:
@@ -300,3 +344,7 @@ class Optimizer(torch.optim.Optimizer):
         state["model"].module = memo.get(id(self._binding.model.module))  # if it was copied first
         new.__setstate__(state)
         return new
+
+
+def _model(params: Any, model: Any) -> Model:
+    return Model(model) if params is None else Model(params, model)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from updaters.checkpoint import container
-from updaters.checkpoint.records import VERSIONS, dtype_name, named_dtype, version_for
+from updaters.checkpoint.records import VERSIONS, dtype_name, named_dtype
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.source import Source
 from updaters.errors import CheckpointError
@@ -41,7 +41,7 @@ def packed(run: Run, **details: Any) -> str:
         name: [dtype_name(flat.dtype), b"" if kind_of(name) in KINDS else flat.tobytes()]
         for name, flat in buffers.items()
     }
-    content = {"version": version_for(record), "run": record, "buffers": arrays, **details}
+    content = {"version": VERSIONS[-1], "run": record, "buffers": arrays, **details}
     return base64.b64encode(zlib.compress(container.pack(content))).decode()
 
 

@@ -20,7 +20,7 @@ def add(binding: Binding, given: dict[str, Any]) -> None:
     run, model, dicts = binding.run, binding.model, binding.owner.param_groups
     with run.turns.lock, uninterrupted():
         binding.sync()
-        known = dict(model.parameters), dict(model.names), dict(model.aliases)
+        known = dict(model.parameters), dict(model.names), dict(model.aliases), model.outside
         before = [(values, values["params"]) for values in dicts]
         try:
             given.update(model.take_in([given])[0])
@@ -33,16 +33,17 @@ def add(binding: Binding, given: dict[str, Any]) -> None:
                 check_given_rate(run, entry, given)
             moving = set(given["params"]) & binding.groups.stepped()
             counts = [run.clocks.history(binding.loan.names[x]).counts[0] for x in moving]
-            if moving and (model.module is None or any(counts)):
+            if moving and (not model.is_given_whole or any(counts)):
                 raise LayoutError("some parameters appear in more than one parameter group.")
             for values in dicts if moving else ():
                 values["params"] = [x for x in values["params"] if x not in moving]
             dicts.append(given)
             binding.follow()
         except BaseException:
-            model.parameters, model.names, model.aliases = known
+            model.parameters, model.names, model.aliases, model.outside = known
             dicts[:] = [values.update(params=tensors) or values for values, tensors in before]
             raise
+        model.note_given([given])
         binding.groups.take()
 
 

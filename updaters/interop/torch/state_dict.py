@@ -20,15 +20,10 @@ TRAINING_WEIGHTS = "training_weights"
 
 
 def taken(binding: Binding) -> dict[str, Any]:
-    binding.sync()
+    binding.sync(adopt=True)
     run, owner, loan = binding.run, binding.owner, binding.loan
     if not binding.in_eval:
         run.check_training("take the state_dict")
-    if share_of(run):
-        binding.warn_once(
-            "with sharded=True, state_dict() is only this rank's share. Keep one for each rank, "
-            "or use optimizer.save, which restores on any number of ranks."
-        )
     is_small = sum(flat.nbytes for flat in run.buffers.flat.values()) < COPIED_BELOW
 
     def prepare(array: Array) -> Array:

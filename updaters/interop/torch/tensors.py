@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
-from torch._subclasses import FakeTensor
 
 from updaters.arrays import FLOATS, Array
-from updaters.backends.torch import TORCH_CPU
+from updaters.backends.torch import TORCH_CPU, is_fake
 from updaters.errors import LayoutError
 from updaters.step.sparse import SparseRows
+
+try:  # it is private, and only buys speed
+    from torch._C._dynamo.guards import TensorGuards
+except ImportError:
+    TensorGuards = None  # type: ignore[assignment, misc]
 
 as_tensor = TORCH_CPU.from_host
 _ARRAY_DTYPES = {
@@ -30,11 +33,6 @@ def local_of(tensor: Any) -> Tensor:
     with torch.no_grad():
         local: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
     return local
-
-
-def is_fake(tensor: Tensor) -> bool:
-    """It is stepped like any other, which lets torch's tools plan a run without a device."""
-    return type(tensor) is FakeTensor
 
 
 def obstacle(tensor: Tensor) -> str | None:
@@ -59,8 +57,10 @@ def guard(examples: Sequence[Tensor]) -> Callable[..., bool]:
     check, which takes a fifth of the time that asking each tensor does. It also fails under another
     grad mode or autocast, so a failure only calls for a closer look.
     """
-    guards = TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return guards.check
+    try:
+        return TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (TypeError, AttributeError):  # it is gone, or has changed
+        return lambda *tensors: False
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -83,7 +83,7 @@ def resolved(tensor: Tensor, where: str) -> Tensor:
         raise LayoutError(f"{where} {why}.")
     tensor = tensor.detach() if is_fake(tensor) else tensor.detach().as_subclass(Tensor)
     if not has_memory(tensor):
-        if not tensor._is_zerotensor():  # noqa: SLF001
+        if not getattr(tensor, "_is_zerotensor", bool)():
             raise LayoutError(f"{where} has no memory: its storage was freed.")
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg()
@@ -103,6 +103,9 @@ def as_array(tensor: Tensor, where: str) -> Array:
 
 
 def as_rows(gradient: Tensor, where: str) -> SparseRows:
-    # Only torch's private accessors give the rows of a tensor that is not coalesced.
-    rows, values = gradient._indices()[0], gradient._values()  # noqa: SLF001
+    try:  # only these private accessors give the rows without sorting them first
+        rows, values = gradient._indices()[0], gradient._values()  # noqa: SLF001
+    except AttributeError:
+        gradient = gradient.coalesce()
+        rows, values = gradient.indices()[0], gradient.values()
     return SparseRows(as_array(rows, where), as_array(values, where))
