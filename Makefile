@@ -1,11 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+# The settings keep one worker's idle threads from spinning on the other's core.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+NEWEST_PYTHON ?= $(shell $(BIN)/python tests/newest_python.py)
 
 # Tests and benchmarks start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest test-slow test-trainers test-dl4j test-s3 bench-s3 test-gpu bench-gpu bench schemas surface
+.PHONY: demo test lint pytest test-slow test-trainers test-versions test-oldest test-newest test-dl4j test-s3 bench-s3 test-gpu bench-gpu bench schemas surface
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -19,15 +22,28 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The settings keep one worker's idle threads from spinning on the other's core.
 pytest: .venv/dev
-	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+	$(PYTEST)
 
 test-slow: .venv/dev
 	$(BIN)/pytest -q -m slow
 
 test-trainers: .venv/trainers
-	$(BIN)/pytest -q -m trainers
+	$(PYTEST) -m trainers
+
+test-versions: test-oldest test-newest
+
+# Each makes its environment anew, so that "newest" is today's.
+test-oldest: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
+	$(BIN)/uv pip install --quiet --python .venv/oldest --resolution lowest-direct --editable ".[safetensors,storage,plot]"
+	$(BIN)/uv pip install --quiet --python .venv/oldest --group core
+	$(subst $(BIN),.venv/oldest/bin,$(PYTEST)) tests
+
+test-newest: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv/newest
+	$(BIN)/uv pip install --quiet --python .venv/newest --editable ".[optax,safetensors,storage,plot]" --group core --group jax
+	$(subst $(BIN),.venv/newest/bin,$(PYTEST)) tests
 
 test-dl4j: .venv/dev
 	$(BIN)/pytest -q -m java

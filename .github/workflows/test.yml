@@ -11,14 +11,12 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 30
     strategy:
       matrix:
-        target: [test, test-slow, test-trainers]
+        target: [test, test-slow, test-trainers, test-versions]
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # a test runs the first release
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
@@ -35,8 +33,6 @@ jobs:
       PYTHONUTF8: "1" # the tests read their own files without naming an encoding
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
