@@ -70,6 +70,7 @@ def _leave_globals_as_found():
     before = {family: dict(types) for family, types in registry._types.items()}
     yield
     registry._types.update(before)
+    registry._shadowed.clear()
     up.set_num_threads(None)
 
 

@@ -106,7 +106,7 @@ def fingerprint(opt):
             "counts": (history.counts, np.asarray(history.row_clocks).tolist()),
             "scalars": repr(history.scalars),
             "waiting": (
-                bool(run.window.dense[entry.number]),
+                bool(run.window.dense[entry.number]) and not entry.idle,
                 np.asarray(waiting_rows.get(entry.number)).tolist(),
             ),
             "rate": (repr(opt.learning_rate(name)), repr(run.tuning.source_of(name))),

@@ -228,7 +228,7 @@ def test_groups_apply_in_order_and_change_only_what_they_set():
     groups = [
         {"match": "head.*", "updater": {"type": "Nesterovs"}, "learning_rate_scale": 0.5},
         {"match": "head.*", "ndim": 1, "updater": {"momentum": 0.5}},
-        {"match": ["embed.*", "other"], "frozen": True},
+        {"match": ["embed.t*", "embed.b*"], "frozen": True},
         {"match": "embed.bias", "frozen": False},
         {"match": "absent", "optional": True},
     ]

@@ -6,7 +6,8 @@ from types import MappingProxyType
 
 import numpy as np
 import pytest
-from helpers import RECORDED, ROOT, train
+from helpers import RECORDED, ROOT, random_arrays, train
+from ml_dtypes import bfloat16
 
 import updaters as up
 from updaters.errors import suggest
@@ -171,6 +172,7 @@ def test_a_suggestion_is_right_or_absent(word, meant):
 
 def test_sparse_gradients_in_other_forms_are_not_told_to_change_their_dtype():
     opt, row = up.Optimizer(up.Adam(), {"t": np.zeros((3, 2))}), up.SparseRows([0], np.ones((1, 2)))
+    opt.step({"t": [*np.ones((3, 2))]})  # rows in a list are no branch, since "t" is a parameter
     for gradient in (pytest.importorskip("scipy.sparse").csr_array(np.eye(3, 2)), [row, row]):
         with pytest.raises(up.GradientError, match="as one SparseRows"):
             opt.step({"t": gradient})
@@ -181,12 +183,70 @@ def test_a_share_as_warmup_steps_is_told_to_multiply():
         up.WarmupCosine(peak=1, total_steps=100, warmup_steps=0.1)
 
 
-def test_poly_in_another_case_warns_and_keeps_its_meaning():
+def test_poly_in_another_case_asks_which_is_meant():
     fields = {"initial_value": 1, "power": 1, "max_iter": 10}
-    with pytest.warns(up.UpdatersWarning, match="rises.*Polynomial"):
-        assert up.Schedule.parse({"type": "poly", **fields}) == up.Schedule.parse(
-            {"type": "Poly", **fields}
-        )
+    with pytest.raises(up.ConfigError, match="'Polynomial'.*'Poly', which rises"):
+        up.Schedule.parse({"type": "poly", **fields})
+    assert up.Schedule.parse({"type": "Poly", **fields}).value_at(5) == 1.5
+
+
+def test_a_group_that_repeats_the_type_has_to_repeat_the_rate():
+    def rate(updater, **fields):
+        groups = [{"ndim": 1, "updater": {"type": "AdamW", "weight_decay": 0, **fields}}]
+        opt = up.Optimizer({"updater": updater, "groups": groups}, {"b": np.ones(1)})
+        return opt.learning_rate("b")
+
+    for stated in (2e-5, up.Linear(initial_value=1, steps=5)):
+        with pytest.raises(up.ConfigError, match=r'groups\[0\].updater.*0.001.*leave "type" out'):
+            rate(up.AdamW(learning_rate=stated))
+    assert rate(up.AdamW(learning_rate=2e-5), learning_rate=1e-3) == rate(up.AdamW()) == 1e-3
+
+
+def rates_after(metrics, **plateau):
+    opt = up.Optimizer({"updater": up.Sgd(learning_rate=1), "plateau": plateau}, {"w": 1.0})
+    return [opt.observe(metric) or opt.learning_rate("w") for metric in metrics]
+
+
+def test_a_plateau_needs_its_direction_unless_the_metric_is_a_loss():
+    loss = up.TrainingConfig(updater=up.Sgd(), plateau={"monitor": "val/loss"})
+    for make in (
+        lambda: up.Plateau(monitor="accuracy"),
+        lambda: loss.plateau.replace(monitor="accuracy"),
+        lambda: loss.override({"plateau.monitor": "accuracy"}),
+    ):
+        with pytest.raises(up.ConfigError, match='accuracy.*"minimize": false'):
+            make()
+    assert loss.plateau.minimize and up.ReduceLROnPlateau(learning_rate=1, monitor="x").minimize
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("start", [-100, 100])
+@pytest.mark.parametrize("fields", [{"window_size": 1}, {"window_size": 6, "cooldown": 0}])
+def test_a_plateau_never_cuts_a_run_that_improves(sign, start, fields):
+    metrics = [start + sign * step for step in range(20)] + [start + sign * 19] * 10
+    rates = rates_after(metrics, monitor="x", minimize=sign < 0, patience=2, **fields)
+    assert rates[:21] == [1] * 21 and rates[-1] < 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "narrow"), [("f4", "bfloat16"), ("f8", "float32"), ("f4", "8bit")]
+)
+def test_a_slot_that_starts_at_the_weights_is_never_narrowed(dtype, narrow):
+    start = random_arrays({"w": (64, 64)}, dtype=dtype)
+    opt = up.Optimizer(
+        {"updater": up.ScheduleFreeAdamW(weight_decay=0), "state_dtype": narrow}, start
+    )
+    for _ in range(3):
+        opt.step({"w": np.zeros((64, 64), dtype)})
+    assert opt.state["w"]["z"].tobytes() == opt.params["w"].tobytes() == start["w"].tobytes()
+
+
+def test_such_a_slot_is_refused_where_it_cannot_be_wide():
+    rule = up.ScheduleFreeAdamW()
+    with pytest.raises(up.LayoutError, match="float64.*copy"):
+        up.Optimizer({"updater": rule, "state_dtype": "8bit"}, {"w": np.ones((64, 64))})
+    with pytest.raises(up.LayoutError, match="bfloat16 would round"):
+        rule.instantiate(np.empty(4, bfloat16), initialize=True, params=np.ones(2, "f4"))
 
 
 def frozen(match, **fields):
@@ -205,26 +265,32 @@ def frozen(match, **fields):
         ("head.*", "tied to 'embed.w'"),
     ],
 )
-def test_a_pattern_that_just_misses_warns_and_keeps_its_meaning(pattern, advice, path):
-    with pytest.warns(up.UpdatersWarning, match=rf"groups\[0\].*{advice}"):
-        opt = frozen(["*.bias", pattern])
+def test_a_pattern_that_just_misses_is_refused_with_the_edit(pattern, advice):
+    for match in (pattern, ["*.bias", pattern]):
+        with pytest.raises(up.ConfigError, match=rf"groups\[0\].*{advice}"):
+            frozen(match)
+    with pytest.warns(up.UpdatersWarning, match=f"optional.*{advice}"):
+        opt = frozen(["*.bias", pattern], optional=True)
     assert [name for name, place in opt.layout.items() if place.frozen] == ["fc.bias"]
-    opt.save(path)
-    up.load(path).restore(path)  # in silence
     with pytest.raises(up.ConfigError, match=advice):
-        frozen(pattern)
-    with pytest.warns(up.UpdatersWarning, match=f"set_learning_rate.*{advice}"):
-        frozen("absent", optional=True).set_learning_rate(1, ["*.bias", pattern])
+        opt.set_learning_rate(1, ["*.norm.w", pattern])
+    assert opt.learning_rate("out.norm.w") == 1e-3
 
 
-@pytest.mark.parametrize(
-    ("match", "fields"),
-    [(["*.bias", "*.scale"], {}), (["embed.*", "head.*"], {}), (["*.w", "norm.w"], {}),
-     (["embed.w", "norm.w"], {"ndim": 2})],
-)  # fmt: skip
-def test_a_pattern_that_would_change_nothing_is_not_remarked(match, fields, recwarn):
-    frozen(match, **fields)
-    assert not recwarn
+def test_every_pattern_has_to_match_unless_its_group_is_optional():
+    with pytest.raises(up.ConfigError, match=r"no parameter matches '\*.scale'.*optional"):
+        frozen(["*.bias", "*.scale"])
+    assert frozen(["*.bias", "*.scale"], optional=True).layout["fc.bias"].frozen
+    assert frozen(["embed.*", "head.*"]).layout["head.w"].frozen  # both names of a tied one
+
+
+def test_patterns_need_named_parameters_even_if_optional():
+    config = {
+        "updater": up.Sgd(),
+        "groups": [{"match": "*.bias", "frozen": True, "optional": True}],
+    }
+    with pytest.raises(up.ConfigError, match="needs named parameters"):
+        up.Optimizer(config, [np.ones(2), np.ones(3)])
 
 
 def test_a_restore_says_when_the_rate_jumps(path):

@@ -275,6 +275,8 @@ def test_the_plateau_follows_tensorflow_federated(case):
     state = up.ReduceLROnPlateau(**hyper)
     assert_plateau_is(state, case["initial"])
     del hyper["learning_rate"]
+    # A config's plateau would start from the worst there is.
+    hyper |= {"best": state.best, "metrics_window": state.metrics_window}
     config = {"updater": up.Sgd(learning_rate=state.learning_rate), "plateau": hyper}
     opt = up.Optimizer(config, {"w": np.ones(1)})
     for metric, expected in zip(map(float, case["metrics"]), case["states"], strict=True):

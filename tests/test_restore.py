@@ -79,12 +79,32 @@ def test_state_of_another_meaning_is_never_taken_over(path):
         assert opt.params.flat is view
 
 
-def test_a_saved_override_that_hides_a_new_rate_is_pointed_out(path):
+def test_a_changed_rate_wins_over_one_that_was_set_in_mid_run(path):
     saved = trained()
     saved.set_learning_rate(0.5)
     saved.save(path)
-    with pytest.warns(up.UpdatersWarning, match="set_learning_rate"):
-        up.Optimizer(up.Adam(learning_rate=0.1), VALUES).restore(path, config="current")
+    config = {"updater": up.Adam(), "groups": [{"match": "a.*", "updater": {"learning_rate": 0.1}}]}
+    with pytest.warns(up.UpdatersWarning, match="jumps from 0.5 to 0.1"):
+        (restored := up.Optimizer(config, VALUES)).restore(path, config="current")
+    for opt in (restored, saved.rebuild(VALUES, config=config)[0]):
+        opt.save(path)
+        assert [up.load(path).learning_rate(name) for name in SHAPES] == [0.1, 0.1, 0.5]
+
+
+def test_an_average_or_a_plateaus_cuts_are_lost_only_if_asked(path):
+    old = trained({"updater": up.Adam(), "ema": {}, "plateau": {"window_size": 1, "patience": 1}})
+    for _ in range(3):
+        old.observe(1.0)
+    old.save(path)
+    with pytest.raises(up.CheckpointError, match="moving average.*drop="):
+        up.Optimizer(up.Adam(), VALUES).restore(path, config="current")
+    for drop, message in (
+        ((), r"drop=\['ema', 'plateau'\]"), (["ema"], "plateau: its cuts"), (["emma"], "mean 'ema'"),
+    ):  # fmt: skip
+        with pytest.raises(up.ConfigError, match=message):
+            old.rebuild(VALUES, config=up.Adam(), drop=drop)
+    new, _ = old.rebuild(VALUES, config=up.Adam(), drop=["ema", "plateau"])
+    assert new.learning_rate("a.w") == 1e-3 and (new.state.flat == old.state.flat).all()
 
 
 def test_rebuild_adds_drops_renames_freezes_and_unfreezes():
@@ -188,9 +208,3 @@ def test_a_slot_that_rows_cannot_explain_is_refused():
         up.Optimizer(Flattened(), {"w": np.ones((2, 4))}).rebuild(
             {"w": np.ones((3, 4))}, rows={"w": [0, 1, -1]}
         )
-
-
-def test_an_override_that_hides_a_rebuilt_configs_rate_is_pointed_out():
-    (old := trained()).set_learning_rate(0.5, match="b.*")
-    with pytest.warns(up.UpdatersWarning, match="set_learning_rate"):
-        old.rebuild(VALUES, config=up.Adam(learning_rate=0.1))

@@ -230,6 +230,7 @@ def test_accumulating_equals_one_step_on_the_joined_batches_and_resumes(path):
             opt = up.load(path)
         rows = up.SparseRows([0, 0, 1], [part["c.w"][0] for part in parts])
         whole.step({"a.w": sum(part["a.w"] for part in parts), "c.w": rows}, batch_size=10)
+    opt = opt.rebuild(opt.params, config=config)[0]  # without the accumulator
     assert fingerprint(opt) == fingerprint(whole)
 
 

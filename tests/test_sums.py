@@ -159,12 +159,7 @@ def test_soap_keeps_its_basis_when_a_decomposition_fails():
     assert np.isfinite(opt.params.flat).all()
 
 
-def test_what_came_after_the_first_release_yields_to_its_programs():
-    assert "cautious" not in up.AdamW().to_json() + up.Muon().to_json()
-    assert (
-        "matrices" not in up.Muon().to_json() and up.AdamW(cautious=True).replace(beta1=0).cautious
-    )
-
+def test_a_users_rule_keeps_a_name_that_we_added_later():
     class Prodigy(up.Sgd):
         pass
 

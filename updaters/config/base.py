@@ -197,18 +197,22 @@ def family_of(cls: type[Tagged]) -> str:
     return cls._family
 
 
-class Later:
-    """Marks a field that the first release lacked. At its default it is left out, so that can read it."""
-
-
 def fields_of(config: Config) -> dict[str, Any]:
-    """Without the nulls, and the defaults of later fields, that go without saying."""
+    """Without the nulls that go without saying."""
     known = type(config).model_fields
-    return {
-        name: x
-        for name, x in config
-        if not ((x is None or Later in known[name].metadata) and x == known[name].default)
-    }
+    return {name: x for name, x in config if x is not None or known[name].default is not None}
+
+
+def tagged_in(value: object) -> Iterator[Tagged]:
+    """The rules, schedules and the like in a config, at any depth."""
+    if isinstance(value, Tagged):
+        yield value
+    if isinstance(value, Config):
+        value = dict(value)
+    for child in (
+        value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else ()
+    ):
+        yield from tagged_in(child)
 
 
 def plain(value: Any) -> Any:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from updaters.config.base import Tagged
 from updaters.config.fields import Integer, Limit, NonNegative
-from updaters.config.registry import register, register_later
+from updaters.config.registry import register
 from updaters.errors import LayoutError
 
 Threshold = Annotated[Limit, Field(description="The largest size that passes unchanged.")]
@@ -57,7 +57,7 @@ class ClipElementWiseAbsoluteValue(Clip):
     threshold: Threshold = 1.0
 
 
-@register_later
+@register
 class AdaptiveClip(Clip):
     """Bounds each unit's gradient by the norm of that unit's weights (arXiv 2102.06171)."""
 

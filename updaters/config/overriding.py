@@ -6,6 +6,7 @@ from typing import Any
 
 from updaters.config import registry, text
 from updaters.config.base import Config, Tagged, family_of, fields_of
+from updaters.config.plateau import Plateau
 from updaters.errors import ConfigError, brief
 
 
@@ -26,6 +27,9 @@ class _Fields(dict[str, Any]):
                 stays = other in self._given and other in self.kind.model_fields
                 if not stays and self.get(other) == field.get_default():
                     self.pop(other, None)
+        is_new_metric = self.kind is Plateau and name == "monitor" and value != self[name]
+        if is_new_metric and "minimize" not in self._given:
+            self.pop("minimize", None)  # that was the old metric's direction
         self._given.add(name)
         self[name] = value
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from updaters.config.arithmetic import Number, at_least, at_most, choose
-from updaters.config.base import Config
+from updaters.config.base import Config, fields_of
 from updaters.config.fields import (
     AnyFloat,
     Count,
@@ -18,6 +18,7 @@ from updaters.config.fields import (
     Share,
     to_number,
 )
+from updaters.config.metrics import direction_needed, is_loss
 from updaters.config.problems import Problem, located
 
 MAX_WINDOW = 100_000
@@ -29,7 +30,7 @@ class _PlateauFields(Config):
     decay_factor: Share = 0.1
     """What each cut multiplies the rate by."""
     minimize: bool = True
-    """Whether a lower metric is better."""
+    """Whether a lower metric is better. A config must say, unless the metric is plainly a loss."""
     min_delta: Limit = 1e-4
     """How much better than the best a mean must be to count, in the metric's own units."""
     min_lr: NonNegative = 0.0
@@ -41,9 +42,9 @@ class _PlateauFields(Config):
     cooldown: Integer | None = None
     """Observations to wait after a cut, and at the start. Defaults to window_size."""
     best: AnyFloat | None = None
-    """The best mean so far. Starts at infinity when minimizing, and at 0 when maximizing."""
+    """The best mean so far. Starts at the worst there is; on its own, at 0 when maximizing."""
     metrics_window: Annotated[tuple[AnyFloat, ...], ItemByItem] | None = None
-    """The latest metrics. Starts full of infinities when minimizing, and of 0 when maximizing."""
+    """The latest metrics. Starts full of the value that `best` starts at."""
     wait: Integer = 0
     """Observations since the last improvement."""
     cooldown_counter: Integer | None = None
@@ -69,6 +70,19 @@ class _PlateauFields(Config):
 
 class Plateau(_PlateauFields):
     """Scales every rate of a training run down when `Optimizer.observe` sees no improvement."""
+
+    @model_validator(mode="after")
+    def _has_a_direction(self) -> Self:
+        if "minimize" not in self.model_fields_set and not is_loss(self.monitor):
+            raise direction_needed(self.monitor, '"minimize": false', '"minimize": true')
+        return self
+
+    def replace(self, **changes: Any) -> Self:
+        """Another `monitor` does not inherit this one's direction."""
+        fields = fields_of(self)
+        if changes.get("monitor", self.monitor) != self.monitor:
+            del fields["minimize"]
+        return type(self)(**(fields | changes))
 
 
 class ReduceLROnPlateau(_PlateauFields):

@@ -1,6 +1,9 @@
 """Maps the `type` in a config to its class."""
 
 from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from updaters.errors import ConfigError, brief, suggest, warn
@@ -11,7 +14,21 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound="type[Tagged]")
 
 _types: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-_later: set[object] = set()
+_shadowed: dict[tuple[str, str], Any] = {}  # our types whose names a user's have taken
+_own: ContextVar[Collection[str] | None] = ContextVar("own types", default=None)
+
+ADDED = {
+    "AdaptiveClip": "threshold",
+    "Prodigy": "initial_estimate",
+    "RowWiseAdagrad": "epsilon",
+    "SOAP": "precondition_every",
+    "StableAdamW": "beta2",
+}
+"""Names that a user's type may have had before ours did, each with a field of ours."""
+
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("updaters.")
 
 
 def register(cls: T) -> T:
@@ -25,9 +42,9 @@ def register(cls: T) -> T:
     for name, taken in list(_types[cls._family].items()):
         # Running a notebook cell again defines the same class anew.
         redefined = (taken.__module__, taken.__qualname__) == (cls.__module__, cls.__qualname__)
-        if name.lower() == cls.__name__.lower() and taken in _later:
+        if name.lower() == cls.__name__.lower() and name in ADDED and is_built_in(taken):
             warn(f"updaters now has a {name} of its own. In this process, configs get yours.")
-            del _types[cls._family][name]
+            _shadowed[cls._family, name] = _types[cls._family].pop(name)
         elif name.lower() == cls.__name__.lower() and not redefined:
             raise ConfigError(
                 f"the {cls._family} type {name!r} is already registered by {taken.__module__}. "
@@ -37,27 +54,32 @@ def register(cls: T) -> T:
     return cls
 
 
-def register_later(cls: T) -> T:
-    """For a type that the first release lacked. A user's class may have its name, and then wins."""
-    _later.add(cls)
-    return register(cls)
+@contextmanager
+def with_own(names: Collection[str] | None) -> Iterator[None]:
+    """While a checkpoint is read: these types are the user's, and all others ours."""
+    token = _own.set(names)
+    try:
+        yield
+    finally:
+        _own.reset(token)
 
 
 def types_of(family: str) -> dict[str, Any]:
-    return dict(_types[family])
+    if (own := _own.get()) is None:
+        return dict(_types[family])
+    ours = {name: cls for (kind, name), cls in _shadowed.items() if kind == family}
+    known = _types[family] | {name: cls for name, cls in ours.items() if name not in own}
+    return {name: cls for name, cls in known.items() if not (name in own and is_built_in(cls))}
 
 
-def unregistered(data: object) -> set[str]:
-    """The types in a config's data that no family knows."""
-    if isinstance(data, dict):
-        tag = data.get("type")
-        unknown = isinstance(tag, str) and not any(tag in known for known in _types.values())
-        return unregistered(list(data.values())) | ({str(tag)} if unknown else set())
-    return set().union(*map(unregistered, data)) if isinstance(data, list) else set()
+def unregistered(own: Collection[str]) -> list[str]:
+    """Those of a user's types that this process could not load."""
+    theirs = {x for known in _types.values() for x, cls in known.items() if not is_built_in(cls)}
+    return [name for name in own if name not in theirs]
 
 
 def look_up(family: str, tag: object) -> Any:
-    known = _types[family]
+    known = types_of(family)
     if isinstance(tag, str):
         if tag in known:
             return known[tag]
@@ -69,9 +91,9 @@ def look_up(family: str, tag: object) -> Any:
                 "maths differ. Write one of the two."
             )
         if name == "Poly":
-            warn(
-                f"{tag!r} is read as DL4J's Poly, which rises. For the decay that others call poly, "
-                'use the type "Polynomial". If you do mean DL4J\'s, write "Poly".'
+            raise ConfigError(
+                f"{tag!r} could mean 'Polynomial', the decay that Caffe and others call poly, or "
+                "DL4J's 'Poly', which rises. Write one of the two."
             )
         if name:
             return known[name]

@@ -3,13 +3,13 @@
 import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PlainValidator, WithJsonSchema
 
-from updaters.config.base import C, Tagged, coerce
+from updaters.config.base import C, Tagged, coerce, tagged_in
 from updaters.config.fields import AnyCase, nested, refers_to, to_number
 from updaters.errors import ConfigError, brief
 
@@ -64,6 +64,24 @@ def evaluate(setting: float | Schedule, iteration: int, epoch: int) -> float:
             f"epoch {epoch}. Expected a finite value from 0: change its fields."
         )
     return value
+
+
+def by_epoch(config: object) -> list[Schedule]:
+    """The schedules in a config whose values depend on the epoch. A user's own can only be tried."""
+
+    def values(schedule: Schedule, epoch: int) -> Iterator[float | None]:
+        for iteration in (0, 1, 1000):
+            try:
+                yield evaluate(schedule, iteration, epoch)
+            except ConfigError:
+                yield None
+
+    return [
+        x
+        for x in tagged_in(config)
+        if isinstance(x, Schedule)
+        and len({tuple(values(x, epoch)) for epoch in (0, 1, 2, 7, 31, 100, 10**4, 10**6)}) > 1
+    ]
 
 
 def with_values(config: C, value_of: Callable[[Schedule], Any], **given: Any) -> C:

@@ -12,11 +12,17 @@ from updaters.config.clipping import Clip
 from updaters.config.group import Group
 from updaters.config.problems import Problem, invalid, problems_of
 from updaters.config.regularization import Regularization
-from updaters.config.training import TrainingConfig
+from updaters.config.slots import starts_at_weights
+from updaters.config.training import TrainingConfig, stored_as
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import MOST_LISTED, ConfigError, listed, suggest
 
 _WILDCARD = re.compile(r"[*?\[]")
+NEEDS_NAMES = (
+    "the pattern {!r} needs named parameters, and these are only numbered. Give them by name: in "
+    "torch, pass the model, or model=model beside its parameters."
+)
+NARROW = ("bfloat16", "float32")  # the state dtypes that can be narrower than the weights
 _PLAIN_FIELDS = (
     "regularization",
     "learning_rate_scale",
@@ -145,12 +151,22 @@ def apply_groups(config: TrainingConfig, groups: tuple[int, ...]) -> Settings:
                 faults = [fault.under("groups", index, "updater") for fault in problems_of(error)]
                 raise invalid(faults) from None
         settings = replace(settings, **changes)
+    # A rounded copy of the weights would pull them towards it, by far more than a step moves them.
+    narrows = (stored := stored_as(config)) is not None and stored.narrow_starts
+    if settings.state_dtype in NARROW and starts_at_weights(settings.updater) and not narrows:
+        return replace(settings, state_dtype=None)
     return settings
+
+
+def has_letters(names: Iterable[str]) -> bool:
+    return any(letter.isalpha() for name in names for letter in name)
 
 
 def _unmatched(
     group: Group, names: Collection[str], tied: Mapping[str, str], aliases: Mapping[str, str]
 ) -> str:
+    if group.match and has_letters(group.match) and not has_letters(names):
+        return NEEDS_NAMES.format(group.match[0])
     selectors = [f"match {listed(group.match)}"] if group.match else []
     selectors += [f"ndim {list(group.ndim)}"] if group.ndim else []
     hint = ""

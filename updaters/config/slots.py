@@ -113,6 +113,10 @@ def in_bytes(rule: UpdaterConfig, geometry: Geometry, wide: bool = False) -> dic
     return {name: x._replace(encoding=encoding(x)) for name, x in slots_of(rule, geometry).items()}
 
 
+def starts_at_weights(rule: UpdaterConfig) -> bool:
+    return any(initial is FROM_WEIGHTS for initial in rule.slots().values())
+
+
 def needs_shape(rule: UpdaterConfig) -> bool:
     return isinstance(rule, TensorRule) or type(rule).slot_shapes is not UpdaterConfig.slot_shapes
 

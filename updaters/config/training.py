@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import PrivateAttr
 
 from updaters.config import registry
-from updaters.config.base import Config, Given, Later, coerce, fields_of
+from updaters.config.base import Config, Given, coerce, fields_of
 from updaters.config.clipping import Clip
 from updaters.config.fields import (
     AnyCase,
@@ -20,7 +22,7 @@ from updaters.config.group import Group, Regularizations, StateDtype, is_partial
 from updaters.config.plateau import Plateau
 from updaters.config.problems import Problem, problems_of
 from updaters.config.regularization import Regularization
-from updaters.config.updater import UpdaterConfig
+from updaters.config.updater import UpdaterConfig, rate_of
 from updaters.errors import MOST_LISTED, ConfigError
 
 
@@ -33,10 +35,19 @@ class Ema(Config):
     """Cap the decay at (1 + t) / (10 + t), so that the initial weights are soon forgotten."""
 
 
+class Stored(NamedTuple):
+    """What a config that was read from a checkpoint needs, to go on meaning what it meant."""
+
+    aliases: Mapping[str, str] = {}
+    narrow_starts: bool = False
+    """Whether `state_dtype` also narrows the slots that start at the weights."""
+
+
 class TrainingConfig(Config):
     """How a model is trained: an updater, groups that differ from it, and what surrounds it."""
 
     _example = '{"updater": {"type": "Adam"}}'
+    _stored: Stored | None = PrivateAttr(None)
 
     updater: Annotated[UpdaterConfig, nested(UpdaterConfig), refers_to("UpdaterConfig")]
     """The rule for every parameter that no group says otherwise about."""
@@ -58,7 +69,7 @@ class TrainingConfig(Config):
     """What a NaN or infinite gradient does: raise an error, skip the step, or go unchecked."""
     state_dtype: Annotated[StateDtype, AnyCase] | None = None
     """The dtype of the rules' state. Defaults to the parameters', or float32 for 16-bit ones."""
-    master_weights: Annotated[bool, Later] = True
+    master_weights: bool = True
     """Keep a float32 copy of 16-bit weights. Without it, bfloat16 ones are rounded stochastically."""
 
     if TYPE_CHECKING:  # it takes more forms than it keeps
@@ -87,11 +98,11 @@ class TrainingConfig(Config):
 
     @classmethod
     def _prepare(cls, fields: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
-        """Check each group's partial updater against the updaters that it could apply to."""
+        """Check each group's updater against those that it could change or replace."""
         if "groups" not in fields:
             return fields
         candidates = _as_candidate(fields.get("updater"))
-        groups, faulty = [], 0
+        groups, faulty, stated = [], 0, _stated_rate(fields.get("updater"))
         for index, group in enumerate(as_list(fields["groups"])):
             if len(problems) + faulty > MOST_LISTED:  # the rest would not be shown
                 break
@@ -101,12 +112,48 @@ class TrainingConfig(Config):
             if not is_partial(updater):
                 candidates |= (found := {} if updater is None else _as_candidate(updater))
                 faulty += updater is not None and next(iter(found.values()), None) is None
+                if stated is not None and (rate := _default_rate(updater)) not in (None, stated):
+                    problems.append(
+                        Problem(("groups", index, "updater"), _RATE_NEEDED.format(rate))
+                    )
             elif candidates:
                 changes, faults = _check_changes(group["updater"], candidates)
                 problems += [fault.under("groups", index, "updater") for fault in faults]
                 group = {**group, "updater": changes}
             groups.append(group)
         return {**fields, "groups": groups}
+
+
+def stored_as(config: TrainingConfig) -> Stored | None:
+    """None for a config that a user gave."""
+    return (config.__pydantic_private__ or {}).get("_stored")
+
+
+def as_stored(config: TrainingConfig, stored: Stored) -> TrainingConfig:
+    object.__setattr__(config := config.model_copy(), "__pydantic_private__", {"_stored": stored})
+    return config
+
+
+_RATE_NEEDED = (
+    'with a "type" it replaces the whole rule, and so would train at that type\'s default rate of {}. '
+    'Give it a "learning_rate", or leave "type" out to change only some fields.'
+)
+
+
+def _stated_rate(updater: object) -> object:
+    with suppress(ConfigError):
+        rule = coerce(UpdaterConfig, updater)
+        return rate_of(rule) if "learning_rate" in rule.model_fields_set else None
+    return None
+
+
+def _default_rate(updater: object) -> object:
+    """That of a rule which has a rate, and was not given one."""
+    with suppress(ConfigError):
+        rule = coerce(UpdaterConfig, updater)
+        is_left_out = rule.has_learning_rate and "learning_rate" not in rule.model_fields_set
+        return rate_of(rule) if is_left_out else None
+    return None
 
 
 _Candidates = dict[type[UpdaterConfig], dict[str, Any] | None]

@@ -7,6 +7,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias
 
 from updaters.arrays import Array, Order, Shape, as_shape
+from updaters.config import registry
 from updaters.config.base import Tagged
 from updaters.config.schedule import Schedule, evaluate
 from updaters.errors import ConfigError, suggest
@@ -169,4 +170,4 @@ def rate_of(rule: UpdaterConfig) -> float | Schedule:
 
 
 def state_family(cls: type[UpdaterConfig]) -> str:
-    return cls._state_family or cls.__name__
+    return cls._state_family or cls.__name__ + ("" if registry.is_built_in(cls) else " of a user")

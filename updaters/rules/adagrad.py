@@ -4,7 +4,7 @@ import numpy as np
 
 from updaters.arrays import Shape
 from updaters.config.fields import NonNegative
-from updaters.config.registry import register, register_later
+from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import SumOfSquares
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
@@ -64,7 +64,7 @@ class OptaxAdagrad(UpdaterConfig):
         return np.where(state.squares == 0, 0.0, step)
 
 
-@register_later
+@register
 class RowWiseAdagrad(UpdaterConfig):
     """torchrec's Adagrad for embedding tables, which keeps one value for each row."""
 

@@ -1,10 +1,7 @@
 """Adam, and the rules that differ from it in one line."""
 
-from typing import Annotated
-
 import numpy as np
 
-from updaters.config.base import Later
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import Mean, MeanSquare, SumOfSquares
@@ -81,7 +78,7 @@ class AdamW(AdamMoments):
     weight_decay: DecoupledDecay = 0.01
     amsgrad: bool = False
     """Divide by the largest second moment so far, at the cost of a third slot."""
-    cautious: Annotated[bool, Later] = False
+    cautious: bool = False
     """Move only the weights whose mean gradient agrees in sign with this one (arXiv 2411.16085)."""
 
     def slots(self) -> Slots:

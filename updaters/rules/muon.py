@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator, WithJsonSchema
 
 from updaters.arrays import Shape
-from updaters.config.base import Later
 from updaters.config.fields import AnyCase, Count, to_number
 from updaters.config.matrix import Kit, MatrixRule
 from updaters.config.registry import register
@@ -69,7 +68,7 @@ class Muon(MatrixRule):
     """Those of x, x**3 and x**5: one triple, or one for each step, of which the last repeats."""
     adjust_learning_rate: Annotated[Literal["original", "match_rms_adamw"], AnyCase] = "original"
     """How a matrix's shape scales its rate; match_rms_adamw lets you reuse AdamW's rate."""
-    matrices: Annotated[Literal["flatten", "stack"], AnyCase, Later] = "flatten"
+    matrices: Annotated[Literal["flatten", "stack"], AnyCase] = "flatten"
     """For more than two axes: one matrix of the first axis by the rest, or each trailing matrix."""
 
     def slots(self) -> Slots:

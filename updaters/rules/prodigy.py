@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from updaters.config.fields import Positive
-from updaters.config.registry import register_later
+from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import Mean
 from updaters.config.updater import (
@@ -20,7 +20,7 @@ from updaters.rules.adam import AdamMoments
 from updaters.rules.common import DecoupledDecay, decayed, mix
 
 
-@register_later
+@register
 class Prodigy(AdamMoments):
     """Adam that finds its own step size, from an estimate of how far the weights have to go."""
 

@@ -7,7 +7,7 @@ from typing import Any
 from updaters.arrays import Shape
 from updaters.config.fields import Count, PositiveCount
 from updaters.config.matrix import Kit, MatrixRule
-from updaters.config.registry import register_later
+from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import Sum
 from updaters.config.updater import Clock, RuleState, Slots, Value
@@ -17,7 +17,7 @@ from updaters.rules.common import Beta1, Beta2, DecoupledDecay
 _MOST_AXES = 8
 
 
-@register_later
+@register
 class SOAP(AdamMoments, MatrixRule):
     """Adam in the eigenbasis of the gradients' covariance along each axis. A vector gets plain Adam.
 

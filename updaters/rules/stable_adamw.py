@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from updaters.config.registry import register_later
+from updaters.config.registry import register
 from updaters.config.updater import Clock, RuleState, Value
 from updaters.rules.adam import AdamMoments
 from updaters.rules.common import Beta2, DecoupledDecay, Epsilon, decayed, mix
@@ -13,7 +13,7 @@ def _corrected(beta: float, t: Value) -> Value:
     return beta * (1 - beta ** (t - 1)) / (1 - beta**t)
 
 
-@register_later
+@register
 class StableAdamW(AdamMoments):
     """AdamW that lowers a tensor's rate when its gradient outgrows its second moment."""
 

@@ -10,7 +10,7 @@ from updaters.arrays import BYTE, Array, DType, allocate, check_disjoint, flat_v
 from updaters.config.updater import TensorRule
 from updaters.errors import LayoutError
 from updaters.state import coding
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
 from updaters.state.shelves import PER_WEIGHT, Shelves, Spot, kind_of
 
 
@@ -32,11 +32,13 @@ class Part(NamedTuple):
 
     @property
     def precise_weights(self) -> Array:
-        """The master weights where they still round to the 16-bit ones, as a step chooses."""
-        master, weights = self.per_weight.get("master"), self.weights
-        if master is None:
-            return weights
-        return where(master.astype(weights.dtype) == weights, master, weights)
+        master = self.per_weight.get("master")
+        return self.weights if master is None else precise(master, self.weights)
+
+
+def precise(master: Array, weights: Array) -> Array:
+    """The master weights where they still round to the 16-bit ones, as a step chooses."""
+    return where(master.astype(weights.dtype) == weights, master, weights)
 
 
 class Buffers:
@@ -174,7 +176,7 @@ class Buffers:
                 part.per_weight["average"][...] = part.precise_weights
 
 
-def _lengths(entry: Entry, piece: range, held: int | None) -> dict[str, dict[str, int]]:
+def _lengths(entry: Parameter, piece: range, held: int | None) -> dict[str, dict[str, int]]:
     """Of each of its arrays in this process, by kind."""
     size = entry.geometry.size
     # Only where ranks have all the weights does a rule of whole tensors fall to one of them.

@@ -1,15 +1,24 @@
 """Where each parameter and each slot lies in the flat arrays. `Layout` is its public view."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from updaters.arrays import Geometry, Order, Shape, as_shape
 from updaters.config.clipping import AdaptiveClip, axes_within_a_unit
-from updaters.config.settings import Settings, near_misses, resolve
+from updaters.config.problems import Problem, invalid
+from updaters.config.settings import (
+    NEEDS_NAMES,
+    Settings,
+    has_letters,
+    matching,
+    near_misses,
+    resolve,
+)
 from updaters.config.slots import Slot, in_bytes, slots_of
-from updaters.config.training import TrainingConfig
+from updaters.config.training import TrainingConfig, stored_as
 from updaters.config.updater import UpdaterConfig
-from updaters.errors import LayoutError, brief, suggest, warn
+from updaters.errors import MOST_LISTED, LayoutError, brief, suggest, warn
 
 ConfigLike = TrainingConfig | UpdaterConfig | Mapping[str, Any] | str
 
@@ -26,7 +35,7 @@ class UnknownNameError(LayoutError, KeyError):
         return f"there is no {self._kind} {brief(name)}. {suggest(name, self._known)}"
 
 
-class Entry(NamedTuple):
+class Parameter(NamedTuple):
     """One parameter."""
 
     name: str
@@ -39,8 +48,6 @@ class Entry(NamedTuple):
     state: slice
     slots: Mapping[str, Slot]
     slot_starts: Mapping[str, int]
-    trainable_start: int
-    """The values before it that are not frozen. Only `Placement`, whose fields are fixed, has it."""
     dormant: bool = False
     """It has no state yet, and gets it with its first gradient."""
 
@@ -93,8 +100,8 @@ def layer_of(name: str) -> str:
     return name.rpartition(".")[0] or name
 
 
-class Catalog(Mapping[str, Entry]):
-    """An `Entry` by any of its names. It iterates over first names, in the order of the arrays."""
+class Catalog(Mapping[str, Parameter]):
+    """A `Parameter` by any of its names. It iterates over first names, in the order of the arrays."""
 
     def __init__(
         self,
@@ -106,15 +113,19 @@ class Catalog(Mapping[str, Entry]):
         dormant: Collection[str] = (),
         wide: Collection[str] = (),
     ) -> None:
-        """`aliases` are names that an earlier release gave, which patterns match too.
+        """`aliases` are further names that patterns match, such as those with a wrapper's parts.
 
         `wide` parameters keep float32 under "8bit", since others cut them where no block ends.
         """
         self.wide = frozenset(wide)
         self.config = TrainingConfig.parse(config)
-        self.tied, self.aliases = dict(tied or {}), dict(aliases or {})
-        self._first_names = self.tied | {x: self.tied.get(y, y) for x, y in self.aliases.items()}
         check_names(shapes)
+        self.tied, self.aliases = dict(tied or {}), dict(aliases or {})
+        if stored := stored_as(self.config):
+            self.aliases |= {
+                x: y for x, y in stored.aliases.items() if y in shapes and x not in shapes
+            }
+        self._first_names = self.tied | {x: self.tied.get(y, y) for x, y in self.aliases.items()}
         for name in (
             *self.tied.values(),
             *(self._first_names[x] for x in self.aliases),
@@ -135,8 +146,8 @@ class Catalog(Mapping[str, Entry]):
         settings = resolve(self.config, ndims, self.tied, self.aliases)
         self.dormant = frozenset(name for name in dormant if not settings[name].frozen)
 
-        self.size = self.state_size = self.trainable_size = 0
-        self.entries: dict[str, Entry] = {}
+        self.size = self.state_size = 0
+        self.entries: dict[str, Parameter] = {}
         self.layers = {
             layer: [self._append(name, shape, settings[name]) for name, shape in members.items()]
             for layer, members in layers.items()
@@ -161,7 +172,7 @@ class Catalog(Mapping[str, Entry]):
             getattr(layout, "wide", ()),
         )
 
-    def _append(self, name: str, geometry: Geometry, settings: Settings) -> Entry:
+    def _append(self, name: str, geometry: Geometry, settings: Settings) -> Parameter:
         try:
             idle = settings.frozen or name in self.dormant
             slots = {} if idle else slots_of(settings.updater, geometry)
@@ -175,33 +186,61 @@ class Catalog(Mapping[str, Entry]):
         for slot, about in slots.items():
             starts[slot] = self.state_size
             self.state_size += about.length
-        self.entries[name] = Entry(
+        self.entries[name] = Parameter(
             name, len(self.entries), geometry, settings, slice(self.size, self.size + geometry.size),
-            slice(state_start, self.state_size), slots, starts, self.trainable_size,
-            name in self.dormant,
+            slice(state_start, self.state_size), slots, starts, name in self.dormant,
         )  # fmt: skip
         self.size += geometry.size
-        self.trainable_size += 0 if settings.frozen else geometry.size
         return self.entries[name]
 
-    def warn_of_patterns(self) -> None:
-        """For a config that a user has just given. A stored one keeps its meaning in silence."""
+    def check_patterns(self, before: "Catalog | None" = None) -> None:
+        """For a config that a user has just given, or for one that a model had `before` it changed."""
+        if before is not None and before.config != self.config:
+            before = None
+        if before is None and stored_as(self.config):
+            return
+        problems = []
         for index, group in enumerate(self.config.groups):
-            names = {x for x in self if len(self[x].shape) in group.ndim} if group.ndim else None
-            self.warn_of_misses(f"groups[{index}]", group.match or (), names)
+            patterns = group.match or ()
+            if group.optional and has_letters(self):
+                for advice in near_misses(patterns, self.entries, self.tied, self.aliases):
+                    warn(
+                        f"groups[{index}] is optional, and a pattern of it matches nothing: {advice}"
+                    )
+                continue
+            excused = [] if before is None else before.dead(patterns)
+            for pattern in (x for x in self.dead(patterns) if x not in excused):
+                if has_letters([pattern]) and not has_letters(self):
+                    problems.append(Problem(("groups", index), NEEDS_NAMES.format(pattern)))
+                    break
+                if not group.optional:
+                    advice = f'{self.why_dead(pattern)} Or take it out, or set "optional": true.'
+                    problems.append(Problem(("groups", index), advice))
+            if len(problems) > MOST_LISTED:
+                break
+        if problems:
+            raise invalid(problems)
 
-    def warn_of_misses(
-        self, subject: str, patterns: Collection[str], names: Collection[str] | None = None
-    ) -> None:
-        among = self.entries if names is None else names
-        for advice in near_misses(patterns, among, self.tied, self.aliases):
-            warn(f"{subject} has a pattern that matches no parameter: {advice}")
+    def dead(self, patterns: Collection[str]) -> list[str]:
+        """Those that select nothing. A tied parameter's second name counts if its first is selected."""
+        selected = matching(patterns, self.entries, self.aliases) if self.tied else set()
+        seconds = [name for name, first in self.tied.items() if first in selected]
+        dead = (
+            x
+            for x in patterns
+            if not (matching([x], self.entries, self.aliases) or matching([x], seconds))
+        )
+        return list(islice(dead, MOST_LISTED))
+
+    def why_dead(self, pattern: str) -> str:
+        advice = near_misses([pattern], self.entries, self.tied, self.aliases)
+        return f"no parameter matches {pattern!r}. {' '.join(advice) or suggest(pattern, self)}"
 
     def answer_to(self, names: Mapping[str, str]) -> None:
         """Let look-ups, but not patterns, find parameters by these further names."""
         self._first_names |= {x: y for x, y in names.items() if x not in self and y in self.entries}
 
-    def layer(self, name: str) -> list[Entry]:
+    def layer(self, name: str) -> list[Parameter]:
         if name not in self.layers:
             for alias in self.aliases:
                 if layer_of(alias) == name:
@@ -209,7 +248,7 @@ class Catalog(Mapping[str, Entry]):
             raise UnknownNameError(name, "layer", self.layers)
         return self.layers[name]
 
-    def __getitem__(self, name: str) -> Entry:
+    def __getitem__(self, name: str) -> Parameter:
         try:
             return self.entries[self._first_names.get(name, name)]
         except KeyError:

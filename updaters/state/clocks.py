@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from updaters.arrays import Array
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
 
 
 class History(NamedTuple):
@@ -18,7 +18,7 @@ class History(NamedTuple):
     """Which clock each row follows, if there are several."""
 
     @classmethod
-    def fresh(cls, entry: Entry) -> "History":
+    def fresh(cls, entry: Parameter) -> "History":
         scalars = {} if entry.frozen else entry.updater.scalars()
         return cls([0], {name: [value] for name, value in scalars.items()})
 

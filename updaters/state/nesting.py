@@ -1,26 +1,33 @@
-"""Models as people write them: nested mappings and lists of them, which give dotted names."""
+"""Models as people write them: nested mappings and lists, which give dotted names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from updaters.errors import LayoutError, UpdatersError, brief
+from updaters.step.sparse import SparseRows
 
 Nested: TypeAlias = Mapping[str, Any] | list[Any] | tuple[Any, ...]
 MAX_DEPTH = 32
 
 
 def is_branch(value: object, depth: int = 0) -> bool:
-    """A list of numbers or of arrays is one value. A list that holds a mapping is a branch."""
+    """A list of numbers is one value. A list that holds an array or a mapping is a branch."""
     if isinstance(value, list | tuple):
         first = next((item for item in value if item is not None), None)
-        return depth > MAX_DEPTH or is_branch(first, depth + 1)
+        has_arrays = any(getattr(x, "ndim", 0) or isinstance(x, SparseRows) for x in value)
+        return has_arrays or depth > MAX_DEPTH or is_branch(first, depth + 1)
     return type(value) is not np.ndarray and isinstance(value, Mapping)
 
 
-def dotted(tree: Any, error: type[UpdatersError] = LayoutError) -> dict[Any, Any]:
-    """The leaves by name. A key of the top level that leads to a leaf is left as it is."""
+def dotted(
+    tree: Any, error: type[UpdatersError] = LayoutError, known: Container[str] = ()
+) -> dict[Any, Any]:
+    """The leaves by name. A key of the top level that leads to a leaf is left as it is.
+
+    A list under a `known` parameter's name is a leaf, whatever it holds.
+    """
     leaves: dict[Any, Any] = {}
 
     def walk(branch: Any, path: tuple[str, ...]) -> None:
@@ -35,7 +42,7 @@ def dotted(tree: Any, error: type[UpdatersError] = LayoutError) -> dict[Any, Any
             nests = is_branch(value)
             if (nests or path) and not isinstance(key, str | int):
                 raise error(f"expected text or a number as a key, got {brief(key)}.")
-            if nests:
+            if nests and (isinstance(value, Mapping) or ".".join((*path, str(key))) not in known):
                 walk(value, (*path, str(key)))
                 continue
             name = ".".join((*path, str(key))) if path or not isinstance(branch, Mapping) else key
@@ -44,6 +51,8 @@ def dotted(tree: Any, error: type[UpdatersError] = LayoutError) -> dict[Any, Any
             leaves[name] = value
 
     if not is_branch(tree):
-        raise error(f"expected a mapping by name, or a list of such mappings, got {brief(tree)}.")
+        raise error(
+            f"expected a mapping by name, or a list of arrays or of mappings, got {brief(tree)}."
+        )
     walk(tree, ())
     return leaves

@@ -6,12 +6,12 @@ from typing import Any
 from updaters.config.fields import to_number, to_whole_number
 from updaters.config.problems import located
 from updaters.errors import LayoutError, brief, listed, suggest
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
 from updaters.state.nesting import dotted, is_branch
 
 
 def scalars_by_name(
-    entries: Iterable[Entry], given: Any, within_layer: bool, required: bool
+    entries: Iterable[Parameter], given: Any, within_layer: bool, required: bool
 ) -> dict[str, dict[str, float]]:
     """Each parameter's scalars, from a nesting of parameters or of layers' `updater.scalars`."""
     leaves, found, missing = {} if given is None else dotted(given), {}, []

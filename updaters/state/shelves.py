@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 from functools import cache, partial
 from typing import NamedTuple
 
-from updaters.arrays import BYTE, FLOAT16, DType, float_dtype, is_float, widened
-from updaters.config.training import TrainingConfig
+from updaters.arrays import BYTE, FLOAT16, FLOAT64, DType, float_dtype, is_float, widened
+from updaters.config.slots import starts_at_weights
+from updaters.config.training import TrainingConfig, stored_as
 from updaters.errors import LayoutError
 from updaters.state.catalog import Catalog
 
@@ -46,7 +47,7 @@ class Shelves:
             and ("master" in first or self.dtype.itemsize > 2)
             and all(each[name] == first for name, x in catalog.items() if not x.idle)
         )
-        """Whether format 1 can describe it."""
+        """Whether there is one buffer of each kind, so that a file need not name them by parameter."""
 
         wanted: dict[str, dict[str, DType]] = {}
         in_use: dict[str, set[DType]] = {kind: set() for kind in KINDS}
@@ -56,6 +57,12 @@ class Shelves:
                 raise LayoutError(
                     f"{name!r} is float16, whose range is too small to train without a master. "
                     'Use bfloat16, or take "master_weights": false out of the config.'
+                )
+            is_narrowed = (kinds["params"], kinds["state"]) == (FLOAT64, BYTE) and entry.slots
+            if is_narrowed and starts_at_weights(entry.updater) and not stored_as(catalog.config):
+                raise LayoutError(
+                    f"{name!r} is float64, and 8-bit state would round {entry.updater.type}'s copy of "
+                    'it to float32. Use float32 weights, or take "state_dtype" out of the config.'
                 )
             wanted[name] = {"params": kinds["params"]} if entry.idle else dict(kinds)
             if name in omitted:

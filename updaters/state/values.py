@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from updaters.arrays import FLOATS, Array, DType, Geometry, address, is_float
-from updaters.errors import LayoutError, brief, listed, warn
+from updaters.errors import LayoutError, brief, listed
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Catalog, ConfigLike, check_names
 from updaters.state.nesting import Nested, dotted
@@ -52,21 +52,11 @@ def initial_values(
     dormant = arrays.keys() & like.catalog.dormant if like is not None else set()
     dormant |= {name for name, array in arrays.items() if not is_float(array.dtype)}
     catalog = Catalog(config, shapes, order, tied, dormant=dormant)
-    catalog.warn_of_patterns()
+    catalog.check_patterns(None if like is None else like.catalog)
     return InitialValues(catalog, arrays)
 
 
 def _as_array(name: str, given: object, known: DType | None) -> Array:
-    if isinstance(given, list | tuple) and any(getattr(x, "ndim", 0) for x in given):
-        advice = "For a parameter each, give dict(enumerate(arrays))"
-        if len({np.shape(x) for x in given}) > 1:
-            raise LayoutError(
-                f"parameter {name!r} is a list of arrays of several shapes. {advice}."
-            )
-        warn(
-            f"{name!r} is a list of arrays, which are stacked into one parameter. "
-            f"{advice}; for one, np.stack."
-        )
     try:
         array = np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -10,7 +10,7 @@ import numpy as np
 from updaters.arrays import Array, allocate
 from updaters.errors import LayoutError, brief, joined
 from updaters.state.buffers import Buffers
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
 from updaters.state.coding import values_of
 
 V = TypeVar("V")
@@ -23,15 +23,10 @@ class _ByName(Mapping[str, V]):
         self._views: dict[str, V] = {}
 
     @abstractmethod
-    def _view(self, entry: Entry) -> V: ...
+    def _view(self, entry: Parameter) -> V: ...
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_views": {}}  # a copy makes its own, of its own array
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_layout" in state:  # as the first release pickled it
-            self._catalog = Catalog.like(state["_layout"])
 
     @property
     def flat(self) -> Array:
@@ -68,7 +63,7 @@ class _ByName(Mapping[str, V]):
 class Views(_ByName[Array]):
     """Each parameter's shaped view of one flat array. Assigning to a name copies into its view."""
 
-    def _view(self, entry: Entry) -> Array:
+    def _view(self, entry: Parameter) -> Array:
         return entry.geometry.view(self.flat[entry.params])
 
     def __setitem__(self, name: str, values: Any) -> None:
@@ -84,7 +79,7 @@ class LooseViews(Views):
         super().__init__(catalog, None, list_tied=list_tied)
         self._arrays = arrays
 
-    def _view(self, entry: Entry) -> Array:
+    def _view(self, entry: Parameter) -> Array:
         flat = self._arrays[entry.name]
         return entry.geometry.view(flat) if flat.size == entry.geometry.size else flat
 
@@ -112,12 +107,12 @@ class StateViews(_ByName[Mapping[str, Array]]):
         super().__init__(buffers.catalog, flats[0] if len(flats) == 1 else None)
         self._buffers = buffers
 
-    def _view(self, entry: Entry) -> Mapping[str, Array]:
+    def _view(self, entry: Parameter) -> Mapping[str, Array]:
         part = self._buffers.parts[entry.name]
         return slot_views(entry, part.slots, len(part.piece))
 
 
-def slot_views(entry: Entry, stored: Mapping[str, Array], count: int) -> Mapping[str, Array]:
+def slot_views(entry: Parameter, stored: Mapping[str, Array], count: int) -> Mapping[str, Array]:
     """A shard's piece has no shape. A coded slot is decoded at each look, and read-only."""
 
     def view(name: str) -> Array:

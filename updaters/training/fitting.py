@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from updaters.checkpoint.upgrade import unboxed_names
 from updaters.config.base import differences
 from updaters.config.slots import shares_state
-from updaters.errors import CheckpointError, brief, bullets, warn
+from updaters.errors import CheckpointError, brief, bullets
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Catalog
 from updaters.training.run import Run
@@ -17,7 +18,8 @@ def saved_names(run: Run, saved: SavedRun) -> dict[str, str]:
     here, there = ([*x, *x.tied] for x in (run.catalog, saved.catalog))
     known = set(there)
     names = {name: name for name in here if name in known}
-    for old, name in run.catalog.aliases.items():
+    boxed = {old: name for name, old in unboxed_names(there).items() if name in run.catalog}
+    for old, name in (run.catalog.aliases | boxed).items():
         if name not in names and old in known and old not in names:
             names[name] = old
     for companion in run.companions.values():
@@ -75,6 +77,7 @@ def _name_sets(catalog: Catalog) -> dict[str, set[str]]:
 def config_error(run: Run, saved: SavedRun) -> CheckpointError:
     changed = differences(saved.catalog.config.to_dict(), run.catalog.config.to_dict())
     lines = [f"{path}: saved {brief(then)}, now {brief(now)}" for path, then, now in changed]
+    lines = lines or ["a type is the user's own in one, and the library's in the other"]
     return CheckpointError(
         f"{saved.source.name} was saved under another config, so nothing was restored:{bullets(lines)}\n"
         'Pass config="current" to go on under the new one with the saved state, or config="saved".'
@@ -99,14 +102,15 @@ def check_state_fits(buffers: Buffers, saved: SavedRun, sources: Mapping[str, st
             ] = None
     if saved.record.accumulation.calls >= buffers.catalog.config.accumulate:
         faults[f"{saved.record.accumulation.calls} gradients are waiting to be applied"] = None
+    if saved.catalog.config.ema is not None and buffers.catalog.config.ema is None:
+        faults[
+            'it has a moving average, and the config has no "ema" (rebuild takes drop=["ema"])'
+        ] = None
     if faults:
         raise CheckpointError(
             f"the state in {saved.source.name} does not fit the current config:{bullets(list(faults))}\n"
             "To keep what can be kept, restore it under the saved config, and call rebuild with config=."
         )
-    if saved.catalog.config.ema is not None and buffers.catalog.config.ema is None:
-        warn(f"{saved.source.name} has a moving average, which the current config drops.")
-    saved.tuning.warn_of_hidden_rates(buffers.catalog, sources, saved.source.name)
     if saved.catalog.config != buffers.catalog.config:
         carried = saved.tuning.carried_to(buffers.catalog, sources)
         saved.tuning.warn_of_jump(carried, sources, saved.record.iteration, saved.record.epoch)

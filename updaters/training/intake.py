@@ -11,6 +11,7 @@ import numpy as np
 from updaters.arrays import Array, Footprint, check_writable, is_float
 from updaters.config.fields import to_number
 from updaters.errors import ConfigError, GradientError, brief, suggest
+from updaters.state.catalog import Catalog
 from updaters.state.nesting import dotted, is_branch
 from updaters.state.views import LooseViews
 from updaters.step.gradients import Gradients, checked
@@ -69,13 +70,13 @@ class Intake:
         return found
 
 
-def named(grads: Any) -> Mapping[str, Any]:
+def named(grads: Any, catalog: Catalog) -> Mapping[str, Any]:
     if not is_branch(grads):
         raise GradientError(
             f"expected a mapping from names to gradients, got {brief(grads)}. "
             "Or fill opt.grads and call step()."
         )
-    return dotted(grads, GradientError)
+    return dotted(grads, GradientError, catalog)
 
 
 def positive(value: Any, name: str) -> float:

@@ -1,6 +1,8 @@
 """A config's plateau at work in a run."""
 
+import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from updaters.config.base import fields_of
 from updaters.config.fields import to_number
@@ -16,15 +18,26 @@ def started(plateau: Plateau, earlier: ReduceLROnPlateau | None = None) -> Reduc
 
     It takes over as much of an `earlier` one's progress as still means the same.
     """
-    fresh = ReduceLROnPlateau(**{**fields_of(plateau), "learning_rate": 1.0, "min_lr": 0.0})
-    if earlier is None:
-        return fresh
-    kept: dict[str, object] = {"learning_rate": earlier.learning_rate}
-    if (earlier.monitor, earlier.minimize) == (fresh.monitor, fresh.minimize):
+    worst, size = math.inf if plateau.minimize else -math.inf, plateau.window_size
+    fields: dict[str, Any] = {"best": worst, "metrics_window": (worst,) * size} | fields_of(plateau)
+    fields |= {"learning_rate": 1.0, "min_lr": 0.0}
+    fresh = ReduceLROnPlateau(**fields)
+    kept: dict[str, Any] = {} if earlier is None else {"learning_rate": earlier.learning_rate}
+    missing = size if plateau.metrics_window is None else 0
+    if earlier is not None and (earlier.monitor, earlier.minimize) == (
+        fresh.monitor,
+        fresh.minimize,
+    ):
         kept |= {name: getattr(earlier, name) for name in _PROGRESS}
-        if earlier.window_size != fresh.window_size:
+        missing = 0
+        if earlier.window_size != size:
             window = (*(fresh.metrics_window or ()), *(earlier.metrics_window or ()))
-            kept["metrics_window"] = window[-max(fresh.window_size, 1) :]
+            kept["metrics_window"] = window[-max(size, 1) :]
+            missing = kept["metrics_window"].count(worst)
+    if missing:  # a cooldown judges nothing, so it lasts until the window is full
+        kept["cooldown_counter"] = max(
+            kept.get("cooldown_counter", fresh.cooldown_counter or 0), missing
+        )
     return fresh.replace(**kept)
 
 

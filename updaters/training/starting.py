@@ -5,7 +5,7 @@ import numpy as np
 from updaters.arrays import Array, home_of, where
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.state.buffers import Buffers
-from updaters.state.catalog import Entry
+from updaters.state.catalog import Parameter
 from updaters.state.clocks import Clocks
 from updaters.state.usage import is_used
 from updaters.step.gradients import Gradients
@@ -35,7 +35,7 @@ class Starter:
                 self._restart_slots(entry)
         self.pending = self._averages or bool(self._waiting)
 
-    def _restart_slots(self, entry: Entry) -> None:
+    def _restart_slots(self, entry: Parameter) -> None:
         part, history = self._buffers.parts[entry.name], self._clocks.history(entry.name)
         following = [name for name, slot in entry.slots.items() if slot.initial is FROM_WEIGHTS]
         fresh: Array | None = None

@@ -7,16 +7,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+from updaters.config.base import plain
 from updaters.config.fields import as_list
 from updaters.config.plateau import ReduceLROnPlateau, after_cuts
 from updaters.config.problems import located
 from updaters.config.schedule import Schedule, evaluate, to_setting
-from updaters.config.settings import Settings, exactly, has_rate, near_misses
+from updaters.config.settings import Settings, exactly, has_rate
 from updaters.config.slots import shares_state
 from updaters.config.updater import rate_of
-from updaters.errors import ConfigError, brief, joined, listed, suggest, warn
+from updaters.errors import ConfigError, brief, joined, listed, warn
 from updaters.process import Turns, uninterrupted
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
 from updaters.step.timetable import Timetable
 from updaters.training import plateau as plateaus
 from updaters.training.overrides import Overrides, Patterns
@@ -108,17 +109,14 @@ class Tuning:
             self._changed(cohorts=self.rates.set(patterns, setting))
 
     def _check_reach(self, patterns: Patterns) -> None:
-        if not (names := self.rates.reach(patterns)):
-            catalog = self.catalog
-            misses = near_misses(patterns or (), catalog.entries, catalog.tied, catalog.aliases)
-            hint = " ".join(misses) or suggest(patterns[0] if patterns else "", catalog)
-            raise ConfigError(f"no parameter matches {listed(patterns or ())}. {hint}")
+        for pattern in self.catalog.dead(patterns or ()):
+            raise ConfigError(self.catalog.why_dead(pattern))
+        names = self.rates.reach(patterns)
         if not any(has_rate(self.catalog[name].settings) for name in names):
             raise ConfigError(
                 f"there is no learning rate to set: {listed(sorted(names))} are frozen, or their "
                 "rule has none."
             )
-        self.catalog.warn_of_misses("set_learning_rate", patterns or ())
 
     def set_fields(self, patterns: tuple[str, ...], example: str, fields: Fields) -> None:
         """For parameters that the config treats like `example`. It replaces earlier changes."""
@@ -173,24 +171,6 @@ class Tuning:
                 rates[cohort] = self.rate_of(name, iteration, epoch)
         return [rates[cohort] for cohort in cohorts.of]
 
-    def hides_rates(self, catalog: Catalog, sources: Mapping[str, str]) -> bool:
-        """Of another config, whose new rates these overrides would win over."""
-        return any(
-            self.rates.of(self.catalog[source].name) is not None
-            and has_rate(catalog[name].settings)
-            and rate_of(catalog[name].updater) != rate_of(self.catalog[source].updater)
-            for name, source in sources.items()
-        )
-
-    def warn_of_hidden_rates(
-        self, catalog: Catalog, sources: Mapping[str, str], subject: str
-    ) -> None:
-        if self.hides_rates(catalog, sources):
-            warn(
-                f"{subject} has rates from set_learning_rate, which win over the new config's. "
-                "Call set_learning_rate(None) to drop them."
-            )
-
     def warn_of_jump(
         self, other: "Tuning", sources: Mapping[str, str], iteration: int, epoch: int
     ) -> None:
@@ -214,14 +194,28 @@ class Tuning:
     def carried_to(self, catalog: Catalog, sources: Mapping[str, str]) -> "Tuning":
         """For another model or config, in which `sources` gives parameters their names here.
 
-        An override follows its parameter to a new name. A field that the new config sets
+        An override follows its parameter to a new name. A rate or a field that the new config sets
         differently is the config's again.
         """
         rates = Overrides(catalog, self.rates.entries)
+        changed = {
+            name
+            for name, source in sources.items()
+            if plain(rate_of(catalog[name].updater)) != plain(rate_of(self.catalog[source].updater))
+        }
+        if any(rates.of(name) is not None for name in changed):
+            followers: dict[Patterns, list[str]] = {key: [] for key in (*rates.entries, ())}
+            for name in (x for x in catalog if x not in changed):
+                followers[rates.key_of(name)].append(exactly(name))
+            kept_rates = rates.entries.items()
+            rates = Overrides(
+                catalog, {tuple(followers[x]): y for x, y in kept_rates if followers[x]}
+            )
         fields: dict[object, tuple[list[str], Fields]] = {}
         for name, source in sources.items():
             before, after = self.catalog[source], catalog[name]
-            if (rate := self.rates.of(before.name)) is not None and rate != rates.of(name):
+            rate = None if name in changed else self.rates.of(before.name)
+            if rate is not None and rate != rates.of(name):
                 rates.set((exactly(name),), rate)
             if kept := _still_meant(self.fields.of(before.name) or {}, before, after):
                 key = after.settings.groups, *kept.items()
@@ -234,7 +228,7 @@ def fields_in(settings: Settings) -> Fields:
     return {**dict(settings.updater), "maximize": settings.maximize}
 
 
-def with_fields(entry: Entry, fields: Fields) -> Settings:
+def with_fields(entry: Parameter, fields: Fields) -> Settings:
     if not fields:
         return entry.settings
     changes = dict(fields)
@@ -245,7 +239,7 @@ def with_fields(entry: Entry, fields: Fields) -> Settings:
     return replace(entry.settings, updater=rule, maximize=maximize)
 
 
-def _still_meant(fields: Fields, before: Entry, after: Entry) -> Fields:
+def _still_meant(fields: Fields, before: Parameter, after: Parameter) -> Fields:
     if not fields or after.frozen or type(before.updater) is not type(after.updater):
         return {}
     old, new = fields_in(before.settings), fields_in(after.settings)
