@@ -1,6 +1,5 @@
 """Optimizers as data: JSON configs, flat state, fused kernels and exact resume."""
 
-from updaters import moved  # noqa: F401
 from updaters.config.clipping import (
     AdaptiveClip,
     Clip,

@@ -187,7 +187,6 @@ class Container:
         if checksum(header[:-8]) != int.from_bytes(header[-8:], "little"):
             raise self._damaged("its header fails its checksum")
         _, version, length, self.checksum = _HEADER.unpack(header[:-8])
-        self.version: int = version
         if version not in VERSIONS:
             raise CheckpointError(
                 f"{self.name} has format version {version}, and this release reads up to "

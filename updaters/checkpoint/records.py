@@ -208,6 +208,7 @@ class ReplicaRecord(Record):
     job: str
     rank: Whole
     layout: str
+    steps: Whole
     weights: List[int]
     digest: Annotated[int, Field(ge=0)]
 
@@ -231,6 +232,8 @@ class RunRecord(Record):
     lineage: List[str] = []
     replica: ReplicaRecord | None = None
     changed: List[str] = []
+    own_types: List[str] | None = None
+    narrow_starts: bool = False
 
     @model_validator(mode="after")
     def _offsets_follow_on(self) -> Self:

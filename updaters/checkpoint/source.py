@@ -11,7 +11,7 @@ from updaters.checkpoint import extras, shards
 from updaters.checkpoint.batches import Progress, in_batches
 from updaters.checkpoint.container import CHUNK, Container
 from updaters.checkpoint.extents import Extent, Extents, Holder, Memory
-from updaters.checkpoint.records import VERSIONS, RunRecord, named_dtype, validated
+from updaters.checkpoint.records import RunRecord, named_dtype, validated
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.storage import Place
 from updaters.checkpoint.verifying import verify_ranges
@@ -65,10 +65,6 @@ class Source:
                 source._add(shard, shard.manifest.extents or {})
             source._check_coverage()
             yield source
-
-    @property
-    def version(self) -> int:
-        return self.files[0].version if self.files else VERSIONS[-1]
 
     def invalid(self, what: str) -> DamagedCheckpointError:
         return DamagedCheckpointError(f"{self.name}: the manifest is invalid: {what}.")

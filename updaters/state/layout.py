@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from updaters.arrays import Array, Geometry, Shape
-from updaters.config.settings import Settings
+from updaters.arrays import Array, Shape
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import joined
 from updaters.state.catalog import Catalog, ConfigLike, layer_of
@@ -25,33 +24,16 @@ class Placement:
     state: slice
     """Its part of the flat state: all its slots, end to end."""
     slots: Mapping[str, slice]
-    _geometry: Geometry
-    _slot_geometries: Mapping[str, Geometry]
-    _settings: Settings
-    _index: int
-    _trainable_start: int
-
-    @property
-    def shape(self) -> Shape:
-        return self._geometry.shape
-
-    @property
-    def axes(self) -> tuple[int, ...]:
-        """Its axes in memory order, slowest first: (0, 1) is C order, and (1, 0) is F order."""
-        return self._geometry.axes
+    shape: Shape
+    axes: tuple[int, ...]
+    """Its axes in memory order, slowest first: (0, 1) is C order, and (1, 0) is F order."""
+    updater: UpdaterConfig
+    """Its rule, after all groups."""
+    frozen: bool
 
     @property
     def layer(self) -> str:
         return layer_of(self.name)
-
-    @property
-    def updater(self) -> UpdaterConfig:
-        """Its rule, after all groups."""
-        return self._settings.updater
-
-    @property
-    def frozen(self) -> bool:
-        return self._settings.frozen
 
 
 class LayerSlices(NamedTuple):
@@ -84,7 +66,7 @@ class Layout(Mapping[str, Placement]):
         if not isinstance(shapes, Catalog):
             orders = dotted(order) if isinstance(order, Mapping) else order
             shapes = Catalog(config, dotted(shapes), orders, tied)
-            shapes.warn_of_patterns()
+            shapes.check_patterns()
         self._catalog = shapes
         self.config, self.tied = self._catalog.config, self._catalog.tied
         self.size, self.state_size = self._catalog.size, self._catalog.state_size
@@ -123,14 +105,12 @@ class Layout(Mapping[str, Placement]):
 
     def __getitem__(self, name: str) -> Placement:
         entry = self._catalog[name]
-        geometries = {name: slot.geometry for name, slot in entry.slots.items()}
         slots = {
             slot: slice(start, start + entry.slots[slot].length)
             for slot, start in entry.slot_starts.items()
         }
         return Placement(
-            entry.name, entry.params, entry.state, slots, entry.geometry, geometries, entry.settings,
-            entry.number, entry.trainable_start,
+            entry.name, entry.params, entry.state, slots, entry.shape, entry.axes, entry.updater, entry.frozen
         )  # fmt: skip
 
     def __iter__(self) -> Iterator[str]:
@@ -142,13 +122,6 @@ class Layout(Mapping[str, Placement]):
     def __repr__(self) -> str:
         parts = joined(f"{name!r}: {x.shape} {x.rule_name}" for name, x in self._catalog.items())
         return f"<Layout of {self.size:,} values and {self.state_size:,} state values: {parts}>"
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if places := vars(self).pop("_placements", None):  # as the first release pickled it
-            shapes = {name: place.shape for name, place in places.items()}
-            order = {name: place.axes for name, place in places.items()}
-            self._catalog = Catalog(self.config, shapes, order, self.tied)
 
 
 def layout_of(catalog: Catalog) -> Layout:

@@ -3,16 +3,16 @@
 import numpy as np
 
 from updaters.arrays import Array, is_float
-from updaters.checkpoint import health
+from updaters.checkpoint import health, upgrade
 from updaters.checkpoint.source import Source
+from updaters.config import registry
 from updaters.config.plateau import ReduceLROnPlateau
 from updaters.config.schedule import to_setting
-from updaters.config.training import TrainingConfig
 from updaters.errors import CheckpointError, ConfigError, LayoutError
 from updaters.state.catalog import Catalog
 from updaters.state.clocks import History
 from updaters.state.shelves import KINDS, Shelves, kind_of
-from updaters.training.tuning import Fields, Tuning
+from updaters.training.tuning import Tuning
 
 
 class SavedRun:
@@ -23,7 +23,7 @@ class SavedRun:
         parameters = self.record.parameters
         try:
             self.catalog = Catalog(
-                TrainingConfig.parse(self.record.config),
+                upgrade.config_of(self.record),
                 {name: parameter.shape for name, parameter in parameters.items()},
                 order={name: parameter.axes for name, parameter in parameters.items()},
                 tied=self.record.tied,
@@ -35,18 +35,8 @@ class SavedRun:
                     if all(y.encoding == "float32" for y in x.slots.values())
                 ],
             )
-            rates = {
-                None if entry.match is None else tuple(entry.match): to_setting(entry.learning_rate)
-                for entry in self.record.learning_rates
-            }
-            plateau = self.record.plateau
-            self.tuning = Tuning(
-                self.catalog,
-                rates,
-                plateau=None if plateau is None else ReduceLROnPlateau.parse(plateau),
-            )
-            for saved in self.record.fields:
-                self._set_fields(tuple(saved.match), saved.fields)
+            with registry.with_own(self.record.own_types):
+                self.tuning = self._tuning()
         except (ConfigError, LayoutError) as error:
             raise CheckpointError(f"{source.name}: cannot use its config: {error}") from None
         self.checksums = {
@@ -67,15 +57,27 @@ class SavedRun:
         self.extra, self.attachments = source.extras()
         self.attachments.pop(health.ATTACHMENT, None)  # each save makes its own
 
+    def _tuning(self) -> Tuning:
+        rates = {
+            None if entry.match is None else tuple(entry.match): to_setting(entry.learning_rate)
+            for entry in self.record.learning_rates
+        }
+        plateau = self.record.plateau
+        tuning = Tuning(
+            self.catalog,
+            rates,
+            plateau=None if plateau is None else ReduceLROnPlateau.parse(plateau),
+        )
+        for saved in self.record.fields:
+            names = tuning.fields.reach(patterns := tuple(saved.match))
+            for example in {self.catalog[name].settings.groups: name for name in names}.values():
+                tuning.set_fields(patterns, example, saved.fields)
+        return tuning
+
     def is_unused(self, name: str) -> bool:
         """Whether the parameter has had no gradient, so that its state need not be made."""
         parameter = self.record.parameters[name]
         return not any(parameter.steps) and parameter.pending == "none"
-
-    def _set_fields(self, patterns: tuple[str, ...], fields: Fields) -> None:
-        names = self.tuning.fields.reach(patterns)
-        for example in {self.catalog[name].settings.groups: name for name in names}.values():
-            self.tuning.set_fields(patterns, example, fields)
 
     def _check_buffers(self) -> None:
         if list(self.catalog) != list(self.record.parameters):

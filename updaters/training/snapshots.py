@@ -10,9 +10,11 @@ from updaters.arrays import Array, home_of
 from updaters.checkpoint import extras
 from updaters.checkpoint.records import dtype_name
 from updaters.checkpoint.snapshot import Joined, Snapshot
-from updaters.config.base import plain
+from updaters.config import registry
+from updaters.config.base import plain, tagged_in
 from updaters.config.problems import located
-from updaters.config.settings import matching
+from updaters.config.settings import NARROW, matching
+from updaters.config.slots import starts_at_weights
 from updaters.config.text import check_limits
 from updaters.errors import CheckpointError
 from updaters.process import uninterrupted
@@ -106,15 +108,29 @@ def local_snapshot(
             name: extras.encode(value, name, buffers) for name, value in attachments.items()
         },
     }
+    record["own_types"] = own_types(
+        run.catalog.config, *run.tuning.rates.entries.values(), *run.tuning.fields.entries.values()
+    )
+    if any(
+        x.settings.state_dtype in NARROW and starts_at_weights(x.updater)
+        for x in run.catalog.values()
+    ):
+        record["narrow_starts"] = True
     if fields := run.tuning.fields.entries:
         record["fields"] = [{"match": plain(key), "fields": plain(x)} for key, x in fields.items()]
     if writers := run.lineage.writers(run.team.job() if run.lineage.is_stored else None):
         record["lineage"] = writers
+    run.base.changed.update(run.base.resampled(run.buffers))
     if changed := [name for name, x in run.catalog.items() if x.idle and name in run.base.changed]:
         record["changed"] = changed
     if _aliases_matter(run):
         record["aliases"] = dict(run.catalog.aliases)
     return Snapshot(record, buffers, extents if run.team.size > 1 else {})
+
+
+def own_types(*configs: object) -> list[str]:
+    """The names of the user's own rules and schedules among these."""
+    return sorted({x.type for x in tagged_in(configs) if not registry.is_built_in(type(x))})
 
 
 def _buffers(
