@@ -55,17 +55,18 @@ def whole(layout, dtype="f8", state_dtype=None):
 
 def test_layer_by_layer_and_through_a_checkpoint_equals_the_optimizer_to_the_bit(rule, path):
     if rule.type == "Prodigy":
-        with pytest.warns(up.UpdatersWarning, match="sums over other layers"):
+        with pytest.raises(up.ConfigError, match="sums over other layers"):
             instantiated(layout := up.Layout(rule, SHAPES), np.zeros(layout.state_size))
         return
     layout = up.Layout({"updater": rule, "state_dtype": "bfloat16"}, SHAPES, order={"fc.W": "F"})
-    params, state = flats(layout, "f4", bfloat16)
+    kept_as = "f4" if rule.type == "ScheduleFreeAdamW" else bfloat16  # it copies the weights
+    params, state = flats(layout, "f4", kept_as)
     by_layer(layout, updaters := instantiated(layout, state), params, range(3))
     scalars = {name: updater.scalars for name, updater in updaters.items()}
     up.Optimizer.from_buffers(
         layout, params=params, state=state, initialize=False, iteration=3, scalars=scalars
     ).save(path)
-    loaded, expected = up.load(path), at_once(whole(layout, "f4", bfloat16), range(6))
+    loaded, expected = up.load(path), at_once(whole(layout, "f4", kept_as), range(6))
     params, state = loaded.params.flat.copy(), loaded.state.flat.copy()
     scalars = {name: loaded.updater(name).scalars for name in layout.layers}
     by_layer(layout, instantiated(layout, state, False, scalars), params, range(3, 6))
@@ -77,7 +78,7 @@ def test_layer_by_layer_and_through_a_checkpoint_equals_the_optimizer_to_the_bit
 GROUPED = up.TrainingConfig(
     updater=up.TorchNAdam(learning_rate=up.Exponential(initial_value=0.1, gamma=0.5, schedule_type="epoch")),
     groups=[
-        {"match": "fc.V", "updater": up.Lars(), "learning_rate_scale": 3, "maximize": True},
+        {"match": "fc.V", "updater": up.Lars(learning_rate=1), "learning_rate_scale": 3, "maximize": True},
         {"match": "*.b", "frozen": True},
     ],
     regularization=up.L2(coefficient=0.1),
@@ -126,12 +127,66 @@ def test_a_layer_takes_sparse_rows_by_name_and_a_copy_is_independent():
     assert params.tolist() == [0, 0, -3, 0] and not twin.state["t"]["v"].any()
 
 
-def test_what_is_left_to_an_optimizer_is_said_and_left():
-    config = {"updater": up.NoOp(), "clip": up.GlobalNorm(max_norm=1), "accumulate": 2, "ema": {}}
-    with pytest.warns(up.UpdatersWarning, match="GlobalNorm, accumulate, ema"):
-        updater = up.Layout(config, {"w": 1}).instantiate("w", None, initialize=True)
-    updater.step(params := np.zeros(1), [5.0], 0)
-    assert params == -5
+@pytest.mark.parametrize(
+    ("fields", "part"),
+    [
+        ({"clip": up.GlobalNorm(max_norm=1)}, "GlobalNorm"),
+        ({"accumulate": 2}, "accumulate"),
+        ({"ema": {}}, "ema"),
+        ({"on_nonfinite": "skip"}, "on_nonfinite"),
+    ],
+)
+def test_a_config_that_needs_the_whole_model_is_refused(fields, part):
+    opt = up.Optimizer({"updater": up.Sgd(), **fields}, {"a.w": 0.0, "b.w": 0.0})
+    for call in (
+        lambda: opt.layout.instantiate("a", None, initialize=True),
+        lambda: opt.updater("a"),
+        lambda: opt.updater("a.w"),
+    ):
+        with pytest.raises(up.ConfigError, match=f"{part}.*Step through an Optimizer"):
+            call()
+
+
+def test_a_global_norm_within_one_layer_is_carried_out():
+    layout = up.Layout({"updater": up.NoOp(), "clip": up.GlobalNorm(max_norm=1)}, {"a.w": 2})
+    layout.instantiate("a", None, initialize=True).step(params := np.zeros(2), [3.0, 4.0], 0)
+    np.testing.assert_allclose(params, [-0.6, -0.8])
+
+
+@pytest.mark.parametrize("name", ["a", "a.w"])
+def test_an_optimizers_updater_follows_its_rates_plateau_and_epoch(name):
+    rate = up.Exponential(initial_value=8, gamma=0.5, schedule_type="epoch")
+    plateau = {"window_size": 1, "patience": 1, "decay_factor": 0.25, "cooldown": 0}
+    opt = up.Optimizer({"updater": up.Sgd(learning_rate=rate), "plateau": plateau}, {"a.w": [0.0]})
+    updater, updates = opt.updater(name), []
+    for change in (
+        lambda: None,
+        opt.end_epoch,
+        lambda: [opt.observe(1.0) for _ in range(2)],
+        lambda: opt.set_learning_rate(2),
+    ):
+        change()
+        updater.apply(update := np.ones(1), 0)
+        updates.append(update.item())
+    assert updates == [8, 4, 1, 0.5]
+    with pytest.raises(up.ConfigError, match=r"plateau.*opt.updater\(layer\)"):
+        opt.layout.instantiate("a", None, initialize=True)
+
+
+def test_an_updater_of_no_run_needs_the_epoch_that_its_schedule_reads():
+    rule = up.Sgd(learning_rate=up.Map(values={0: 1, 90: 2}, schedule_type="epoch"))
+    layer = up.Layout(rule, {"a.w": 1}).instantiate("a", None, initialize=True)
+    for updater in (layer, rule.instantiate(None, initialize=True)):
+        with pytest.raises(up.ConfigError, match="Pass epoch="):
+            updater.step(params := np.zeros(1), np.ones(1), 0)
+        updater.step(params, np.ones(1), 0, 90)
+        assert params == -2
+
+
+def test_a_parameters_bare_rule_is_refused_where_it_would_leave_something_out():
+    config = {"updater": up.Sgd(), "regularization": up.L2(coefficient=1)}
+    with pytest.raises(up.ConfigError, match="regularization.*layer's updater"):
+        up.Optimizer(config, {"a.w": 1.0}).updater("a.w")
 
 
 @pytest.mark.parametrize(
@@ -155,32 +210,61 @@ def test_a_refused_call_changes_nothing(call, message):
     assert not state.any() and (weights == 1).all()
 
 
-def test_state_that_a_bare_rule_laid_over_a_layer_is_refused():
-    layout, params, state = (
-        up.Layout(up.Adam(), {"fc": {"W": (3, 2), "b": 2}}),
-        np.zeros(8),
-        np.zeros(16),
-    )
-    up.Adam().instantiate(state, initialize=True).step(params, -np.ones(8), 0)
-    for resume in (
-        lambda: up.Optimizer.from_buffers(
-            layout, params=params, state=state, initialize=False, iteration=1
-        ),
-        lambda: layout.instantiate("fc", state, initialize=False),
-    ):
-        with pytest.raises(up.LayoutError, match=r"'v' of 'fc.W'.*layout.instantiate"):
-            resume()
+PAIR = up.Layout(up.Adam(), {"fc": {"W": (3, 2), "b": 2}})
+BY_LAYOUT = [
+    lambda state, initialize: PAIR.instantiate("fc", state, initialize=initialize),
+    lambda state, initialize: up.Optimizer.from_buffers(
+        PAIR, params=np.zeros(8), state=state, initialize=initialize, iteration=1
+    ),
+]
 
 
-def test_used_state_without_a_step_count_is_pointed_out_until_the_counts_are_said(path):
+@pytest.mark.parametrize("by_layout", BY_LAYOUT)
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("initialize", [False, True])
+def test_a_bare_rule_and_a_layout_cannot_disagree_about_one_buffer(by_layout, order, initialize):
+    first, second = [by_layout, lambda x, y: up.Adam().instantiate(x, initialize=y)][::order]
+    user = first(state := np.zeros(16), True)
+    state += 1
+    with pytest.raises(up.LayoutError, match="in the same memory.*layout.instantiate"):
+        second(state, initialize)
+    assert (state == 1).all()
+    del user
+    second(state, True)
+
+
+def test_a_bare_rule_may_have_one_parameters_slice_of_a_layout():
+    layer = PAIR.instantiate("fc", state := np.zeros(16), initialize=True)
+    bare = up.Adam().instantiate(state[PAIR["fc.b"].state], initialize=False)
+    assert np.shares_memory(bare.state["v"], layer.state["b"]["v"])
+
+
+@pytest.mark.parametrize("by_layout", BY_LAYOUT)
+def test_a_copy_of_state_that_a_bare_rule_laid_over_a_layer_is_refused(by_layout):
+    up.Adam().instantiate(state := np.zeros(16), initialize=True).step(np.zeros(8), -np.ones(8), 0)
+    with pytest.raises(up.LayoutError, match=r"'v' of 'fc.W'.*layout.instantiate"):
+        by_layout(state.copy(), False)
+
+
+def test_what_is_in_no_buffer_starts_again_only_if_asked():
+    layout = up.Layout({"updater": up.Sgd(), "ema": {}, "plateau": {}}, {"w": 1})
+    resumed = {"params": np.ones(1), "initialize": False, "iteration": 5}
+    with pytest.raises(up.ConfigError, match=r"drop=\['ema', 'plateau'\]"):
+        up.Optimizer.from_buffers(layout, **resumed)
+    assert up.Optimizer.from_buffers(layout, **resumed, drop=["ema", "plateau"]).iteration == 5
+
+
+def test_used_state_without_a_step_count_is_refused_until_the_counts_are_said(path):
     layout = up.Layout(up.Adam(), {"a": {"w": 2, "b": 1}, "c.w": 1})
     buffers = {"params": np.zeros(4), "state": np.zeros(8)}
     parent = up.Optimizer.from_buffers(layout, **buffers, initialize=True)
     worker = train(up.Optimizer.from_buffers(layout, **buffers, initialize=False), 3)
-    with pytest.warns(up.UpdatersWarning, match="'a.w'.*step_counts="):
+    with pytest.raises(up.CheckpointError, match="'a.w'.*step_counts="):
         parent.save(path)
-    with pytest.warns(up.UpdatersWarning, match="'a.w'.*iteration="):
+    assert not path.exists()
+    with pytest.raises(up.LayoutError, match="'a.w'.*iteration="):
         up.Optimizer.from_buffers(layout, **buffers, initialize=False)
+    up.Optimizer.from_buffers(layout, **buffers, initialize=False, step_counts=0)  # another worker
     for counts, expected in ((3, [3, 3, 3]), ({"a": {"b": 1}, "c": 2}, [9, 1, 2])):
         said = up.Optimizer.from_buffers(
             layout, **buffers, initialize=False, iteration=9, step_counts=counts
@@ -209,10 +293,14 @@ def test_nested_models_give_dotted_names_everywhere():
     assert list(up.Optimizer(up.Sgd(), [{"w": 1.0}, {"w": 2.0}]).params) == ["0.w", "1.w"]
 
 
-def test_a_list_of_arrays_is_stacked_with_a_warning():
-    with pytest.warns(up.UpdatersWarning, match="'blocks'.*stacked"):
-        opt = up.Optimizer(up.Adam(), {"blocks": [np.zeros((2, 2))] * 3})
-    assert opt.params["blocks"].shape == (3, 2, 2)
+def test_a_list_of_arrays_is_named_by_index_and_one_of_numbers_is_an_array():
+    blocks = [np.zeros((2, 2)), np.zeros((2, 2)), np.zeros(3)]
+    opt = up.Optimizer(up.Sgd(learning_rate=1), {"blocks": blocks, "b": [[1.0, 2.0]]})
+    assert [(name, x.shape) for name, x in opt.params.items()] == [
+        ("blocks.0", (2, 2)), ("blocks.1", (2, 2)), ("blocks.2", (3,)), ("b", (1, 2)),
+    ]  # fmt: skip
+    opt.step({"blocks": [None, np.ones((2, 2)), None]})
+    assert opt.params["blocks.1"].sum() == -4 and not opt.params["blocks.0"].any()
 
 
 def test_a_table_grows_into_the_callers_maps_and_leaves_them_only_when_asked(tmp_path):

@@ -194,7 +194,7 @@ def flat_view(array: object, where: str, geometry: Geometry | None = None) -> Ar
     return geometry.flatten(array)
 
 
-def _owners(array: Any) -> Iterator[Any]:
+def owners(array: Any) -> Iterator[Any]:
     """The array, the one that it is a view of, and so on."""
     while array is not None:
         yield array
@@ -203,14 +203,14 @@ def _owners(array: Any) -> Iterator[Any]:
 
 def is_mapped(array: Array) -> bool:
     """Whether it lies in a memory map or in shared memory."""
-    return any(isinstance(owner, mmap.mmap) for owner in _owners(array))
+    return any(isinstance(owner, mmap.mmap) for owner in owners(array))
 
 
 def share_storage(first: Array, second: Array) -> bool:
     """Whether two flat arrays overlap in memory, or in a file that both map."""
 
     def in_file(array: Array) -> tuple[object, int]:
-        maps = [x for x in _owners(array) if isinstance(x, np.memmap) and x.filename]
+        maps = [x for x in owners(array) if isinstance(x, np.memmap) and x.filename]
         if not maps:
             return None, address(array)
         base = maps[-1]

@@ -1,13 +1,16 @@
-"""Steps a plan at its configured rates, with no Run around it."""
+"""Steps a plan with no Run around it, at its configured settings or at those that it follows."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
+from typing import Protocol
 
 from updaters.arrays import Array
 from updaters.backends.host import HOST
 from updaters.config.fields import to_whole_number
+from updaters.config.schedule import by_epoch
 from updaters.config.settings import Settings
+from updaters.errors import ConfigError
 from updaters.process import uninterrupted
 from updaters.step.clipping import refusal
 from updaters.step.gradients import Gradients
@@ -16,9 +19,23 @@ from updaters.step.timetable import Timetable
 from updaters.step.trace import reads_weights
 
 
+class Leader(Protocol):
+    """The run that an updater belongs to."""
+
+    counts: Array
+    """The step counts of the updater's parameters, which it keeps up."""
+
+    def epoch(self) -> int: ...
+
+    def settings(self) -> tuple[list[Settings], Timetable]:
+        """Of each parameter, with its overrides and the plateau's cuts."""
+
+
 class Bare:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self._engine = plan, HOST.engine(plan)
+    """With a leader, each target is a cohort of its own."""
+
+    def __init__(self, plan: Plan, leader: Leader | None = None) -> None:
+        self.plan, self._engine, self._leader = plan, HOST.engine(plan), leader
         by_cohort = {target.cohort: target.settings for target in plan.targets}
         self._settings = [by_cohort[cohort] for cohort in range(len(by_cohort))]
         self._timetable = Timetable(self._settings, [partial(_rate, x) for x in self._settings])
@@ -27,24 +44,37 @@ class Bare:
     def reads_weights(self) -> bool:
         return reads_weights(self.plan)
 
+    @cached_property
+    def _reads_epoch(self) -> bool:
+        return any(by_epoch((x.updater, x.regularization)) for x in self._settings if not x.frozen)
+
     def step(
         self,
         gradients: Gradients,
         iteration: int = 0,
-        epoch: int = 0,
+        epoch: int | None = None,
         weights: Sequence[Array] | None = None,
     ) -> None:
         """Every target's step number is `iteration + 1`. Raises if a gradient is not finite."""
-        iteration = to_whole_number(iteration, "iteration", least=0)
-        scheduled = self._timetable.at(iteration, to_whole_number(epoch, "epoch", least=0))
-        self.plan.counters.counts[:] = self.plan.counters.iteration[0] = iteration
-        self._engine.ready(self._settings)
-        with nullcontext() if self._engine.indivisible else uninterrupted():
-            outcome = self._engine.step(
-                gradients, Values(self._settings, scheduled, weights=weights)
+        leader, counters = self._leader, self.plan.counters
+        settings, timetable = leader.settings() if leader else (self._settings, self._timetable)
+        if epoch is None and leader is None and self._reads_epoch:
+            raise ConfigError(
+                "a schedule goes by the epoch, and would stay at the first. Pass epoch=."
             )
+        if epoch is None:
+            epoch = leader.epoch() if leader else 0
+        iteration = to_whole_number(iteration, "iteration", least=0)
+        scheduled = timetable.at(iteration, to_whole_number(epoch, "epoch", least=0))
+        counters.counts[:] = counters.iteration[0] = iteration
+        self._engine.ready(settings)
+        with nullcontext() if self._engine.indivisible else uninterrupted():
+            outcome = self._engine.step(gradients, Values(settings, scheduled, weights=weights))
         if not outcome.applied:
             raise refusal(self.plan.targets, outcome.squares)
+        if leader:
+            stepped = counters.counts > iteration
+            leader.counts[stepped] = leader.counts[stepped].clip(min=iteration + 1)
 
 
 def _rate(settings: Settings, iteration: int, epoch: int) -> float:

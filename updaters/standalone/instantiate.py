@@ -7,11 +7,13 @@ import numpy as np
 
 from updaters import arrays
 from updaters.arrays import FLOAT16, Array, Geometry, Order, is_float
-from updaters.config.slots import needs_shape, slots_of
-from updaters.config.updater import FROM_WEIGHTS, UpdaterConfig
+from updaters.config.slots import needs_shape, slots_of, starts_at_weights
+from updaters.config.updater import UpdaterConfig
 from updaters.errors import LayoutError, listed
 from updaters.standalone.updater import GradientUpdater
 from updaters.state import coding
+from updaters.state.claims import claim
+from updaters.state.usage import check_possible
 
 
 def instantiate(
@@ -61,16 +63,23 @@ def instantiate(
     if set(values) != set(rule.scalars()):
         raise LayoutError(f"scalars: expected {list(rule.scalars())}, got {list(values)}.")
     row = np.array([[values[name] for name in rule.scalars()]], float)
+    weights, declared = None, slots_of(rule, geometry or Geometry.ordered((2,)))
+    if initialize and starts_at_weights(rule):
+        if params is None or geometry is None or np.size(params) != geometry.size:
+            raise LayoutError(f"{rule.type}'s state starts at the weights. Pass them as params=.")
+        weights = geometry.flatten(np.reshape(params, geometry.shape))
+        if (dtype := dtypes.pop()).itemsize < min(weights.itemsize, 4):
+            raise LayoutError(
+                f"{rule.type} keeps a copy of the weights, which {dtype} would round. "
+                "Give it a view of their dtype."
+            )
+    updater = GradientUpdater(rule, slots, row, geometry)
+    claim(updater, slots.items(), is_layout=False, initialize=initialize)
     if initialize:
-        weights = None
-        if FROM_WEIGHTS in rule.slots().values():
-            if params is None or geometry is None or np.size(params) != geometry.size:
-                raise LayoutError(
-                    f"{rule.type}'s state starts at the weights. Pass them as params=."
-                )
-            weights = geometry.flatten(np.reshape(params, geometry.shape))
-        coding.initialize(slots_of(rule, geometry or Geometry.ordered((2,))), slots, weights)
-    return GradientUpdater(rule, slots, row, geometry)
+        coding.initialize(declared, slots, weights)
+    elif len(slots) > 1:
+        check_possible(rule, "its view", declared, slots)
+    return updater
 
 
 def _cut(rule: UpdaterConfig, view: Array | None, geometry: Geometry | None) -> dict[str, Array]:

@@ -1,7 +1,6 @@
 """One updater for all the parameters of a layer, on that layer's slices of the flat arrays."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,21 +8,21 @@ import numpy as np
 from updaters import arrays
 from updaters.arrays import BYTE, FLOAT16, FLOAT32, FLOAT64, Array, DType, Footprint
 from updaters.config.clipping import GlobalNorm
-from updaters.config.settings import Settings
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS
-from updaters.errors import GradientError, LayoutError, brief, suggest, warn
-from updaters.rules.prodigy import Prodigy
-from updaters.standalone.bare import Bare
+from updaters.errors import ConfigError, GradientError, LayoutError, brief, suggest
+from updaters.standalone.bare import Bare, Leader
 from updaters.standalone.updater import GradientUpdater
 from updaters.state import coding
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
+from updaters.state.claims import claim
 from updaters.state.resuming import scalars_by_name
 from updaters.state.usage import check_possible
 from updaters.state.views import slot_views
 from updaters.step.gradients import Gradients, checked
 from updaters.step.plan import Counters, Plan, Target
 from updaters.step.sparse import SparseRows, as_gradient
+from updaters.step.trace import shares_sums
 
 
 class LayerUpdater(GradientUpdater):
@@ -32,20 +31,23 @@ class LayerUpdater(GradientUpdater):
     Each parameter has the rule, rate, penalties and clipping that the config's groups give it.
     """
 
-    def __init__(self, catalog: Catalog, layer: str, view: Array, scalars: Array) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        layer: str,
+        view: Array,
+        scalars: Array,
+        leader: Leader | None = None,
+    ) -> None:
         self._training, self._layer, self._entries = catalog.config, layer, catalog.layer(layer)
-        self._view, self._scalars = view, scalars
+        self._view, self._scalars, self._leader = view, scalars, leader
         self._size = self._entries[-1].params.stop - self._entries[0].params.start
         self._unstarted = False
         self._bare: dict[tuple[DType, bool], Bare] = {}
-        if left := _left_to_an_optimizer(catalog.config, self._entries):
-            warn(
-                f"a layer's updater sees one layer and one call, so it leaves out the config's "
-                f"{', '.join(left)}. Step through an Optimizer, or take those out of the config."
-            )
+        check_can_stand_alone(catalog, self._entries, follows_a_run=leader is not None)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_bare": {}}  # they work on this one's arrays
+        return {**super().__getstate__(), "_bare": {}}
 
     @property
     def config(self) -> TrainingConfig:  # type: ignore[override]
@@ -68,7 +70,12 @@ class LayerUpdater(GradientUpdater):
         }
 
     def apply(
-        self, gradient: Array, iteration: int, epoch: int = 0, *, params: Array | None = None
+        self,
+        gradient: Array,
+        iteration: int,
+        epoch: int | None = None,
+        *,
+        params: Array | None = None,
     ) -> None:
         """Turn the layer's flat gradient into its update, in place. A frozen part becomes 0."""
         flat = self._flat(gradient, "the gradient", GradientError)
@@ -89,7 +96,7 @@ class LayerUpdater(GradientUpdater):
         params: Array,
         gradient: Array | SparseRows | Mapping[str, Any],
         iteration: int,
-        epoch: int = 0,
+        epoch: int | None = None,
     ) -> None:
         """Subtract the update from the layer's flat `params`, and leave the gradient alone.
 
@@ -117,13 +124,12 @@ class LayerUpdater(GradientUpdater):
         self._run(bare, gradients, iteration, epoch, self._cut(flat))
 
     def _run(
-        self, bare: Bare, gradients: Gradients, iteration: int, epoch: int, weights: Any
+        self, bare: Bare, gradients: Gradients, iteration: int, epoch: int | None, weights: Any
     ) -> None:
         if self._unstarted:
             self._start_at(weights)
         bare.step(gradients, iteration, epoch, weights)
         self._unstarted = False
-        self._note_counts(bare.plan.counters.counts, iteration)
 
     def _start_at(self, weights: list[Array]) -> None:
         for entry, part in zip(self._entries, weights, strict=True):
@@ -175,7 +181,7 @@ class LayerUpdater(GradientUpdater):
         start = self._entries[0].params.start
         return [flat[x.params.start - start : x.params.stop - start] for x in self._entries]
 
-    def _slots_of(self, entry: Entry) -> dict[str, Array]:
+    def _slots_of(self, entry: Parameter) -> dict[str, Array]:
         start = self._entries[0].state.start
         return {
             name: entry.slots[name].typed(self._view[at - start :][: entry.slots[name].length])
@@ -184,11 +190,10 @@ class LayerUpdater(GradientUpdater):
 
     def _engine_for(self, dtype: DType, writes_update: bool) -> Bare:
         if (dtype, writes_update) not in self._bare:
-            cohorts: dict[tuple[int, ...], int] = {}
             targets = [
                 Target(
-                    entry.name, entry.geometry, _without_global_norm(entry.settings), dtype, dtype,
-                    range(entry.geometry.size), cohorts.setdefault(entry.settings.groups, len(cohorts)),
+                    entry.name, entry.geometry, entry.settings, dtype, dtype,
+                    range(entry.geometry.size), index,
                     entry.layer, range(index, index + 1), slots=self._slots_of(entry),
                     state_dtype=self._view.dtype,
                     encodings=tuple(slot.encoding for slot in entry.slots.values()),
@@ -200,7 +205,7 @@ class LayerUpdater(GradientUpdater):
             )
             checks = self._training.on_nonfinite != "ignore"
             self._bare[dtype, writes_update] = Bare(
-                Plan(targets, counters, None, checks, writes_update)
+                Plan(targets, counters, None, checks, writes_update), self._leader
             )
         return self._bare[dtype, writes_update]
 
@@ -250,28 +255,40 @@ class LayerUpdater(GradientUpdater):
         for row, own in zip(table, values.values(), strict=True):
             row[: len(own)] = list(own.values())
         self = cls(catalog, layer, flat, table)
+        slots = [slot for entry in entries for slot in self._slots_of(entry).items()]
+        claim(self, slots, is_layout=True, initialize=initialize)
         if initialize:
             self._initialize(params)
         for entry in () if initialize else entries:
-            check_possible(entry, self._slots_of(entry))
+            check_possible(entry.updater, repr(entry.name), entry.slots, self._slots_of(entry))
         return self
 
 
-def _without_global_norm(settings: Settings) -> Settings:
-    return replace(settings, clip=None) if isinstance(settings.clip, GlobalNorm) else settings
+def check_can_stand_alone(catalog: Catalog, entries: list[Parameter], follows_a_run: bool) -> None:
+    """An updater sees only these parameters, and only one call."""
+    config, trained = catalog.config, [x for x in entries if not x.frozen]
 
+    def spans_others(key: Callable[[Parameter], object], members: list[Parameter]) -> bool:
+        keys, names = set(map(key, members)), {x.name for x in entries}
+        others = (x for x in catalog.values() if not (x.frozen or x.name in names))
+        return bool(members) and any(key(x) in keys for x in others)
 
-def _left_to_an_optimizer(config: TrainingConfig, entries: list[Entry]) -> list[str]:
     parts = {
-        "GlobalNorm": any(
-            isinstance(x.settings.clip, GlobalNorm) and not x.frozen for x in entries
+        "GlobalNorm": spans_others(
+            lambda x: (type(x.settings.clip), x.settings.clip_group),
+            [x for x in trained if isinstance(x.settings.clip, GlobalNorm)],
+        ),
+        "a rule's sums over other layers": spans_others(
+            lambda x: x.updater.type, [x for x in trained if shares_sums(x.settings, x.geometry)]
         ),
         "accumulate": config.accumulate > 1,
-        "ema": config.ema,
-        "Prodigy's sums over other layers": any(
-            isinstance(x.updater, Prodigy) and not x.frozen for x in entries
-        ),
-        "plateau": config.plateau,
-        'on_nonfinite "skip" (it raises instead)': config.on_nonfinite == "skip",
+        "ema": config.ema is not None,
+        "plateau": config.plateau is not None and not follows_a_run,
+        'on_nonfinite "skip"': config.on_nonfinite == "skip",
     }
-    return [name for name, present in parts.items() if present]
+    if trained and (left := [name for name, present in parts.items() if present]):
+        other_way = " For a plateau alone, opt.updater(layer) will do." * (left == ["plateau"])
+        raise ConfigError(
+            f"an updater sees one layer and one call, so it cannot carry out {', '.join(left)}. "
+            f"Step through an Optimizer, or take that out of the config.{other_way}"
+        )

@@ -11,7 +11,7 @@ from updaters.config.settings import Settings
 from updaters.config.slots import needs_shape, slots_of
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import GradientError, LayoutError
-from updaters.standalone.bare import Bare
+from updaters.standalone.bare import Bare, Leader
 from updaters.step.gradients import checked
 from updaters.step.plan import Counters, Plan, Target
 from updaters.step.sparse import SparseRows
@@ -20,7 +20,7 @@ from updaters.step.sparse import SparseRows
 class GradientUpdater:
     """Made by `UpdaterConfig.instantiate` or `Optimizer.updater`. Its step number is iteration + 1."""
 
-    _run_counts: Array | None = None
+    _leader: Leader | None = None
 
     def __init__(
         self,
@@ -28,11 +28,15 @@ class GradientUpdater:
         slots: Mapping[str, Array],
         scalars: Array,
         geometry: Geometry | None,
+        leader: Leader | None = None,
     ) -> None:
+        self._leader = leader
         self._config, self._slots, self._scalars, self._geometry = config, slots, scalars, geometry
         self._engines: dict[bool, Bare] = {}
 
     def __getstate__(self) -> dict[str, object]:
+        if self._leader is not None:
+            raise TypeError("this updater is part of an Optimizer. Copy or pickle that instead.")
         return {**vars(self), "_engines": {}}  # they work on this one's arrays
 
     @property
@@ -55,7 +59,12 @@ class GradientUpdater:
         return dict(zip(self._config.scalars(), self._scalars[0].tolist(), strict=False))
 
     def apply(
-        self, gradient: Array, iteration: int, epoch: int = 0, *, params: Array | None = None
+        self,
+        gradient: Array,
+        iteration: int,
+        epoch: int | None = None,
+        *,
+        params: Array | None = None,
     ) -> None:
         """Turn the gradient into the update, in place. `params` is for rules that read them."""
         arrays.check_writable(gradient, "the gradient")
@@ -74,12 +83,11 @@ class GradientUpdater:
             raise LayoutError(f"{self._config.type} reads the weights. Pass them as params=.")
         arrays.check_disjoint({"the gradient": flat, **self._slots})
         engine.step(checked(engine.plan, [(0, geometry.view(flat))]), iteration, epoch, weights)
-        self._note_counts(engine.plan.counters.counts, iteration)
         if not geometry.describes(gradient):
             gradient[...] = geometry.view(flat)
 
     def step(
-        self, params: Array, gradient: Array | SparseRows, iteration: int, epoch: int = 0
+        self, params: Array, gradient: Array | SparseRows, iteration: int, epoch: int | None = None
     ) -> None:
         """Subtract the update from `params` in one pass, and leave the gradient alone."""
         geometry = self._geometry_for(
@@ -90,14 +98,6 @@ class GradientUpdater:
         engine = self._engine(geometry, params.dtype, writes_update=False)
         written = Footprint([flat, *self._slots.values()])
         engine.step(checked(engine.plan, [(0, gradient)], written), iteration, epoch, [flat])
-        self._note_counts(engine.plan.counters.counts, iteration)
-
-    def _note_counts(self, counts: Array, iteration: int) -> None:
-        """Tell the run that owns the state, if one does, which parameters have just stepped."""
-        if self._run_counts is not None:
-            np.maximum(
-                self._run_counts, counts, out=self._run_counts, where=counts > int(iteration)
-            )
 
     def __repr__(self) -> str:
         slots = ", ".join(f"{name} {x.shape}" for name, x in self.state.items())
@@ -137,12 +137,6 @@ class GradientUpdater:
                 state_dtype=next((slot.dtype for slot in self._slots.values()), None),
             )  # fmt: skip
             counters = Counters.unread()._replace(scalars=self._scalars)
-            engine = Bare(Plan([target], counters, writes_update=writes_update))
+            engine = Bare(Plan([target], counters, writes_update=writes_update), self._leader)
             self._engines[writes_update] = engine
         return engine
-
-
-def counting_in(self: GradientUpdater, counts: Array) -> GradientUpdater:
-    """Have it keep a run's step counts up, so that the run's checkpoint is right."""
-    self._run_counts = counts
-    return self

@@ -13,14 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from updaters.arrays import Shape
-from updaters.config.slots import needs_shape
+from updaters.arrays import FLOAT32, Geometry, Shape
+from updaters.config.base import tagged_in
+from updaters.config.schedule import Schedule
+from updaters.config.settings import Settings
+from updaters.config.slots import needs_shape, slots_of
 from updaters.config.updater import Clock, TensorRule
 from updaters.errors import ConfigError
 from updaters.step import maths
 from updaters.step.axes import Axes, Domain, Frame, domain_of
 from updaters.step.operand import Operand
-from updaters.step.plan import WEIGHTS, Plan, Recipe, schedules_of
+from updaters.step.plan import WEIGHTS, Counters, Plan, Recipe, Target, schedules_of
 
 # An operation's name, then its operands: positions of earlier instructions, or a leaf's detail.
 Instruction = tuple[Any, ...]
@@ -206,6 +209,30 @@ def reads_weights(plan: Plan) -> bool:
         isinstance(x.settings.updater, TensorRule)
         or trace(plan.recipe(x, x.settings), x.geometry.shape).loads(WEIGHTS)
         for x in kinds.values()
+    )
+
+
+def _trace_of(settings: Settings, geometry: Geometry) -> Trace:
+    slots = dict.fromkeys(slots_of(settings.updater, geometry))
+    target = Target(
+        "", geometry, settings, FLOAT32, FLOAT32, range(0), slots=slots, state_dtype=FLOAT32
+    )
+    return trace(Plan([target], Counters.unread()).recipe(target, settings), geometry.shape)
+
+
+def reads_counts(settings: Settings, geometry: Geometry) -> bool:
+    """Whether a step depends on how many came before it, by the rule or by a schedule."""
+    if isinstance(settings.updater, TensorRule) or any(
+        isinstance(x, Schedule) for x in tagged_in((settings.updater, settings.regularization))
+    ):
+        return True
+    used = {x for each in _trace_of(settings, geometry).passes for x in each.prelude.instructions}
+    return not used.isdisjoint({("argument", 0), ("argument", 1)})
+
+
+def shares_sums(settings: Settings, geometry: Geometry) -> bool:
+    return (
+        not isinstance(settings.updater, TensorRule) and _trace_of(settings, geometry).shares_sums
     )
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from updaters.arrays import FLOATS, Array, DType, check_writable, is_float
 from updaters.config.fields import to_whole_number
-from updaters.errors import LayoutError, brief, listed, warn
+from updaters.drops import Drop, Drops
+from updaters.errors import LayoutError, brief, listed
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Catalog
 from updaters.state.clocks import History
@@ -25,6 +26,7 @@ class Resumed(NamedTuple):
     iteration: Any
     scalars: Any
     step_counts: Any
+    drop: Drop
 
 
 def from_values(values: InitialValues, team: Team, given: Mapping[str, Array] | None = None) -> Run:
@@ -74,6 +76,7 @@ def _checked_run(
         _check_is_share(catalog, dtypes, team)
     run = Run(Buffers(catalog, dtypes, arrays, team.pieces(catalog)), team)
     run.layout = layout
+    run.claim_state(initialize)
     run.take_over(to_whole_number(resumed.iteration, "iteration", least=0))
     if not initialize:
         _resume(run, resumed)
@@ -88,7 +91,12 @@ def _checked_run(
 def _resume(run: Run, resumed: Resumed) -> None:
     catalog = run.catalog
     for name, entry in catalog.items():
-        check_possible(entry, run.buffers.parts[name].slots)
+        check_possible(entry.updater, repr(name), entry.slots, run.buffers.parts[name].slots)
+    drops = Drops(resumed.drop)
+    for part in ("ema", "plateau") if run.iteration[0] else ():
+        if getattr(catalog.config, part) is not None:
+            drops.add(part, "only a checkpoint holds it, so it would start again")
+    drops.check("resuming from buffers")
     counts = counts_by_name(catalog, resumed.step_counts, run.iteration.item())
     scalars = scalars_by_name(
         catalog.values(), resumed.scalars, within_layer=False, required=any(counts.values())
@@ -100,11 +108,11 @@ def _resume(run: Run, resumed: Resumed) -> None:
             if not entry.frozen
         }
     )
-    if names := run.used_without_count():
-        warn(
+    if resumed.step_counts is None and (names := run.used_without_count()):
+        raise LayoutError(
             f"the state of {listed(names)} is used, but comes with a step count of 0, so bias "
-            "correction would start again. Say how many steps it has seen: pass iteration=, or "
-            "step_counts=."
+            "correction or a schedule would start again. Say how many steps it has seen: pass "
+            "iteration=, or step_counts=. A worker that joins others may pass step_counts=0."
         )
 
 

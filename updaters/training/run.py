@@ -15,6 +15,7 @@ from updaters.checkpoint.lineage import Lineage
 from updaters.errors import ConfigError, LayoutError, UpdatersError
 from updaters.process import Turns, uninterrupted
 from updaters.state.buffers import Buffers
+from updaters.state.claims import claim
 from updaters.state.clocks import Clocks, History
 from updaters.state.layout import layout_of
 from updaters.state.usage import is_used
@@ -22,6 +23,7 @@ from updaters.state.views import StateViews, Views, views_like, weight_views
 from updaters.step.gradients import Gradients
 from updaters.step.plan import Outcome, Target, Values
 from updaters.step.protocols import Device
+from updaters.step.trace import reads_counts
 from updaters.training import rearranging
 from updaters.training.base_weights import BaseWeights
 from updaters.training.intake import named
@@ -34,6 +36,10 @@ from updaters.training.window import Window
 
 T = TypeVar("T")
 
+CANNOT_STEP = (
+    "cannot step"  # an attachment that says why, from a conversion that left something out
+)
+
 
 class Companion(Protocol):
     """An adapter's live state, which is saved and restored with the run as an attachment."""
@@ -44,6 +50,9 @@ class Companion(Protocol):
     def sync(self) -> None:
         """Hand the run what the user has changed on the adapter's side, moved weights included."""
 
+    def sync_settings(self) -> None:
+        """Hand it only the changed rates and fields, which is quick."""
+
     def gather(self) -> None:
         """Have the borrowed weights lie in one flat array, if they can."""
 
@@ -53,6 +62,9 @@ class Companion(Protocol):
     def capture(self, frozen: bool) -> Any:
         """Raises if it would not be whole. Without `frozen`, weights that do not train are spared."""
 
+    def diverged(self) -> list[str]:
+        """What holds a NaN in the model, beside the weights that the run steps."""
+
     def generators(self) -> dict[str, bytes]:
         """The states of this process's random generators, by device."""
 
@@ -61,7 +73,7 @@ class Companion(Protocol):
 
     def set_generators(self, states: Mapping[str, bytes]) -> None: ...
 
-    def check(self, saved: Any, version: int) -> list[str]:
+    def check(self, saved: Any) -> list[str]:
         """Why `saved` does not fit. It is None if the checkpoint has no such attachment."""
 
     def restore(self, saved: Any) -> None: ...
@@ -86,6 +98,7 @@ class Run:
         self.late_report: StepReport | None = None
         """Of the last update that was waited for only afterwards."""
         self.lineage, self.base = Lineage(), BaseWeights()
+        self._claimed: Buffers | None = None
         self._grads: Views | None = None
         self.reset(buffers, {})
 
@@ -94,8 +107,9 @@ class Run:
         return self.training_weights is not None
 
     @property
-    def is_fresh(self) -> bool:
-        return self.lineage.source is None and not self.counted().iteration[0]
+    def is_starting(self) -> bool:
+        """Whether it has been neither stepped nor stored since it was made or restored."""
+        return self.counted().iteration.item() == self.lineage.start and not self.lineage.is_stored
 
     @property
     def writer(self) -> str:
@@ -188,7 +202,7 @@ class Run:
     def _prepare(self, read: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> Batch:
         given = None if read is None else read()
         if type(given) is not Gradients:  # an adapter that gives those has done the following
-            given = None if given is None else named(given)
+            given = None if given is None else named(given, self.catalog)
             if self.companions:
                 self.sync()
             if self.catalog.dormant:
@@ -254,6 +268,7 @@ class Run:
 
     def _stepping(self) -> Stepper:
         if self._stepper is None:
+            self.check_can_step()
             self._stepper = Stepper(self)
             self.base.note(self.buffers)
         return self._stepper
@@ -284,13 +299,21 @@ class Run:
         return self.tuning.rate_of(name, self.iteration.item(), self.epoch)
 
     def used_without_count(self) -> list[str]:
-        """The parameters whose state something has stepped, though their count says otherwise."""
+        """The parameters whose state something has stepped, though a count that matters says not."""
         return [
             name
             for name, entry in self.catalog.items()
             if not self.clocks.counts[self.clocks.ranges[name]].any()
             and is_used(entry, self.buffers.parts[name].slots)
+            and reads_counts(entry.settings, entry.geometry)
         ]
+
+    def claim_state(self, initialize: bool = False) -> None:
+        """Before its memory is used by the caller too."""
+        if self._claimed is not self.buffers:
+            slots = (slot for part in self.buffers.parts.values() for slot in part.slots.items())
+            claim(self.buffers, slots, is_layout=True, initialize=initialize)
+            self._claimed = self.buffers
 
     def nonfinite_weights(self) -> list[str]:
         trained = (name for name, entry in self.catalog.items() if not entry.idle)
@@ -300,6 +323,12 @@ class Run:
         self.settle()
         for companion in self.companions.values():
             companion.sync()
+
+    def tuned(self) -> "Run":
+        """Itself, with the rates that an adapter's scheduler has just set."""
+        for companion in self.counted().companions.values():
+            companion.sync_settings()
+        return self
 
     def gathered(self) -> Views:
         """The weights as users get them: in one flat array wherever they can be."""
@@ -320,6 +349,10 @@ class Run:
                 f"cannot {action} while the evaluation weights are swapped in. "
                 "Leave the `with` block first, or in torch call optimizer.train()."
             )
+
+    def check_can_step(self) -> None:
+        if refusal := self.attachments.get(CANNOT_STEP):
+            raise ConfigError(str(refusal))
 
     def check_whole(self) -> None:
         if self.team.size > 1:

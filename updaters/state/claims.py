@@ -1,0 +1,71 @@
+"""Who has laid slots over the caller's memory, so that a bare rule and a `Layout` cannot disagree.
+
+On one layer's slice, a rule means [m(W,b) | v(W,b)], and a layout [m(W) | v(W) | m(b) | v(b)].
+"""
+
+import gc
+import weakref
+from bisect import bisect_left
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from updaters.arrays import Array, address, home_of, owners
+from updaters.errors import LayoutError
+
+
+class _Claim(NamedTuple):
+    start: int
+    stop: int
+    slot: str
+    holder: "weakref.ref[object]"
+
+
+# By the object that owns the memory: the claims of bare rules and those of layouts, each in order.
+# They outlive their holders, since the values stay as they were laid out.
+_claims: dict[int, tuple[list[_Claim], list[_Claim]]] = {}
+
+
+def claim(
+    holder: object, slots: Iterable[tuple[str, Array]], *, is_layout: bool, initialize: bool
+) -> None:
+    """Raises if the other kind means another slot there, and is in use or has values that count."""
+    wanted = [
+        (claims, _Claim(address(flat), address(flat) + flat.nbytes, slot, weakref.ref(holder)))
+        for slot, flat in slots
+        if flat.size and not home_of(flat) and (claims := _claims_on(flat))
+    ]
+    rivals = []
+    for claims, own in wanted:
+        others = claims[not is_layout]
+        rivals += [(x, own) for x in others[_overlap(others, own)] if x.slot != own.slot]
+    if initialize and any(x.holder() for x, _ in rivals):
+        gc.collect()  # an optimizer that was deleted may not have been freed yet
+    for rival, own in rivals:
+        if rival.holder() or not initialize:
+            bare, laid_out = (rival, own) if is_layout else (own, rival)
+            raise LayoutError(
+                f"a rule's own instantiate has its slot {bare.slot!r} where a Layout has "
+                f"{laid_out.slot!r}, in the same memory. On a layer's slice, the rule means "
+                "[m(W,b) | v(W,b)], and the layout [m(W) | v(W) | m(b) | v(b)]. "
+                "Use layout.instantiate(layer, view) or opt.updater(layer) for a layer."
+            )
+    for claims, own in wanted:
+        if rivals:
+            del claims[not is_layout][_overlap(claims[not is_layout], own)]
+        claims[is_layout][_overlap(claims[is_layout], own)] = [own]
+
+
+def _claims_on(flat: Array) -> tuple[list[_Claim], list[_Claim]] | None:
+    for owner in reversed([*owners(flat)]):
+        with suppress(TypeError):  # it takes no weak reference
+            if id(owner) not in _claims:
+                weakref.finalize(owner, _claims.pop, id(owner), None).atexit = False
+                _claims[id(owner)] = [], []
+            return _claims[id(owner)]
+    return None
+
+
+def _overlap(claims: list[_Claim], own: _Claim) -> slice:
+    first = bisect_left(claims, own.start + 1, key=lambda x: x.stop)
+    return slice(first, max(first, bisect_left(claims, own.stop, key=lambda x: x.start)))
