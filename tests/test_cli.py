@@ -152,7 +152,8 @@ def test_a_models_buffers_are_inspected_and_compared(run):
     optimizer = ut.Optimizer(model := torch.nn.BatchNorm1d(2), up.Sgd())
     optimizer.save("a.ckpt")
     model.running_mean[0] = np.nan
-    optimizer.save("b.ckpt")
+    with pytest.warns(up.UpdatersWarning, match="running_mean"):
+        optimizer.save("b.ckpt")
     assert run("inspect", "b.ckpt", "--json")["nonfinite_buffers"] == ["running_mean"]
     assert "buffers.running_mean" in run("diff", "a.ckpt", "b.ckpt")
 
@@ -161,7 +162,7 @@ def test_verify_says_whether_the_weights_are_finite(run, opt, path):
     assert "finite weights" in run("verify", path)
     opt.params["fc.bias"] = np.nan
     with pytest.warns(up.UpdatersWarning, match="diverged"):
-        opt.save(path)
+        opt.save(path := path.with_name("diverged.ckpt"))
     assert "non-finite weights in 'fc.bias'" in run("verify", path)
     run("verify", path, "--exit-code", code=3)
 

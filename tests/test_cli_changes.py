@@ -104,8 +104,9 @@ def test_convert_says_what_the_new_config_changes(run, path):
     opt.set_learning_rate(0.5)
     opt.save(path)
     run("init", "--rule", "Lion")
-    shown = run("convert", path, "b.ckpt", "--config", "config.json")
-    for words in ("give way", "cannot use the state", "moving average", "from 0.5 to 0.0001"):
+    assert "--drop ema" in run("convert", path, "b.ckpt", "--config", "config.json", code=1)
+    shown = run("convert", path, "b.ckpt", "--config", "config.json", "--drop", "ema")
+    for words in ("no use for the state", "from 0.5 to 0.0001"):
         assert words in shown
     assert up.load("b.ckpt").learning_rate("scale") == 1e-4
 
@@ -132,6 +133,15 @@ def test_average_has_the_mean_weights_and_the_latest_state(run):
         mean.params.flat, np.mean([x.params.flat for x in steps[1:]], 0), 1e-14
     )
     assert (mean.iteration, mean.state.flat.tolist()) == (8, steps[-1].state.flat.tolist())
+
+
+def test_the_last_files_are_those_of_the_latest_iterations(run):
+    opt = up.Optimizer(up.Sgd(), {"w": 0.0})
+    for opt.iteration in (8, 9, 10):
+        opt.params["w"] = opt.iteration
+        opt.save(f"step{opt.iteration}.ckpt")
+    run("average", "step10.ckpt", "step8.ckpt", "step9.ckpt", "--last", 2, "-o", "mean.ckpt")
+    assert up.load("mean.ckpt").params["w"] == 9.5
 
 
 @pytest.mark.parametrize(

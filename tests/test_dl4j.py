@@ -22,6 +22,7 @@ from helpers import case_name, fingerprint, train
 
 import updaters as up
 from updaters.interop import dl4j
+from updaters.training.run import run_of
 
 ENTRIES = ("coefficients.bin", "updaterState.bin")
 MLP = RUNS / "mlp_blocks.zip"
@@ -35,8 +36,8 @@ def dotted(name):
 @pytest.mark.parametrize("case", CASES, ids=case_name)
 def test_a_recorded_run_is_continued_and_handed_back(case, tmp_path, path):
     source, after = RUNS / f"{case['name']}.zip", RUNS / f"{case['name']}_after.zip"
-    if "note" in case:
-        with pytest.warns(up.UpdatersWarning, match="layer '.*(constraints|shifts)"):
+    if "depthwise" in case["name"] and "note" in case:
+        with pytest.warns(up.UpdatersWarning, match="layer '.*shifts"):
             opt = dl4j.load(source)
     else:
         opt = dl4j.load(source)
@@ -90,15 +91,15 @@ def test_a_file_from_dl4js_authors_matches_and_round_trips(name, tmp_path):
         assert opt.params[place.name].flags[parameter["order"].upper()]
         assert place.updater.type == parameter["updater"]
         assert opt.learning_rate(place.name) == parameter["learning_rate"]
+        settings = run_of(opt).catalog[place.name].settings
         penalties = [
-            (p.type, p.coefficient, getattr(p, "apply_lr", None))
-            for p in place._settings.regularization
+            (p.type, p.coefficient, getattr(p, "apply_lr", None)) for p in settings.regularization
         ]
         assert penalties == [
             (p["type"].removesuffix("Regularization"), p["coefficient"], p.get("applyLR"))
             for p in parameter["regularization"]
         ]
-        clip = place._settings.clip
+        clip = settings.clip
         assert (clip.type if clip else "None") == (parameter["gradient_normalization"] or "None")
     for block in expected["blocks"] if expected["has_updater_state"] else ():
         keys, length = block["state_keys"], block["param_end"] - block["param_start"]
@@ -157,10 +158,24 @@ def test_an_unknown_layer_is_named_and_the_caller_can_describe_it(tmp_path):
         dl4j.save(opt, tmp_path / "out.zip")
 
 
-def test_a_line_search_is_warned_of(tmp_path):
-    edited = with_config(tmp_path, lambda c: c["confs"][2].update(optimizationAlgo="LBFGS"))
-    with pytest.warns(up.UpdatersWarning, match="layer '2'.*LBFGS"):
-        dl4j.load(edited)
+@pytest.mark.parametrize(
+    ("part", "edit"),
+    [
+        ("line_search", lambda conf: conf.update(optimizationAlgo="LBFGS")),
+        ("step_function", lambda conf: conf.update(stepFunction={"default": {}})),
+        ("constraints", lambda conf: conf["layer"].update(constraints=[{"maxNorm": 1}])),
+    ],
+)
+def test_a_network_that_needs_what_we_lack_converts_and_does_not_step(tmp_path, path, part, edit):
+    edited = with_config(tmp_path, lambda c: edit(c["confs"][2]))
+    dl4j.load(edited).save(path)
+    for opt in (dl4j.load(edited), up.load(path)):
+        dl4j.save(opt, tmp_path / "out.zip")
+        for call in (opt.step, lambda opt=opt: opt.updater("2")):
+            with pytest.raises(up.ConfigError, match=rf"(?s)layer '2'.*drop=\['{part}'\]"):
+                call()
+    accepted = dl4j.load(edited, drop=[part])
+    assert fingerprint(train(accepted, 1)) == fingerprint(train(dl4j.load(MLP), 1))
 
 
 @pytest.mark.parametrize(
@@ -207,13 +222,16 @@ def test_changed_settings_are_written_into_their_layers(tmp_path):
         {"match": "2.*", "clip": up.ClipL2PerLayer(threshold=0.1)},
     )
     dl4j.save(opt, tmp_path / "out.zip")
-    assert fingerprint(train(dl4j.load(tmp_path / "out.zip"), 2)) == fingerprint(train(opt, 2))
+    loaded, ours = (fingerprint(train(x, 2)) for x in (dl4j.load(tmp_path / "out.zip"), opt))
+    for each in (loaded, ours):  # DL4J has no scale, so it is multiplied into the rate
+        each["0.W"]["rate"] = each["0.W"]["rate"][0]
+    assert loaded == ours
 
 
 @pytest.mark.parametrize(
     ("group", "message"),
     [
-        ({"updater": up.AdamW()}, "no AdamW"),
+        ({"updater": up.AdamW(learning_rate=1)}, "no AdamW"),
         ({"clip": up.GlobalNorm(max_norm=1)}, "no GlobalNorm"),
         ({"clip": up.ClipL2PerLayer()}, "the clip of '0.b'"),
         ({"maximize": True}, "the maximize of '0.W'"),
@@ -229,9 +247,14 @@ def test_what_dl4j_cannot_hold_is_refused_by_name(tmp_path, group, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_what_dl4j_leaves_behind_is_warned_of(tmp_path):
-    with pytest.warns(up.UpdatersWarning, match="(?s)no ema.*frozen '0.W'"):
-        dl4j.save(reconfigured({"match": "0.*", "frozen": True}, ema={}), tmp_path / "out.zip")
+def test_what_dl4j_leaves_behind_needs_drop(tmp_path):
+    opt = reconfigured({"match": "0.*", "frozen": True}, ema={})
+    with pytest.raises(up.ConfigError, match="(?s)ema: .*frozen: '0.W'"):
+        dl4j.save(opt, tmp_path / "out.zip")
+    with pytest.raises(up.ConfigError, match="frozen: "):
+        dl4j.save(opt, tmp_path / "out.zip", drop=["ema"])
+    assert not list(tmp_path.iterdir())
+    dl4j.save(opt, tmp_path / "out.zip", drop=["ema", "frozen"])
     assert dl4j.load(tmp_path / "out.zip").learning_rate("0.W") == 0
 
 

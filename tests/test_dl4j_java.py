@@ -38,11 +38,11 @@ def classpath(tmp_path_factory):
     return file.read_text()
 
 
-def resume_in_dl4j(classpath, folder, runs):
+def resume_in_dl4j(classpath, folder, runs, drop=()):
     """Save each optimizer, and return the zip that DL4J reaches from it after the given steps."""
     jobs = []
     for name, (opt, steps) in runs.items():
-        dl4j.save(opt, source := folder / f"{name}.ours.zip")
+        dl4j.save(opt, source := folder / f"{name}.ours.zip", drop=drop)
         slices = {
             "_".join(n.rsplit(".", 1)): (p.params.start, p.params.stop)
             for n, p in opt.layout.items()
@@ -108,8 +108,7 @@ def test_dl4j_trains_on_from_old_and_changed_zips_as_we_do(classpath, tmp_path):
         replay(old.rebuild(old.params, config=old.config.replace(groups=groups))[0], steps),
         steps,
     )
-    with pytest.warns(up.UpdatersWarning, match="its own step count"):
-        reached = resume_in_dl4j(classpath, tmp_path, runs)
+    reached = resume_in_dl4j(classpath, tmp_path, runs, drop=["step_counts"])
     runs["old_adam"] = load_quietly(tmp_path / "old_adam.ours.zip"), steps
     for name, (opt, steps) in runs.items():
         theirs = load_quietly(reached[name])

@@ -120,10 +120,12 @@ def machine(configs, dtypes):
         def rebuild(self, config):
             for index, opt in enumerate(self.pair):
                 opt.flush()
-                opt.set_learning_rate(None) if config else None
                 rows = [-1, *range(opt.layout["b.w"].shape[0])]
                 params = {**opt.params, "b.w": opt.params["b.w"][rows]}
-                self.pair[index] = opt.rebuild(params, rows={"b.w": rows}, config=config)[0]
+                self.pair[index], _ = opt.rebuild(
+                    params, rows={"b.w": rows}, config=config, drop=["ema", "plateau"],
+                    buffers={"params": None, "state": None},
+                )  # fmt: skip
 
         @rule(
             how=st.sampled_from(

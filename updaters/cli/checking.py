@@ -31,7 +31,7 @@ def catalog_of(
 
 def report(config: TrainingConfig, model: str, layers: Sequence[str]) -> dict[str, Any]:
     catalog, dtypes = catalog_of(config, model, layers)
-    catalog.warn_of_patterns()
+    catalog.check_patterns()
     shelves = Shelves(catalog, dtypes)
     sizes = {name: kind.itemsize * n for name, (kind, n) in shelves.sizes.items()}
     grads = sum(

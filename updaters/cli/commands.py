@@ -8,6 +8,8 @@ import typer
 from typer import Argument, Option
 
 from updaters import __version__
+from updaters.checkpoint.places import locate
+from updaters.checkpoint.records import STORE_NAME
 from updaters.cli import (
     checking,
     converting,
@@ -43,6 +45,10 @@ Layers = Annotated[
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="PATH=VALUE", help="Change a value of the config, as in accumulate=4."),
+]
+Dropped = Annotated[
+    list[str] | None,
+    Option("--drop", metavar="PART", help="Accept the loss of a part of the run, such as ema."),
 ]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 Average = Annotated[bool, Option("--average", help="Export the weights that the run evaluates at.")]
@@ -177,15 +183,18 @@ def convert(
     layers: Layers = None,
     force: Force = False,
     settings: Settings = None,
+    drop: Dropped = None,
 ) -> None:
     """Change a model file's format or config."""
     suffix = converting.checked_suffix(target, force, average)
     given = (
         None if config is None else files.changed(files.open_config(config, layers or ()), settings)
     )
-    optimizer = files.open_optimizer(source, layers or (), given)
-    optimizer = converting.under(given or files.changed(optimizer.config, settings), optimizer)
-    converting.write(optimizer, target, suffix, average)
+    optimizer = files.open_optimizer(source, layers or (), given, drop or ())
+    optimizer = converting.under(
+        given or files.changed(optimizer.config, settings), optimizer, drop or ()
+    )
+    converting.write(optimizer, target, suffix, average, drop or ())
 
 
 @app.command()
@@ -196,19 +205,24 @@ def average(
     output: Annotated[
         str, Option("--output", "-o", help="A name ending in .ckpt, .zip or .safetensors.")
     ],
-    last: Annotated[int | None, Option(min=1, help="Take only this many, from the end.")] = None,
+    last: Annotated[int | None, Option(min=1, help="Take only this many of the latest.")] = None,
     average: Average = False,
     layers: Layers = None,
     force: Force = False,
+    drop: Dropped = None,
 ) -> None:
     """Average the weights of several checkpoints."""
     suffix = converting.checked_suffix(output, force, average)
-    paths = files.expanded(sources)[-(last or 0) :]
+    paths = files.expanded(sources)
+    if last and len(sources) == 1 and all(STORE_NAME.fullmatch(locate(x).name) for x in paths):
+        paths = paths[-last:]  # in the order of the saves, which also holds after a rollback
+    elif last:
+        paths = converting.latest(paths, last, layers or ())
     if suffix != ".safetensors" and Kind.SAFETENSORS in map(files.kind_of, paths):
         raise ConfigError(
             "a safetensors file has no run to go on with, so the output must be one too."
         )
-    converting.write(converting.averaged(paths, layers or ()), output, suffix, average)
+    converting.write(converting.averaged(paths, layers or ()), output, suffix, average, drop or ())
 
 
 @app.command()

@@ -7,17 +7,19 @@ import numpy as np
 
 from updaters.arrays import Array, is_float
 from updaters.checkpoint import health
+from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
-from updaters.cli.files import WITHOUT_STATE, check_target, open_optimizer, open_source
+from updaters.cli.files import WITHOUT_STATE, check_target, kind_of, open_optimizer, open_source
 from updaters.cli.output import progress, say, tracked
 from updaters.cli.scanning import arrays_of, buffers_in, model_buffers, values_of
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS
+from updaters.drops import Drop
 from updaters.errors import CheckpointError, ConfigError, bullets, listed, warn
+from updaters.file_kinds import Kind
 from updaters.interop import dl4j
 from updaters.state import coding
-from updaters.state.catalog import Catalog
-from updaters.training.evaluation import has_average
+from updaters.state.buffers import precise
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import Run, run_of
 from updaters.training.window import Window
@@ -32,43 +34,47 @@ def checked_suffix(target: str, force: bool, average: bool) -> str:
     return suffix
 
 
-def write(optimizer: Optimizer, target: str, suffix: str, average: bool) -> None:
+def write(optimizer: Optimizer, target: str, suffix: str, average: bool, drop: Drop) -> None:
     with progress("writing"):
         if suffix == ".zip":
-            dl4j.save(optimizer, target)
+            dl4j.save(optimizer, target, drop=drop)
         elif suffix == ".safetensors":
             from updaters.interop import safetensors
 
             safetensors.save(optimizer, target, average=average)
-            if not average and has_average(run_of(optimizer)):
-                warn(
-                    f"{target} has the training weights. For the ones to evaluate, pass --average."
-                )
+            if not average and optimizer.config.ema is not None:
+                warn(f"{target} has the trained weights. For their moving average, pass --average.")
         else:
             optimizer.save(target)
     say(f"wrote {target}")
 
 
-def under(config: TrainingConfig, optimizer: Optimizer) -> Optimizer:
+def under(config: TrainingConfig, optimizer: Optimizer, drop: Drop) -> Optimizer:
     """The run with another config, and all the state that this can use."""
     old = run_of(optimizer)
     if config == old.catalog.config:
         return optimizer
-    same = {name: name for name in old.catalog}
-    before = old.tuning.carried_to(old.catalog, same)
-    if before.hides_rates(Catalog.like(old.catalog, config), same):
-        optimizer.set_learning_rate(None)
-        warn("the rates that were set in mid-run give way to the new config's.")
     window, old.window = old.window, Window.empty(len(old.catalog))
-    new, report = optimizer.rebuild(old.params, config=config)
+    new, report = optimizer.rebuild(old.params, config=config, drop=drop)
     _finish(old, run_of(new), window)
     if lost := [name for name in report.dropped if not old.catalog[name].idle]:
         which = "any parameter" if not report.kept else listed(lost)
-        warn(f"the new config cannot use the state of {which}, so that is dropped.")
-    if old.catalog.config.ema is not None and config.ema is None:
-        warn("the new config has no ema, so the moving average is dropped.")
-    before.warn_of_jump(run_of(new).tuning, same, optimizer.iteration, optimizer.epoch)
+        say(f"the new config has no use for the state of {which}")
+    same = {name: name for name in old.catalog}
+    old.tuning.warn_of_jump(run_of(new).tuning, same, optimizer.iteration, optimizer.epoch)
     return new
+
+
+def latest(paths: Sequence[str], count: int, layers: Sequence[str]) -> list[str]:
+    """By their iterations, since a shell lists step10 before step8. Ties stay in their order."""
+
+    def iteration(path: str) -> int:
+        if kind_of(path) is not Kind.CHECKPOINT:
+            return open_optimizer(path, layers, WITHOUT_STATE).iteration
+        with Source.open(locate(path)) as source:
+            return source.run.iteration
+
+    return sorted(paths, key=iteration)[-count:]
 
 
 def _finish(old: Run, new: Run, window: Window) -> None:
@@ -147,16 +153,22 @@ def _average_parameter(run: Run, name: str, sources: Sequence[Source]) -> None:
 
         def values(source: Source) -> Array:
             known = arrays_of(source, name)
-            array = next(x for x in (*arrays, "master", "params") if x in known)
-            return known[array].view(np.concatenate([*values_of(source, name, array)]))
+
+            def read(array: str) -> Array:
+                return known[array].view(np.concatenate([*values_of(source, name, array)]))
+
+            if array := next((x for x in arrays if x in known), None):
+                return read(array)
+            weights = read("params")
+            return precise(read("master"), weights) if "master" in known else weights
 
         return entry.geometry.flatten(_mean(map(values, sources)))
 
     if not entry.geometry.size:
         return
-    part.weights[:] = precise = mean_of()
+    part.weights[:] = mean = mean_of()
     if "master" in part.per_weight:
-        part.per_weight["master"][:] = precise
+        part.per_weight["master"][:] = mean
         part.weights[:] = part.per_weight["master"]
     if "average" in part.per_weight:
         part.per_weight["average"][:] = mean_of("average")

@@ -3,20 +3,24 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from updaters.arrays import Array
+from updaters.checkpoint import upgrade
 from updaters.checkpoint.source import Source
 from updaters.cli.inspecting import nan_as_most
 from updaters.cli.output import number, say, table, tracked
 from updaters.cli.scanning import arrays_of, model_buffers, values_of
 from updaters.config.base import differences, plain
-from updaters.errors import brief
+from updaters.errors import ConfigError, brief
 
 BLOCK = 2**18
+
+_OF_THE_FILE = ("store", "lineage", "replica", "changed", "own_types", "narrow_starts")
 
 
 def report(first: Source, second: Source) -> dict[str, Any]:
@@ -40,7 +44,9 @@ def report(first: Source, second: Source) -> dict[str, Any]:
 def _facts(source: Source) -> Any:
     """Everything but the large arrays, and but where things lie in the file."""
     run = source.run
-    facts = run.model_dump(exclude={"parameters", "extra", "attachments", "store"})
+    facts = run.model_dump(exclude={"parameters", "extra", "attachments", *_OF_THE_FILE})
+    with suppress(ConfigError):  # its rules need not be registered
+        facts["config"] = upgrade.config_of(run).to_dict()
     facts["dtypes"] = {
         name: str(source.buffers[name][0]) for name in run.sizes() if name in source.buffers
     }

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import PurePath
 from typing import Any
 
+from updaters.checkpoint import upgrade
 from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
 from updaters.checkpoint.storage import kind_in
@@ -13,6 +14,7 @@ from updaters.cli.output import progress
 from updaters.config import text
 from updaters.config.problems import located
 from updaters.config.training import TrainingConfig
+from updaters.drops import Drop, Drops
 from updaters.errors import CheckpointError, ConfigError, brief
 from updaters.file_kinds import Kind
 from updaters.interop import dl4j
@@ -59,7 +61,7 @@ def open_config(path: str, layers: Sequence[str] = ()) -> TrainingConfig:
             return open_optimizer(path, layers).config
         case Kind.CHECKPOINT:
             with Source.open(locate(path)) as source, located(path):
-                return TrainingConfig.parse(source.run.config)
+                return upgrade.config_of(source.run)
     with locate(path).as_local_file() as local, located(path):
         return TrainingConfig.load(local)
 
@@ -85,9 +87,10 @@ def changed(config: TrainingConfig, settings: Sequence[str] | None) -> TrainingC
 
 
 def open_optimizer(
-    path: str, layers: Sequence[str], config: TrainingConfig | None = None
+    path: str, layers: Sequence[str], config: TrainingConfig | None = None, drop: Drop = ()
 ) -> Optimizer:
     """`config` is for a safetensors file, which has none."""
+    Drops(drop)  # it refuses a part that there is not
     with progress("reading"):
         match kind_of(path):
             case Kind.ZIP:
@@ -95,7 +98,9 @@ def open_optimizer(
                     raise ConfigError(
                         "--layer takes TYPE=KNOWN_TYPE, such as CustomLayer=DenseLayer."
                     )
-                return dl4j.load(path, layers=dict(layer.split("=", 1) for layer in layers))
+                return dl4j.load(
+                    path, layers=dict(layer.split("=", 1) for layer in layers), drop=drop
+                )
             case Kind.SAFETENSORS:
                 if config is None:
                     raise ConfigError(

@@ -29,6 +29,13 @@ def starter(rule_name: str, schedule: str | None, steps: int) -> TrainingConfig:
                 raise ConfigError(f"{rule.type} has no learning rate to schedule.")
             kind = registry.look_up("schedule", schedule)
             values = _starting_values(rule.learning_rate_at(0), steps)
+            # The first two fall to a tenth by the end, and the sigmoid to half by the middle.
+            gammas = {
+                "Exponential": 0.1 ** (1 / steps),
+                "Inverse": 9 / steps,
+                "Sigmoid": -10 / steps,
+            }
+            values["gamma"] = gammas.get(kind.__name__, 0.999)
             wanted = (
                 x
                 for x, field in kind.model_fields.items()
@@ -48,7 +55,6 @@ def _starting_values(rate: float, steps: int) -> dict[str, Any]:
         **dict.fromkeys(("decay_steps", "annealing_length", "num_iter"), tenth),
         "warmup_steps": steps // 20,
         "initial_learning_rate": rate / 10,
-        "gamma": 0.999,
         "decay_rate": 0.1,
         "power": 1,
         "values": {0: rate, half: rate / 10},

@@ -11,6 +11,7 @@ from updaters.checkpoint.snapshot import read
 from updaters.checkpoint.source import Source
 from updaters.distributed.ranks import Ranks
 from updaters.distributed.sharing import Sharing
+from updaters.drops import Drop, Drops
 from updaters.state.catalog import ConfigLike
 from updaters.state.nesting import Nested
 from updaters.state.values import InitialValues, initial_values
@@ -45,12 +46,14 @@ class ShardedOptimizer(Optimizer):
         rows: Mapping[str, Any] | None = None,
         config: ConfigLike | None = None,
         buffers: Mapping[str, Array | None] | None = None,
+        drop: Drop = (),
     ) -> tuple["ShardedOptimizer", RebuildReport]:
         """As `Optimizer.rebuild`. For its duration, every rank holds the whole state."""
         old = self.__run__
         assert isinstance(old.team, Sharing)
         ranks, wanted = Sharing(old.team.group), self.config if config is None else config
-        values = ranks.together(lambda: initial_values(wanted, params))
+        values = ranks.together(lambda: initial_values(wanted, params, old.buffers))
+        rebuilding.check_drops(old, values.catalog.config, Drops(drop))
         given = ranks.together(lambda: rebuilding.checked_buffers(old, buffers))
         new = over(from_values(values, ranks, given), ShardedOptimizer)
         return new, carry_across(old, new.__run__, rename, rows)

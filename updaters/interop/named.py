@@ -37,8 +37,12 @@ def config_for(settings: Mapping[str, Settings]) -> TrainingConfig:
     return TrainingConfig.parse({"updater": base.updater, **fields})
 
 
-def left_behind(config: TrainingConfig) -> list[str]:
+def left_behind(config: TrainingConfig) -> dict[str, str]:
     """The parts of a run that no other framework's optimizer has a place for."""
-    parts = {"plateau": config.plateau, "ema": config.ema, "accumulate": config.accumulate > 1}
-    parts["on_nonfinite"] = config.on_nonfinite == "skip"
-    return [name for name, present in parts.items() if present]
+    parts = {
+        "plateau": config.plateau and "its further cuts",
+        "ema": config.ema and "the moving average",
+        "accumulate": config.accumulate > 1 and f"updating once in {config.accumulate} calls",
+        "on_nonfinite": config.on_nonfinite == "skip" and "skipping a step with a NaN",
+    }
+    return {part: what for part, what in parts.items() if isinstance(what, str)}

@@ -1,5 +1,6 @@
 """Starts a run from a safetensors file of weights, and exports weights to one."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from updaters.checkpoint.storage import PathLike, failing_as
 from updaters.errors import CheckpointError, require
 from updaters.state.catalog import ConfigLike
 from updaters.training import saving
-from updaters.training.evaluation import evaluation_weights, has_average
+from updaters.training.evaluation import evaluation_weights, has_average, trains_elsewhere
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import HasRun, run_of
 
@@ -22,6 +23,11 @@ __all__ = ["load", "save"]
 _safetensors, _numpy = (
     require("safetensors", "safetensors"),
     require("safetensors.numpy", "safetensors"),
+)
+
+# As torch, Keras and flax name them.
+_STATISTIC = re.compile(
+    r"(^|[./])((running_(mean|var)|moving_(mean|variance))(:0)?$|batch_stats[./])"
 )
 
 
@@ -39,7 +45,7 @@ def _carried(attachments: Mapping[str, Any], adapter: str) -> _Carried:
 
 
 def load(path: PathLike, config: ConfigLike) -> Optimizer:
-    """A new run at the file's weights. Its other tensors and its metadata are kept for `save`."""
+    """A new run at the file's weights. Batch norm's statistics, integers and metadata are kept for `save`."""
     float_dtype("bfloat16")  # teaches numpy the name, which safetensors asks it for
     place = locate(path)
     try:
@@ -52,21 +58,27 @@ def load(path: PathLike, config: ConfigLike) -> Optimizer:
             metadata = file.metadata()
     except (_safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise CheckpointError(f"cannot read {place} as safetensors: {error}.") from None
-    optimizer = Optimizer(config, {name: x for name, x in tensors.items() if is_float(x.dtype)})
-    others = {name: x for name, x in tensors.items() if not is_float(x.dtype)}
+    others = {
+        name: x for name, x in tensors.items() if not is_float(x.dtype) or _STATISTIC.search(name)
+    }
+    optimizer = Optimizer(config, {name: x for name, x in tensors.items() if name not in others})
     run_of(optimizer).attachments["safetensors"] = {"buffers": others, "metadata": metadata}
     return optimizer
 
 
 def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
-    """Export the weights, or with `average` their `evaluation_params`, and a torch model's buffers."""
+    """Export the weights that the rules evaluate at, and a torch model's buffers.
+
+    With `average`, the moving average takes the weights' place.
+    """
     run = run_of(optimizer)
     if average and not has_average(run):
         raise CheckpointError('this run keeps no average of its weights. Add "ema" to its config.')
     run.sync()
     if any(run.buffers.parts[name].held.size < x.geometry.size for name, x in run.catalog.items()):
         run.check_whole()
-    tensors = dict(evaluation_weights(run) if average else run.params)
+    differ = average or any(map(trains_elsewhere, run.catalog.values()))
+    tensors = dict(evaluation_weights(run, by_rule=not average) if differ else run.params)
     tensors = {name: x for name, x in tensors.items() if run.catalog[name].name not in run.absent}
     attachments = run.all_attachments(frozen=not run.absent)
     for adapter in ("safetensors", "torch"):

@@ -10,7 +10,7 @@ from updaters.config.schedule import evaluate
 from updaters.config.updater import Clock, RuleState, UpdaterConfig
 from updaters.process import uninterrupted
 from updaters.state.buffers import Part
-from updaters.state.catalog import Entry
+from updaters.state.catalog import Parameter
 from updaters.state.views import Views, views_like
 from updaters.step.plan import schedules_of, with_scheduled
 from updaters.training.run import Run
@@ -20,16 +20,16 @@ def has_average(run: Run) -> bool:
     return run.catalog.config.ema is not None or any(map(trains_elsewhere, run.catalog.values()))
 
 
-def trains_elsewhere(entry: Entry) -> bool:
+def trains_elsewhere(entry: Parameter) -> bool:
     """Whether its rule has weights of its own to evaluate at."""
     return not entry.frozen and _overrides(entry.updater, "evaluation_weight")
 
 
-def evaluation_weights(run: Run) -> Views:
+def evaluation_weights(run: Run, by_rule: bool = False) -> Views:
     """A copy of the parameters, with averages where there are any."""
     with run.turns.lock, uninterrupted():
         run.team.meet("evaluate")
-        averages = run.team.together(lambda: _averages(run, by_rule=False))
+        averages = run.team.together(lambda: _averages(run, by_rule))
         copy = views_like(run.buffers)
         for name, entry in run.catalog.items():
             copy[name] = run.params[name]
@@ -118,7 +118,7 @@ def _overrides(rule: UpdaterConfig, method: str) -> bool:
 
 def _defining(
     run: Run, method: str
-) -> Iterator[tuple[Entry, Part, UpdaterConfig, RuleState, Clock]]:
+) -> Iterator[tuple[Parameter, Part, UpdaterConfig, RuleState, Clock]]:
     """The parameters whose rule overrides `method`, each as it stood at the last update."""
     iteration = max(run.iteration.item() - 1, 0)
     for name, entry in run.catalog.items():

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar
 
 from updaters.arrays import Array
+from updaters.checkpoint import upgrade
+from updaters.checkpoint.directory import note_opened
 from updaters.checkpoint.places import Options, locate
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.source import Source
@@ -12,6 +14,7 @@ from updaters.checkpoint.storage import PathLike
 from updaters.config.fields import to_whole_number
 from updaters.config.schedule import Schedule
 from updaters.config.training import TrainingConfig
+from updaters.drops import Drop
 from updaters.errors import ConfigError
 from updaters.process import uninterrupted
 from updaters.state.catalog import ConfigLike
@@ -73,16 +76,18 @@ class Optimizer:
         iteration: int = 0,
         scalars: Mapping[str, Any] | None = None,
         step_counts: int | Mapping[str, Any] | None = None,
+        drop: Drop = (),
     ) -> Self:
         """An optimizer over flat arrays that the caller owns, such as memory maps or shared memory.
 
         `params` holds the weights already. `initialize` fills the state with its initial values.
         Otherwise it is kept, and `iteration` says how many steps it has seen. `step_counts` says
         that by parameter or by layer, where it differs. `scalars` takes each layer's
-        `updater.scalars`, for rules that keep any.
+        `updater.scalars`, for rules that keep any. `drop` accepts that the "ema" or the "plateau",
+        which are in no buffer, start again.
         """
         given = {"params": params, "grads": grads, "state": state}
-        resumed = creating.Resumed(iteration, scalars, step_counts)
+        resumed = creating.Resumed(iteration, scalars, step_counts, drop)
         return over(
             creating.from_buffers(layout, given, initialize, resumed, cls._default_team()), cls
         )
@@ -109,6 +114,7 @@ class Optimizer:
     @property
     def state(self) -> StateViews:
         """Each parameter's slots by name, and `.flat`."""
+        self.__run__.claim_state()
         return self.__run__.state
 
     def layer(self, name: str) -> LayerViews:
@@ -120,7 +126,8 @@ class Optimizer:
     def updater(self, name: str) -> Any:
         """A layer's `GradientUpdater` over its slice of the state, as `Layout.instantiate` gives.
 
-        A parameter's name gives its bare rule instead. Either steps at the configured rate.
+        A parameter's name gives its bare rule instead. Either follows this run's rates, and refuses
+        a config that it could not carry out by itself.
         """
         return updater_of(self.__run__, name)
 
@@ -197,7 +204,7 @@ class Optimizer:
 
     def learning_rate(self, name: str) -> float:
         """The rate that the next step will use: NaN for a rule without one, and 0 if frozen."""
-        return self.__run__.counted().rate_of(name)
+        return self.__run__.tuned().rate_of(name)
 
     def set_learning_rate(
         self,
@@ -208,13 +215,16 @@ class Optimizer:
 
         A group's scale and the plateau's cuts still apply to it.
         """
-        self.__run__.tuning.set_rate(learning_rate, match)
+        self.__run__.tuned().tuning.set_rate(learning_rate, match)
 
     def observe(self, metrics: Mapping[str, float] | float) -> None:
         """Show the config's `plateau` its metric. Without one this does nothing, so loops can stay."""
         if (configured := self.config.plateau) is not None:
-            values = self.__run__.team.each(lambda: plateau.monitored(configured, metrics))
-            self.__run__.tuning.observe(sum(values) / len(values))
+            run = self.__run__
+            metric = run.team.agreed(
+                run.lineage.model, lambda: plateau.monitored(configured, metrics)
+            )
+            run.tuning.observe(metric)
 
     def evaluation_params(self) -> Views:
         """A copy of the weights to evaluate or export: the moving average, or the rule's own."""
@@ -253,15 +263,17 @@ class Optimizer:
         rows: Mapping[str, Any] | None = None,
         config: ConfigLike | None = None,
         buffers: Mapping[str, Array | None] | None = None,
+        drop: Drop = (),
     ) -> tuple["Optimizer", RebuildReport]:
         """A new optimizer with these values and this one's state, matched by name.
 
         `rename` maps old parameter or layer names to new ones. `rows[name][i]` is the old row that
         new row `i` comes from, or -1 for a fresh one. `buffers` gives flat arrays of your own for
         its "params", "grads" and "state", sized by the new model's `Layout`. One that was in a
-        memory map must be given again, or as None to move it into RAM.
+        memory map must be given again, or as None to move it into RAM. `drop` accepts the loss of
+        the "ema" or the "plateau".
         """
-        run, report = rebuilding.rebuilt(self.__run__, params, rename, rows, config, buffers)
+        run, report = rebuilding.rebuilt(self.__run__, params, rename, rows, config, buffers, drop)
         return over(run, Optimizer), report
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -286,7 +298,8 @@ class Optimizer:
 
 def load(path: PathLike, *, mmap: bool = False, storage_options: Options = None) -> Optimizer:
     """The optimizer in a checkpoint, from the file alone. `mmap` maps it copy-on-write."""
-    with Source.open(locate(path, storage_options)) as source:
+    with Source.open(place := locate(path, storage_options)) as source:
+        note_opened(place, source.files[0].checksum)
         run = restoring.load_run(source, mmap)
         restoring.warn_if_diverged(source, run)
     return over(run, Optimizer)
@@ -300,9 +313,5 @@ def over(run: Run, kind: type[Kind]) -> Kind:
 
 def _from_snapshot(snapshot: Snapshot, grads: Array | Mapping[str, Array]) -> Optimizer:
     optimizer = over(restoring.load_run(Source.of(snapshot)), Optimizer)
-    if isinstance(grads, Mapping):
-        for name, values in grads.items():
-            optimizer.grads[name] = values
-    else:  # as the first release pickled it
-        optimizer.grads.flat = grads
+    upgrade.put_gradients(grads, optimizer.grads)
     return optimizer

@@ -9,10 +9,12 @@ import numpy as np
 
 from updaters.arrays import Array, as_indices, flat_view, is_mapped, share_storage
 from updaters.config.slots import row_axes, shares_state
+from updaters.config.training import TrainingConfig
 from updaters.config.updater import TensorRule
+from updaters.drops import Drop, Drops
 from updaters.errors import LayoutError, brief, bullets, listed, suggest
 from updaters.state import coding
-from updaters.state.catalog import Catalog, ConfigLike, Entry
+from updaters.state.catalog import Catalog, ConfigLike, Parameter
 from updaters.state.clocks import History
 from updaters.state.nesting import Nested, dotted
 from updaters.state.values import initial_values
@@ -42,15 +44,27 @@ def rebuilt(
     rows: Mapping[str, Any] | None,
     config: ConfigLike | None,
     buffers: Mapping[str, Array | None] | None,
+    drop: Drop,
 ) -> tuple[Run, RebuildReport]:
     """Checks everything before it writes to the caller's buffers."""
     old.sync()
     values = initial_values(old.catalog.config if config is None else config, params, old.buffers)
+    check_drops(old, values.catalog.config, Drops(drop))
 
     def make() -> Run:
         return from_values(values, ALONE, checked_buffers(old, buffers))
 
     return carried(old, values.catalog, rename, rows, make)
+
+
+def check_drops(old: Run, config: TrainingConfig, drops: Drops) -> None:
+    """What a rule's state loses is asked for by the new config, and is in the report."""
+    plateau = old.tuning.plateau
+    if old.catalog.config.ema is not None and config.ema is None:
+        drops.add("ema", 'the moving average, since the new config has no "ema"')
+    if plateau is not None and plateau.learning_rate != 1 and config.plateau is None:
+        drops.add("plateau", f"its cuts to {plateau.learning_rate:.3g} of the rate")
+    drops.check("rebuilding")
 
 
 def carried(
@@ -144,7 +158,6 @@ def _carry_over(
     trained = {name for name, x in old.catalog.items() if not x.idle and old.iteration[0]}
     new.lineage, new.base = copy.copy(old.lineage), old.base.carried(sources, trained)
     new.extra, new.attachments = copy.deepcopy(old.extra), dict(old.attachments)
-    old.tuning.warn_of_hidden_rates(new.catalog, sources, "the old optimizer")
     new.rounding_keys = {
         name: old.rounding_keys[name]
         for name, x in sources.items()
@@ -196,13 +209,13 @@ def _hint(name: str, names: Iterable[str], faults: list[str]) -> str:
     return suggest(name, names) if len(faults) < 5 else ""  # each costs a pass over all the names
 
 
-def _keeps_state(before: Entry, entry: Entry) -> bool:
+def _keeps_state(before: Parameter, entry: Parameter) -> bool:
     return before.frozen == entry.frozen and (
         entry.frozen or shares_state(entry.updater, before.updater, entry.shape)
     )
 
 
-def _map_fault(index_map: Array, before: Entry, entry: Entry) -> str | None:
+def _map_fault(index_map: Array, before: Parameter, entry: Parameter) -> str | None:
     if not before.shape or not entry.shape or before.shape[1:] != entry.shape[1:]:
         return f"only the first axis can change, but the shape {before.shape} became {entry.shape}."
     if index_map.shape != entry.shape[:1] or (index_map.size and index_map.dtype.kind not in "iu"):
@@ -240,7 +253,7 @@ def _copy(
 
 
 def _copy_per_weight(
-    old: Run, before: Entry, new: Run, entry: Entry, index_map: Array | None
+    old: Run, before: Parameter, new: Run, entry: Parameter, index_map: Array | None
 ) -> None:
     sources, targets = (
         old.buffers.parts[before.name].per_weight,
@@ -250,7 +263,9 @@ def _copy_per_weight(
         _copy(before.geometry.view(sources[kind]), entry.geometry.view(targets[kind]), index_map)
 
 
-def _copy_slots(old: Run, before: Entry, new: Run, entry: Entry, index_map: Array | None) -> None:
+def _copy_slots(
+    old: Run, before: Parameter, new: Run, entry: Parameter, index_map: Array | None
+) -> None:
     for slot, flat in () if before.dormant else new.buffers.parts[entry.name].slots.items():
         source = before.slots[slot].geometry.view(old.buffers.values_of(before.name, slot))
         values = (
@@ -262,7 +277,7 @@ def _copy_slots(old: Run, before: Entry, new: Run, entry: Entry, index_map: Arra
             coding.assign(entry.slots[slot], flat, values)
 
 
-def _history(history: History, entry: Entry, index_map: Array | None) -> History:
+def _history(history: History, entry: Parameter, index_map: Array | None) -> History:
     """Fresh rows get a clock of their own, so that they step as a new optimizer would."""
     if entry.frozen or isinstance(entry.updater, TensorRule):
         return History(history.counts[:1], {name: x[:1] for name, x in history.scalars.items()})

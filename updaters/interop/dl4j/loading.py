@@ -8,6 +8,7 @@ import numpy as np
 
 from updaters.checkpoint.storage import PathLike
 from updaters.config.base import plain
+from updaters.drops import Drop, Drops
 from updaters.errors import bullets, warn
 from updaters.interop.dl4j import archive
 from updaters.interop.dl4j.blocks import state_places
@@ -15,17 +16,20 @@ from updaters.interop.dl4j.network import Network
 from updaters.interop.named import config_for
 from updaters.state.layout import Layout
 from updaters.training.optimizer import Optimizer
-from updaters.training.run import run_of
+from updaters.training.run import CANNOT_STEP, run_of
 
 
-def load(path: PathLike, *, layers: Mapping[str, Any] | None = None) -> Optimizer:
+def load(path: PathLike, *, layers: Mapping[str, Any] | None = None, drop: Drop = ()) -> Optimizer:
     """The run in a ModelSerializer zip. DL4J's "0_W" is "0.W" here.
 
     `layers` explains layer types that are not DL4J's own. By type or by layer name, it gives a
     known type with the same parameters, or the shapes by key in storage order. Matrices are then
     in F order and others in C order, unless given as `(shape, order)`.
+
+    A run that needs what we lack, such as weight constraints, can be read and converted. It refuses
+    to step, unless `drop` names that.
     """
-    custom = plain(layers or {})
+    custom, drops = plain(layers or {}), Drops(drop)
     with archive.reading(path) as zipped:
         text = zipped.configuration()
         network = Network(text, custom, zipped.name)
@@ -63,6 +67,10 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None) -> Optimize
     }
 
     run.take_over(network.iteration)
+    for part, what in network.lacking:
+        drops.add(part, what)
+    if refusal := drops.refusal("stepping this DL4J network here"):
+        run.attachments[CANNOT_STEP] = f"{refusal} It is an option of dl4j.load."
     notes = network.notes
     if state is None and length and (network.iteration or "updater.bin" in others):
         notes = [
@@ -70,5 +78,5 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None) -> Optimize
             f"it has no {archive.STATE}, so the state starts afresh, as it would in DL4J",
         ]
     if notes:
-        warn(f"{zipped.name} will not train exactly as it did:{bullets(notes)}")
+        warn(f"{zipped.name} is read as it is, but:{bullets(notes)}")
     return optimizer

@@ -42,11 +42,15 @@ class Layer:
 
 
 class Network:
-    """`json` is brought into the 1.0 form as it is read. `notes` are what we do not reproduce."""
+    """`json` is brought into the 1.0 form as it is read.
+
+    `lacking` is what we cannot train by, as parts for `drop=`. `notes` are only worth knowing.
+    """
 
     def __init__(self, text: str | bytes, custom: Mapping[str, Any], source: str) -> None:
         self.layers: list[Layer] = []
         self.notes: list[str] = []
+        self.lacking: list[tuple[str, str]] = []
         self.has_blocks = True
         self._custom, self._where = custom, "the network"
         try:
@@ -113,8 +117,9 @@ class Network:
             )
         self.layers.append(layer)
         if not frozen:
-            self.notes += [
-                f"layer {name!r}: {note}" for note in (*notes, *_not_reproduced(layer, conf))
+            self.notes += [f"layer {name!r}: {note}" for note in (*notes, *_corrected(layer))]
+            self.lacking += [
+                (part, f"{what} of layer {name!r}") for part, what in _lacking(layer, conf)
             ]
 
     def _entries(self, name: str, kind: str, fields: Json, conf: Json) -> list[Entry]:
@@ -173,13 +178,16 @@ class Network:
         )
 
 
-def _not_reproduced(layer: Layer, conf: Json) -> Iterator[str]:
+def _lacking(layer: Layer, conf: Json) -> Iterator[tuple[str, str]]:
     if layer.fields[0].get("constraints"):
-        yield "DL4J applies weight constraints after each step, and we do not"
+        yield "constraints", "the weight constraints"
     if conf.get("optimizationAlgo") not in (None, "STOCHASTIC_GRADIENT_DESCENT"):
-        yield f"DL4J adds a line search ({conf['optimizationAlgo']}) to each step, and we do not"
+        yield "line_search", f"the {conf['optimizationAlgo']}"
     if conf.get("stepFunction") and "negative" not in json.dumps(conf["stepFunction"]).lower():
-        yield "its stepFunction adds the update, and we subtract it"
+        yield "step_function", "the adding stepFunction"
+
+
+def _corrected(layer: Layer) -> Iterator[str]:
     if (
         layer.bias_last
         and len({(p.settings.regularization, p.block_key) for p in layer.parameters}) > 1

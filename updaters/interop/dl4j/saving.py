@@ -15,7 +15,8 @@ from updaters.checkpoint.storage import PathLike
 from updaters.config.base import differences
 from updaters.config.schedule import Schedule
 from updaters.config.settings import Settings
-from updaters.errors import CheckpointError, ConfigError, bullets, listed, warn
+from updaters.drops import Drop, Drops
+from updaters.errors import CheckpointError, ConfigError, bullets, listed
 from updaters.interop.dl4j import archive
 from updaters.interop.dl4j.blocks import state_places
 from updaters.interop.dl4j.layers import Json, Role
@@ -41,9 +42,12 @@ class _Carried(Record):
     pretrain_state: ByName[ByName[np.ndarray]]
 
 
-def save(optimizer: Optimizer, path: PathLike) -> None:
-    """Write a run that came from `load`, under its present config and rates."""
-    run = run_of(optimizer)
+def save(optimizer: Optimizer, path: PathLike, *, drop: Drop = ()) -> None:
+    """Write a run that came from `load`, under its present config and rates.
+
+    What a zip has no place for is an error, unless `drop` names it.
+    """
+    run, drops = run_of(optimizer), Drops(drop)
     run.check_training("save")
     run.check_whole()
     carried = run.attachments.get("dl4j")
@@ -65,11 +69,12 @@ def save(optimizer: Optimizer, path: PathLike) -> None:
             f"cannot write {path}: {listed(changed)} no longer match the DL4J network."
         )
 
-    notes = [f"DL4J has no {part}" for part in left_behind(optimizer.config)]
+    for part, what in left_behind(optimizer.config).items():
+        drops.add(part, what)
     wanted: dict[str, Settings] = {}
     for layer in network.layers:
         try:
-            own = {p.name: _wanted(optimizer, p, notes) for p in layer.parameters}
+            own = {p.name: _wanted(optimizer, p, drops) for p in layer.parameters}
             _rewrite(layer, own)
         except ConfigError as error:
             raise CheckpointError(f"cannot write {path}: layer {layer.name!r}: {error}") from None
@@ -89,22 +94,20 @@ def save(optimizer: Optimizer, path: PathLike) -> None:
     params = np.concatenate(
         [p.geometry.flatten(optimizer.params[name]) for name, p in written.parameters.items()]
     )
-    state = _packed_state(optimizer, written, carried["pretrain_state"], notes)
-    notes += [note for note in written.notes if note not in network.notes]
+    state = _packed_state(optimizer, written, carried["pretrain_state"], drops)
+    if added := [note for note in written.notes if note not in network.notes]:
+        raise CheckpointError(f"cannot write {path}: DL4J would train it wrongly:{bullets(added)}")
+    drops.check(f"writing {path}")
     saving.check_export(locate(path), run)
     archive.write(path, text, params, state, carried["entries"])
-    if notes:
-        warn(
-            f"DL4J will not go on from {path} exactly as we would:{bullets(list(dict.fromkeys(notes)))}"
-        )
 
 
-def _wanted(optimizer: Optimizer, parameter: Parameter, notes: list[str]) -> Settings:
+def _wanted(optimizer: Optimizer, parameter: Parameter, drops: Drops) -> Settings:
     """The parameter's settings, with the rate that it has by now."""
     name, run = parameter.name, run_of(optimizer)
     settings = run.tuning.settings_of(name)
     if settings.frozen and not parameter.settings.frozen:
-        notes.append(f"the frozen {name!r} is written as Sgd at a rate of 0")
+        drops.add("frozen", f"{name!r}, which becomes Sgd at a rate of 0")
         return replace(settings, updater=Sgd(learning_rate=0), regularization=(), frozen=False)
     if settings.frozen or not settings.updater.has_learning_rate:
         return settings
@@ -159,7 +162,7 @@ def _faults(written: Parameter, wanted: Settings) -> list[str]:
 
 
 def _packed_state(
-    optimizer: Optimizer, network: Network, resting: Mapping[str, Any], notes: list[str]
+    optimizer: Optimizer, network: Network, resting: Mapping[str, Any], drops: Drops
 ) -> Any:
     slices, length = state_places(network, has_blocks=True)
     state = np.empty(length, optimizer.params.flat.dtype)
@@ -179,10 +182,10 @@ def _packed_state(
             if corrects_bias and run_of(optimizer).clocks.history(name).counts != [
                 optimizer.iteration
             ]:
-                notes.append(f"{name!r} has its own step count, and DL4J will use the iteration")
+                drops.add("step_counts", f"that of {name!r}, as DL4J uses the iteration")
         for slot, at in slots.items():
             with np.errstate(over="ignore"):
                 state[at] = values[slot]
             if ((state[at] == 0) != (values[slot] == 0)).any() or np.isinf(state[at]).any():
-                notes.append(f"some state of {name!r} is beyond the range of {state.dtype}")
+                drops.add("precision", f"the state of {name!r} that is beyond {state.dtype}")
     return state
