@@ -1,11 +1,10 @@
 """Run with two host devices: a sharded step gives the result of one device."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from helpers import FALLING, random_arrays
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -21,8 +20,8 @@ CONFIG = {
     "accumulate": 2,
     "groups": [
         {"match": "table", "state_dtype": "8bit"},
-        {"match": "matrix", "updater": up.Muon()},
-        {"match": "factored", "updater": up.Adafactor()},
+        {"match": "matrix", "updater": up.Muon(learning_rate=0.001)},
+        {"match": "factored", "updater": up.Adafactor(learning_rate=0.01)},
     ],
 }
 SPECS = {"table": P("x"), "matrix": P(None, "x"), "factored": P("x"), "bias": P()}
@@ -58,10 +57,9 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         assert_sharded(state)
     assert_close(params, alone)
     assert len(traces) == 1
-    with warnings.catch_warnings(record=True) as caught:
-        bad = jax.device_put(ARRAYS | {"bias": np.full(3, np.nan)}, shardings)
-        assert step(params, state, bad)[1].skipped_steps == 1
-    assert "'bias' holds a NaN" in str(caught[0].message)
+    bad = jax.device_put(ARRAYS | {"bias": np.full(3, np.nan)}, shardings)
+    with pytest.raises(Exception, match="'bias' holds a NaN"):
+        jax.block_until_ready(step(params, state, bad))
 
 
 def data_parallel(params, grads):
@@ -80,3 +78,6 @@ mapped = jax.shard_map(
     out_specs=P(),
 )
 assert_close(jax.jit(mapped)(w[:1], g)[0], expected)
+for each in (jax.pmap(data_parallel, "x"), lambda w, g: jax.jit(mapped)(w[:1], g)):
+    with pytest.raises(Exception, match="holds a NaN"):
+        jax.block_until_ready(each(w, g.at[1, 0].set(np.nan)))

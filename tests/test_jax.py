@@ -222,21 +222,20 @@ def test_the_further_arguments_are_the_hosts():
     {"updater": up.Muon(), "accumulate": 2},
     {"updater": up.Adafactor(), "state_dtype": "bfloat16", "on_nonfinite": "skip"},
 ])  # fmt: skip
-def test_a_nan_changes_nothing_and_is_not_silent(config, recwarn):
+def test_a_nan_changes_nothing_and_is_not_silent(config):
     tx, params, state = start(config)
     params, state = fit(step := stepper(tx), params, state, range(3))
     before, bad = jax.tree.map(np.array, (params, state)), gradients(params, 0)
     bad["a.v"][0, 0] = np.nan
-    raises = "on_nonfinite" not in config
-    if raises:
+    if "on_nonfinite" not in config:
         with pytest.raises(up.GradientError, match="'a.v' holds a NaN"):
             tx.update(bad, state, params)
-    params, state = jax.block_until_ready(step(params, state, bad))
-    assert state.skipped_steps == 1
+        with pytest.raises(Exception, match="GradientError: .*'a.v' holds a NaN"):
+            jax.block_until_ready(jax.jit(tx.update)(bad, state, params))
+    else:
+        params, state = step(params, state, bad)
+        assert state.skipped_steps == 1
     jax.tree.map(np.testing.assert_array_equal, before, (params, state._replace(skipped_steps=0)))
-    assert ["skipped" in str(x.message) and "'a.v'" in str(x.message) for x in recwarn] == [
-        True
-    ] * raises
 
 
 def test_a_schedule_that_breaks_down_stops_the_step():
@@ -244,9 +243,35 @@ def test_a_schedule_that_breaks_down_stops_the_step():
     state = state._replace(iteration=jnp.int32(400))
     with pytest.raises(up.ConfigError, match="Exponential.* at iteration 400"):
         tx.update(params, state, params)
-    with pytest.warns(up.UpdatersWarning, match="skipped.*Exponential"):
-        updates, _ = jax.block_until_ready(jax.jit(tx.update)(params, state, params))
-    assert not updates["a.w"].any()
+    with pytest.raises(Exception, match="ConfigError.*Exponential.* at iteration 400"):
+        jax.block_until_ready(jax.jit(tx.update)(params, state, params))
+
+
+def test_under_vmap_only_a_members_nan_raises():
+    tx, params, state = start(up.Adam())
+    update = jax.jit(jax.vmap(lambda gradients: tx.update(gradients, state, params)[0]))
+    pair = jax.tree.map(lambda x: jnp.stack([x, x]), params)
+    assert update(pair)["a.w"].all()
+    with pytest.raises(Exception, match="'a.w' holds a NaN"):
+        jax.block_until_ready(update({**pair, "a.w": pair["a.w"].at[1].set(np.nan)}))
+
+
+def test_what_the_config_waits_for_has_to_be_passed():
+    tx, params, state = start(up.Sgd(learning_rate=FALLING.replace(schedule_type="epoch")))
+    with pytest.raises(up.ConfigError, match="Exponential goes by the epoch.*epoch="):
+        jax.jit(tx.update)(params, state)
+    np.testing.assert_allclose(tx.update(params, state, epoch=2)[0]["a.w"], -0.064 * params["a.w"])
+    tx, params, state = start({"updater": up.Sgd(), "plateau": {}})
+    with pytest.raises(up.ConfigError, match="'val_loss'.*metric="):
+        tx.update(params, state, val_loss=1.0)
+    assert tx.update(params, state, val_loss=1.0, metric=None)[1].iteration == 1
+
+
+def test_the_count_stops_short_of_overflowing():
+    tx, params, state = start(up.Adam())
+    state = state._replace(count=jnp.int32(2**31 - 3), iteration=jnp.int32(2**31 - 3))
+    params, state = fit(stepper(tx), params, state, range(3))
+    assert state.count == state.iteration == 2**31 - 2 and np.isfinite(params["a.w"]).all()
 
 
 def test_it_runs_under_scan_and_vmap():
@@ -274,7 +299,7 @@ def test_params_may_be_left_out_where_they_are_not_read():
         np.testing.assert_array_equal, tx.update(params, state), tx.update(params, state, params)
     )
     with pytest.raises(up.ConfigError, match="reads the weights"):
-        uo.transformation(up.AdamW()).update(params, state)
+        (tx := uo.transformation(up.AdamW())).update(params, tx.init(params))
 
 
 def test_what_starts_at_the_weights_follows_them_until_the_first_step():
@@ -304,7 +329,7 @@ def test_optax_can_find_the_trees_in_the_state():
     (lambda g, s, p: ({**g, "a.x": g["a.w"]}, s, p), "'a.x', which is no parameter"),
     (lambda g, s, p: ({**g, "a.w": g["a.v"]}, s, p), r"expected the shape \(4, 3\)"),
     (lambda g, s, p: ({**g, "a.w": None}, s, p), "does not fit.*slots.m.a.w"),
-    (lambda g, s, p: (g, start(up.Lion())[2], p), "does not fit.*slots.v"),
+    (lambda g, s, p: (g, start(up.Lion())[2], p), "'Lion' in the state"),
     (lambda g, s, p: (g, optax.adam(1).init(p), p), "expected the state"),
 ])  # fmt: skip
 def test_arguments_that_do_not_belong_together_are_named(change, message):

@@ -1,6 +1,7 @@
 """The state of `transformation` in flax, in orbax, on a mesh and in our checkpoints."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -21,9 +22,9 @@ from updaters.interop import optax as uo
 EVERYTHING = {
     "updater": up.AdamW(learning_rate=FALLING),
     "groups": [
-        {"match": "a.w", "updater": up.ScheduleFreeAdamW()},
+        {"match": "a.w", "updater": up.ScheduleFreeAdamW(learning_rate=0.0025)},
         {"match": "a.v", "frozen": True},
-        {"match": "b.w", "updater": up.Adafactor()},
+        {"match": "b.w", "updater": up.Adafactor(learning_rate=0.01)},
     ],
     "state_dtype": "8bit",
     "ema": {},
@@ -37,10 +38,10 @@ NO_DECAY_ON_BIAS = {
 }
 
 
-def into_jax(opt):
+def into_jax(opt, **options):
     tx = uo.transformation(opt.config)
     params = {name: jnp.zeros(x.shape, x.dtype) for name, x in opt.params.items()}
-    return stepper(tx), *uo.to_optax(opt, params, tx.init(params))
+    return stepper(tx), *uo.to_optax(opt, params, tx.init(params), **options)
 
 
 def busy_run():
@@ -96,8 +97,42 @@ def test_what_sets_a_parameter_apart_holds_in_jax(rule):
 def test_an_override_that_is_no_number_is_named():
     opt = up.Optimizer(up.Adam(), random_arrays(SHAPES))
     opt.set_learning_rate(FALLING, "a.v")
-    with pytest.warns(up.UpdatersWarning, match="'a.v' have a schedule"):
+    with pytest.raises(up.ConfigError, match="set_learning_rate: the schedule of 'a.v'"):
         into_jax(opt)
+    back = uo.from_optax(opt.config, *into_jax(opt, drop=["set_learning_rate"])[1:])
+    assert back.learning_rate("a.v") == 1e-3
+
+
+def test_a_state_refuses_another_config_also_once_it_was_pickled():
+    _, params, state = into_jax(up.Optimizer(up.Adam(), random_arrays(SHAPES)))
+    other, state = up.Adam(beta1=0.5), pickle.loads(pickle.dumps(state))
+    for call in (
+        lambda: uo.transformation(other).update(params, state),
+        lambda: uo.from_optax(other, params, state),
+        lambda: uo.to_optax(up.Optimizer(other, random_arrays(SHAPES)), params, state),
+        lambda: uo.evaluation_params(other, params, state),
+    ):
+        with pytest.raises(up.ConfigError, match="beta1: 0.9 in the state, 0.5 here"):
+            call()
+    assert uo.transformation(up.Adam()).update(params, state)[1].iteration == 1
+
+
+def test_the_state_of_other_transformations_in_a_chain_needs_drop():
+    params, ours = jax.tree.map(jnp.array, random_arrays(SHAPES)), uo.transformation(up.Adam())
+    uo.from_optax(up.Adam(), params, optax.chain(optax.clip(1), ours).init(params))
+    state = optax.chain(ours, optax.ema(0.9)).init(params)
+    with pytest.raises(up.ConfigError, match=r"drop=\['chain'\]"):
+        uo.from_optax(up.Adam(), params, state)
+    assert uo.from_optax(up.Adam(), params, state, drop=["chain"]).iteration == 0
+
+
+def test_an_nnx_parameter_has_one_name():
+    nnx = pytest.importorskip("flax.nnx")
+    layers = {name: {"kernel": nnx.Param(jnp.ones(2))} for name in ("query", "value")}
+    config = {"updater": up.Adam(), "groups": [{"match": "*value*", "frozen": True}]}
+    params = nnx.State(layers)
+    layout = uo.from_optax(config, params, uo.transformation(config).init(params)).layout
+    assert {x: y.frozen for x, y in layout.items()} == {"query.kernel": False, "value.kernel": True}
 
 
 def test_sharded_state_gives_the_result_of_one_device():
@@ -139,9 +174,8 @@ def network(nnx):
     return nnx.Sequential(nnx.Linear(3, 2, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0)))
 
 
-@pytest.mark.parametrize("pattern", ["layers.0.bias", "*.bias.value"])
-def test_nnxs_optimizer_takes_new_and_old_names(nnx, pattern):
-    config = {"updater": up.AdamW(), "groups": [{"match": pattern, "frozen": True}], "ema": {}}
+def test_nnxs_optimizer_steps_as_the_host_does(nnx):
+    config = {"updater": up.AdamW(), "groups": [{"match": "*.bias", "frozen": True}], "ema": {}}
     model = network(nnx)
     optimizer = nnx.Optimizer(model, uo.transformation(config), wrt=nnx.Param)
     opt = uo.from_optax(config, nnx.state(model), optimizer.opt_state)
@@ -151,9 +185,9 @@ def test_nnxs_optimizer_takes_new_and_old_names(nnx, pattern):
     def step(model, optimizer):
         optimizer.update(model, nnx.grad(lambda m: m(jnp.ones(3)).sum())(model))
 
-    for name in ("layers.0.kernel", "layers.0.kernel.value"):
+    for _ in range(2):
         step(model, optimizer)
-        opt.step({name: np.ones((3, 2), np.float32)})
+        opt.step({"layers.0.kernel": np.ones((3, 2), np.float32)})
     assert_same_run(uo.from_optax(config, nnx.state(model), optimizer.opt_state), opt, 1e-6)
 
     opt.set_learning_rate(0.5)  # which adds leaves
@@ -188,4 +222,6 @@ def test_a_checkpoint_with_the_first_releases_names_goes_on(nnx, path):
         moved, state = uo.to_optax(opt, params, tx.init(params))
         as_tree = jax.tree.unflatten(jax.tree.structure(params), grads.values())
         back = uo.from_optax(config, *stepper(tx)(moved, state, as_tree))
-        assert_same_run(back, expected, tolerance=0)
+        assert [fingerprint(back)[name.removesuffix(".value")] for name in shapes] == [
+            fingerprint(expected)[name] for name in shapes
+        ]

@@ -141,8 +141,27 @@ def test_an_injected_rate_that_was_set_by_hand_goes_both_ways():
     assert opt.learning_rate("mlp.w") == 0.5
     opt.set_learning_rate(0.25)
     assert uo.to_optax(opt, tree(0), state)[1].hyperparams["learning_rate"] == 0.25
-    with pytest.warns(up.UpdatersWarning, match="b1=0.9, which differs"):
+    with pytest.raises(up.ConfigError, match="hyperparameters: b1=0.9"):
         uo.from_optax(ADAM.replace(beta1=0.5), tree(0), state)
+
+
+@pytest.mark.parametrize(
+    ("config", "part"),
+    [
+        ({"updater": ADAM, "ema": {}}, "ema"),
+        ({"updater": ADAM, "plateau": {}}, "plateau"),
+        ({"updater": ADAM, "accumulate": 2}, "accumulate"),
+        (ADAM.replace(epsilon_mode="raw"), "epsilon_mode"),
+    ],
+)
+def test_what_optaxs_state_has_no_place_for_needs_drop(config, part):
+    opt, state = up.Optimizer(config, {"w": np.ones(2)}), optax.adam(0.01).init({"w": np.ones(2)})
+    opt.step({"w": np.ones(2)})
+    opt.flush()
+    with pytest.raises(up.ConfigError, match=rf"drop=\['{part}'\]"):
+        uo.to_optax(opt, {"w": np.ones(2)}, state)
+    _, state = uo.to_optax(opt, {"w": np.ones(2)}, state, drop=[part])
+    np.testing.assert_allclose(state[0].mu["w"], 0.1)
 
 
 def test_adams_count_stays_apart_from_the_schedules():
@@ -164,8 +183,8 @@ def cosine(total):
     (optax.adam(0.01), up.Map(values={0: 0.01, 5000: 0.001}), "schedule"),
     (optax.chain(optax.clip_by_global_norm(100), optax.adam(0.01)), 0.01, "clipping"),
 ])  # fmt: skip
-def test_a_difference_that_shows_only_later_is_warned_of(tx, rate, message):
-    with pytest.warns(up.UpdatersWarning, match=message):
+def test_a_difference_that_shows_only_later_is_refused(tx, rate, message):
+    with pytest.raises(up.ConfigError, match=message):
         uo.from_optax(
             ADAM.with_learning_rate(rate), *fit(tx, tree(0), tx.init(tree(0)), range(3)), check=tx
         )

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from updaters.arrays import FLOAT16, FLOAT64, Array, DType, is_bfloat16
 from updaters.config.matrix import Kit, update_alone
 from updaters.config.updater import Clock, RuleState, UpdaterConfig, Value
-from updaters.errors import warn
 
 T = TypeVar("T")
 
@@ -87,16 +87,27 @@ def through_host(rule: UpdaterConfig, w: Value, g: Value, state: RuleState, cloc
     return result
 
 
-def warned_unless(fine: Value, message: Callable[..., str], *evidence: Value) -> Value:
-    """1 where it is not `fine`, and the host is then called to warn. XLA drops it if it is unused."""
+def raised_unless(fine: Value, error: Callable[..., Exception], *evidence: Value) -> Value:
+    """True if it is `fine`. Otherwise the host is called, and raises. XLA drops it if it is unused."""
+
+    result = jax.ShapeDtypeStruct((), bool)
 
     def on_host(fine: Any, *evidence: Any) -> Any:
         if not fine:  # under vmap, both branches run
-            warn(message(*map(np.asarray, evidence)))
-        return np.int32(not fine)
+            raise error(*map(np.asarray, evidence))
+        return np.True_
 
-    def call() -> Value:
-        count = jax.ShapeDtypeStruct((), jnp.int32)
-        return jax.pure_callback(on_host, count, fine, *evidence, vmap_method="sequential")
+    def unless_fine(fine: Value, *evidence: Value) -> Value:
+        call = partial(
+            jax.pure_callback, on_host, result, fine, *evidence, vmap_method="sequential"
+        )
+        return jax.lax.cond(fine, lambda: fine, call)
 
-    return jax.lax.cond(fine, lambda: jnp.astype(~fine, jnp.int32), call)
+    # Every device of a mesh has to raise. XLA would call back from one, and the others would wait.
+    mesh, whole = jax.typeof(fine).sharding.mesh, PartitionSpec()
+    if mesh.auto_axes:
+        options = {"mesh": mesh, "axis_names": set(mesh.auto_axes), "check_vma": False}
+        return jax.shard_map(unless_fine, in_specs=whole, out_specs=whole, **options)(
+            fine, *evidence
+        )
+    return unless_fine(fine, *evidence)

@@ -12,13 +12,14 @@ from updaters.arrays import FLOAT32, widened
 from updaters.backends.jax import narrow
 from updaters.config.schedule import Schedule
 from updaters.config.settings import exactly
-from updaters.errors import listed, warn
+from updaters.drops import Drops
+from updaters.errors import listed
 from updaters.interop.optax import state as states
 from updaters.interop.optax.meshes import placed_like
 from updaters.interop.optax.model import Model
 from updaters.interop.optax.state import UpdatersState, counter, number
 from updaters.state import coding
-from updaters.state.catalog import Entry
+from updaters.state.catalog import Parameter
 from updaters.state.clocks import History
 from updaters.step.rounding import seed_of
 from updaters.training.run import Run
@@ -64,7 +65,9 @@ def take(run: Run, model: Model, state: UpdatersState) -> None:
         run.tuning.plateau = run.tuning.plateau.replace(**progress)
 
 
-def given(run: Run, model: Model, params: Any, weights: Mapping[str, Any]) -> UpdatersState:
+def given(
+    run: Run, model: Model, params: Any, weights: Mapping[str, Any], drops: Drops
+) -> UpdatersState:
     """The run's state, for `params`, whose arrays by name are `weights`."""
     state = states.empty(model.config)
     count = int(run.clocks.counts.max())
@@ -95,7 +98,11 @@ def given(run: Run, model: Model, params: Any, weights: Mapping[str, Any]) -> Up
             state.aside.setdefault(name, {})[scalar] = number(each if len(each) > 1 else each[0])
         if own := _own(run, model, entry, count):
             state.own[name] = own
-    _warn_of_overrides(run)
+    for name in run.catalog:  # those that are no numbers, and so no arrays
+        if isinstance(run.tuning.rates.of(name), Schedule):
+            drops.add("set_learning_rate", f"the schedule of {name!r}")
+        if fields := run.tuning.fields.of(name):
+            drops.add("fields", f"{listed(fields)} as set in mid-run")
     state = state._replace(
         iteration=counter(run.iteration.item()), count=counter(count), epoch=counter(run.epoch),
         skipped_steps=counter(run.skipped_steps), master=state.master or None,
@@ -105,7 +112,7 @@ def given(run: Run, model: Model, params: Any, weights: Mapping[str, Any]) -> Up
     return states.as_tree(state, params)
 
 
-def _own(run: Run, model: Model, entry: Entry, count: int) -> dict[str, Any]:
+def _own(run: Run, model: Model, entry: Parameter, count: int) -> dict[str, Any]:
     name, own = run.catalog[entry.name].name, {}
     history, key = run.clocks.history(name), run.rounding_keys.get(name, name)
     if history.counts != [count]:
@@ -118,15 +125,3 @@ def _own(run: Run, model: Model, entry: Entry, count: int) -> dict[str, Any]:
     if is_rounded and key != entry.name:
         own["key"], own["seed"] = jnp.array([*key.encode()], jnp.uint8), counter(seed_of(key) >> 32)
     return own
-
-
-def _warn_of_overrides(run: Run) -> None:
-    """Those that are no numbers, and so no arrays."""
-    tuning = run.tuning
-    if names := [
-        x for x in run.catalog if isinstance(tuning.rates.of(x), Schedule) or tuning.fields.of(x)
-    ]:
-        warn(
-            f"{listed(names)} have a schedule or fields that were set in mid-run, which a pytree "
-            "cannot hold. Write them into the config that you give to transformation."
-        )

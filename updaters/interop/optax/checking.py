@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from updaters.errors import ConfigError, warn
+from updaters.errors import ConfigError
 from updaters.interop.optax.chains import Part, Role, replaced
 from updaters.interop.optax.trees import by_name
 from updaters.training.optimizer import Optimizer
@@ -33,20 +33,20 @@ def compare(optimizer: Optimizer, transformation: Any, params: Any, state: Any) 
                 "transformation. Check the rate, the hyperparameters, and any clipping or mask."
             )
 
-    later = trial.iteration
+    later, name = trial.iteration, None
     with suppress(ConfigError):  # a schedule may end before that
-        while (later := 2 * later + 1) < _LATEST:
+        while not name and (later := 2 * later + 1) < _LATEST:
             trial.jump_to(later)
-            if name := trial.differing(1, leeway=0.02):
-                warn(
-                    f"the config and the optax transformation agree now, but {name!r} would be stepped "
-                    f"differently at iteration {later}. Check the schedule's lengths and its later drops."
-                )
-                break
+            name = trial.differing(1, leeway=0.02)
+    if name:
+        raise ConfigError(
+            f"the config and the optax transformation agree now, but {name!r} would be stepped "
+            f"differently at iteration {later}. Check the schedule's lengths and its later drops."
+        )
 
     trial = _Trial(optimizer, update, params, state)
     if name := trial.differing(_LARGE, leeway=0.02) or trial.differing(1, leeway=0.02):
-        warn(
+        raise ConfigError(
             f"the config and the optax transformation step {name!r} differently after a large "
             "gradient. Check the clipping."
         )

@@ -5,14 +5,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from updaters.checkpoint import upgrade
 from updaters.config.fields import to_whole_number
 from updaters.config.training import TrainingConfig
-from updaters.errors import LayoutError, warn
+from updaters.drops import Drop, Drops
+from updaters.errors import LayoutError
 from updaters.interop.optax import carrying, foreign
 from updaters.interop.optax.chains import is_own, own_state
 from updaters.interop.optax.checking import compare
 from updaters.interop.optax.model import Model
-from updaters.interop.optax.trees import aliases_of, boxed_like, by_name, copied
+from updaters.interop.optax.state import check_config
+from updaters.interop.optax.trees import boxed_like, by_name, copied
 from updaters.state.catalog import ConfigLike
 from updaters.state.values import InitialValues
 from updaters.training import creating
@@ -22,25 +25,35 @@ from updaters.training.team import ALONE
 
 
 def from_optax(
-    config: ConfigLike, params: Any, state: Any, *, check: Any = None, iteration: int | None = None
+    config: ConfigLike,
+    params: Any,
+    state: Any,
+    *,
+    check: Any = None,
+    iteration: int | None = None,
+    drop: Drop = (),
 ) -> Optimizer:
     """An optimizer that continues from optax's `params` and `state`. Nested keys become dotted names.
 
     Pass the optax transformation as `check`, and trial steps of both must agree.
-    `iteration` is for the states that hold no count.
+    `iteration` is for the states that hold no count. What the config has no place for is an error,
+    unless `drop` names it.
     """
     arrays = {name: _on_host(name, x) for name, x in by_name(params).items()}
-    model = Model(TrainingConfig.parse(config), arrays, aliases_of(params))
-    model.catalog.warn_of_patterns()
+    model = Model(TrainingConfig.parse(config), arrays)
+    model.catalog.check_patterns()
     run = creating.from_values(InitialValues(model.catalog, arrays), ALONE)
     iteration = None if iteration is None else to_whole_number(iteration, "iteration", least=0)
+    drops = Drops(drop)
     if (own := own_state(state)) is None:
-        foreign.take(run, state, iteration)
+        foreign.take(run, state, iteration, drops)
     else:
+        check_config(own, model.config)
         carrying.take(run, model, own)
-        _warn_of_other_parts(state)
+        _note_the_chain(state, drops)
         if iteration is not None:
             run.take_over(iteration)
+    drops.check("from_optax")
     optimizer = over(run, Optimizer)
     if check is not None:
         compare(optimizer, check, params, state)
@@ -55,32 +68,36 @@ def _on_host(name: str, leaf: Any) -> Any:
     return np.asarray(leaf)
 
 
-def to_optax(optimizer: Optimizer, params: Any, state: Any) -> tuple[Any, Any]:
-    """The optimizer's parameters and state, in the form of optax's `params` and `state`."""
-    run = run_of(optimizer)
+def to_optax(optimizer: Optimizer, params: Any, state: Any, *, drop: Drop = ()) -> tuple[Any, Any]:
+    """The optimizer's parameters and state, in the form of optax's `params` and `state`.
+
+    What that state has no place for is an error, unless `drop` names it.
+    """
+    run, drops = run_of(optimizer), Drops(drop)
     run.check_whole()
     run.check_training("hand the run to optax")
     run.sync()
     run.starter.follow()
-    aliases = aliases_of(params)
-    run.catalog.answer_to({name: old for old, name in aliases.items()})  # as a checkpoint has them
+    run.catalog.answer_to(upgrade.unboxed_names(run.catalog))
     foreign.check_shapes(run, "params", params)
     new = copied(params, run.params.__getitem__)
     if (given := own_state(state)) is None:
-        return new, foreign.given(run, state)
+        theirs = foreign.given(run, state, drops)
+        drops.check("to_optax")
+        return new, theirs
+    check_config(given, run.catalog.config)
     weights = by_name(new)
     also_known = {old: name for old, name in run.catalog.aliases.items() if name in weights}
     own = carrying.given(
-        run, Model(run.catalog.config, weights, aliases | also_known), new, weights
+        run, Model(run.catalog.config, weights, None, also_known), new, weights, drops
     )
     if not isinstance(given.count, jax.Array):  # nnx.Optimizer keeps each array in a box
         own = boxed_like(own, given, given.count)
-    _warn_of_other_parts(state)
+    _note_the_chain(state, drops)
+    drops.check("to_optax")
     return new, jax.tree.map(lambda x: own if is_own(x) else x, state, is_leaf=is_own)
 
 
-def _warn_of_other_parts(state: Any) -> None:
+def _note_the_chain(state: Any, drops: Drops) -> None:
     if len(jax.tree.leaves(state, is_leaf=is_own)) > 1:
-        warn(
-            "only the state of transformation(config) is carried over, not that of the chain around it."
-        )
+        drops.add("chain", "the state of the transformations around ours, which is yours to keep")

@@ -9,22 +9,23 @@ import optax
 
 from updaters.config.schedule import Schedule
 from updaters.config.settings import exactly
-from updaters.errors import ConfigError, LayoutError, listed, warn
+from updaters.drops import Drops
+from updaters.errors import ConfigError, LayoutError, listed
 from updaters.interop.named import left_behind
 from updaters.interop.optax.carrying import assign_slot
 from updaters.interop.optax.chains import Part, Role, parts_of, replaced
 from updaters.interop.optax.configs import FIELDS, RULES
 from updaters.interop.optax.trees import by_name, copied
-from updaters.state.catalog import Entry
+from updaters.state.catalog import Parameter
 from updaters.training.run import Run
 
 # The parts of a config that a wrapper's state has a place for.
 _WRAPPED = {Role.CALLS: "accumulate", Role.SKIPPED: "on_nonfinite"}
 
 
-def take(run: Run, state: Any, iteration: int | None) -> None:
+def take(run: Run, state: Any, iteration: int | None, drops: Drops) -> None:
     """Into a new run."""
-    parts = _fitting_parts(run, state)
+    parts = _fitting_parts(run, state, drops)
     counts = {
         role: [int(x.value) for x in parts if x.role is role]
         for role in (Role.ITERATION, Role.STEPS)
@@ -45,14 +46,14 @@ def take(run: Run, state: Any, iteration: int | None) -> None:
         elif part.role is Role.SKIPPED:
             run.skipped_steps = int(part.value)
         elif part.role is Role.HYPERPARAMETERS:
-            _take_hyperparameters(run, part)
+            _take_hyperparameters(run, part, drops)
     for role, field in _WRAPPED.items():
         if field not in left_behind(run.catalog.config) and any(x.role is role for x in parts):
             setting = '"accumulate"' if role is Role.CALLS else '"on_nonfinite": "skip"'
-            warn(f"optax's state has a wrapper that the config lacks. Give the config {setting}.")
+            drops.add(field, f"optax's wrapper, since the config has no {setting}")
 
 
-def _trained(run: Run, tree: Any) -> list[tuple[Entry, Any]]:
+def _trained(run: Run, tree: Any) -> list[tuple[Parameter, Any]]:
     return [
         (run.catalog[name], x) for name, x in by_name(tree).items() if not run.catalog[name].idle
     ]
@@ -72,7 +73,7 @@ def _take_window(run: Run, means: Any, calls: int) -> None:
         run.window.dense[entry.number] = True
 
 
-def _served(run: Run, injected: Part) -> list[Entry]:
+def _served(run: Run, injected: Part) -> list[Parameter]:
     """Under a mask, only a slot tells which parameters these are."""
     if not injected.is_masked:
         return [entry for entry in run.catalog.values() if not entry.idle]
@@ -80,7 +81,7 @@ def _served(run: Run, injected: Part) -> list[Entry]:
     return [entry for tree in trees[:1] for entry, _ in _trained(run, tree)]
 
 
-def _take_hyperparameters(run: Run, injected: Part) -> None:
+def _take_hyperparameters(run: Run, injected: Part, drops: Drops) -> None:
     """People change them by hand in mid-run. A rate that is no schedule's is carried over."""
     for key, value in injected.value.items():
         field = FIELDS.get(key, key)
@@ -97,8 +98,8 @@ def _take_hyperparameters(run: Run, injected: Part) -> None:
         if by_scale and (
             field != "learning_rate" or key in getattr(injected.holder, "hyperparams_states", ())
         ):
-            warn(
-                f"optax's state has {key}={float(value):g}, which differs from the config's {field}."
+            drops.add(
+                "hyperparameters", f"{key}={float(value):g}, where the config has another {field}"
             )
             continue
         for scale, patterns in by_scale.items():
@@ -107,13 +108,13 @@ def _take_hyperparameters(run: Run, injected: Part) -> None:
             )
 
 
-def given(run: Run, state: Any) -> Any:
+def given(run: Run, state: Any, drops: Drops) -> Any:
     """The run's state, in the form of this one."""
-    parts = _fitting_parts(run, state)
+    parts = _fitting_parts(run, state, drops)
     held = {name for x in parts if isinstance(x.role, str) for name in by_name(x.value)}
     if frozen := sorted(name for name in held if run.catalog[name].frozen):
         raise LayoutError(f"{listed(frozen)} are frozen, so they have no state to give to optax.")
-    _warn_of_losses(run, parts)
+    _note_losses(run, parts, drops)
 
     def mean_gradient(name: str) -> Any:
         entry = run.catalog[name]
@@ -142,23 +143,27 @@ def given(run: Run, state: Any) -> Any:
             Role.SKIPPED: run.skipped_steps,
         }
         return copied(
-            part.value, lambda _: _count(run, part) if role is Role.STEPS else numbers[role]
+            part.value, lambda _: _count(run, part, drops) if role is Role.STEPS else numbers[role]
         )
 
     return replaced(state, value_of)
 
 
-def _count(run: Run, steps: Part) -> int:
+def _count(run: Run, steps: Part, drops: Drops) -> int:
     counts = {x.name: run.clocks.history(x.name).counts for x, _ in _trained(run, steps.holder.mu)}
     most = max(map(max, counts.values()), default=run.iteration.item())
     if behind := [name for name, own in counts.items() if own != [most]]:
-        warn(f"optax has one count for all, so {listed(behind)} lose their own step counts.")
+        drops.add("step_counts", f"those of {listed(behind)}, as optax has one for all")
     return int(most)
 
 
-def _warn_of_losses(run: Run, parts: list[Part]) -> None:
+def _note_losses(run: Run, parts: list[Part], drops: Drops) -> None:
     kept = {_WRAPPED[x.role] for x in parts if x.role in _WRAPPED}
-    lost = [field for field in left_behind(run.catalog.config) if field not in kept]
+    for field, what in left_behind(run.catalog.config).items():
+        if field not in kept:
+            drops.add(field, what)
+    if run.buffers.of_kind("master"):
+        drops.add("master_weights", "the float32 copy of 16-bit weights")
     rates = {name: run.tuning.rates.of(name) for name in run.catalog}
     for part in parts:
         if part.role is Role.HYPERPARAMETERS and "learning_rate" in part.value:
@@ -166,11 +171,9 @@ def _warn_of_losses(run: Run, parts: list[Part]) -> None:
             if len(set(map(run.rate_of, served))) == 1:
                 rates |= {x: None for x in served if not isinstance(rates[x], Schedule)}
     if any(x is not None and not run.catalog[name].frozen for name, x in rates.items()):
-        lost.append("set_learning_rate")
-    if lost:
-        warn(f"optax's state has no place for {listed(lost)}.")
-    if run.tuning.fields.entries:
-        warn("optax's state has no place for the fields that were changed in mid-run.")
+        drops.add("set_learning_rate", "the rates that were set in mid-run")
+    for fields in run.tuning.fields.entries.values():
+        drops.add("fields", f"{listed(fields)} as set in mid-run")
 
 
 def check_shapes(run: Run, what: str, tree: Any) -> None:
@@ -199,7 +202,7 @@ def check_shapes(run: Run, what: str, tree: Any) -> None:
         )
 
 
-def _fitting_parts(run: Run, state: Any) -> list[Part]:
+def _fitting_parts(run: Run, state: Any, drops: Drops) -> list[Part]:
     parts = parts_of(state)
     slots: dict[str, list[str]] = {name: [] for name in run.catalog}
     for part in parts:
@@ -216,10 +219,9 @@ def _fitting_parts(run: Run, state: Any) -> list[Part]:
                 f"{name!r} uses {rule.type} with the slots {list(entry.slots)}, but optax's state "
                 f"has {theirs}. Make the config with updaters.interop.optax.updater."
             )
-    if raw := [
-        n for n, x in run.catalog.items() if getattr(x.updater, "epsilon_mode", "") == "raw"
-    ]:
-        warn(
-            f"{listed(raw)} use Adam's raw epsilon_mode, while optax's adam has the corrected one."
-        )
+        if (
+            not entry.idle
+            and getattr(run.tuning.settings_of(name).updater, "epsilon_mode", "") == "raw"
+        ):
+            drops.add("epsilon_mode", 'optax\'s is "corrected", and the config\'s "raw"')
     return parts

@@ -9,7 +9,7 @@ import numpy as np
 from updaters.arrays import DType, is_float, widened
 from updaters.config.training import TrainingConfig
 from updaters.errors import LayoutError, brief
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
 from updaters.state.shelves import PER_WEIGHT, Shelves, kinds_of
 from updaters.step.plan import Counters, Plan, Target
 
@@ -23,8 +23,8 @@ class Model:
         self,
         config: TrainingConfig,
         leaves: Mapping[str, Any],
-        aliases: Mapping[str, str],
         trained: Collection[str] | None = None,
+        aliases: Mapping[str, str] | None = None,
     ) -> None:
         self.config = config
         self.dtypes = {name: _dtype_of(name, leaf) for name, leaf in leaves.items()}
@@ -39,10 +39,10 @@ class Model:
         """Those that are trained."""
         Shelves(self.catalog, self.dtypes)  # it refuses what cannot be trained
 
-    def kinds(self, entry: Entry) -> dict[str, DType]:
+    def kinds(self, entry: Parameter) -> dict[str, DType]:
         return kinds_of(self.config, self.dtypes[entry.name], entry.settings.state_dtype)
 
-    def further(self, entry: Entry) -> list[str]:
+    def further(self, entry: Parameter) -> list[str]:
         """Its arrays other than the weights and the slots."""
         return [kind for kind in PER_WEIGHT if kind in self.kinds(entry)]
 

@@ -1,6 +1,7 @@
 """A transformation's state, as a pytree and by name."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,18 +9,21 @@ import jax.numpy as jnp
 from updaters.arrays import FLOAT32, FLOAT64, widened
 from updaters.backends.jax import narrow
 from updaters.backends.jax.device import TRACED
+from updaters.config.base import differences
 from updaters.config.plateau import ReduceLROnPlateau
 from updaters.config.slots import Slot
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS, UpdaterConfig
-from updaters.errors import LayoutError, listed
+from updaters.errors import ConfigError, LayoutError, brief, bullets, listed
 from updaters.interop.optax.meshes import beside, full_like
 from updaters.interop.optax.model import Model
 from updaters.interop.optax.trees import by_name, filled
-from updaters.state.catalog import Entry
+from updaters.state.catalog import Parameter
 from updaters.state.shelves import PER_WEIGHT
 from updaters.training.plateau import started
 from updaters.training.window import TOTALS
+
+MOST_STEPS = 2**31 - 2
 
 
 class UpdatersState(NamedTuple):
@@ -49,6 +53,34 @@ class UpdatersState(NamedTuple):
     """
 
 
+@cache
+def _class_for(config: TrainingConfig) -> type[UpdatersState]:
+    """The config is part of the tree's structure, so that the state's leaves and keys stay the same."""
+
+    def reduce(self: UpdatersState) -> tuple[Any, ...]:
+        return _state_of, (config, tuple(self))
+
+    members = {"__slots__": (), "config": config, "__reduce__": reduce, "__module__": __name__}
+    return type(UpdatersState.__name__, (UpdatersState,), members)
+
+
+def _state_of(config: TrainingConfig, fields: tuple[Any, ...]) -> UpdatersState:
+    return _class_for(config)(*fields)
+
+
+def check_config(state: UpdatersState, config: TrainingConfig) -> None:
+    """One that an earlier release pickled does not know its own."""
+    if (own := getattr(state, "config", config)) is not config and own != config:
+        changed = differences(own.to_dict(), config.to_dict())
+        lines = [
+            f"{path}: {brief(then)} in the state, {brief(now)} here" for path, then, now in changed
+        ]
+        raise ConfigError(
+            f"the state was made by the transformation of another config:{bullets(lines)}\nTo change "
+            "the config, call from_optax with the old one, rebuild with config=, and then to_optax."
+        )
+
+
 def remapped(
     state: UpdatersState, change: Callable[[Any, Any], Any], other: Any = None
 ) -> UpdatersState:
@@ -70,7 +102,7 @@ def nested(state: UpdatersState, like: UpdatersState) -> UpdatersState:
     return remapped(state, lambda arrays, tree: filled(tree, lambda name, _: arrays[name]), like)
 
 
-def slot_of(state: UpdatersState, entry: Entry, slot: str) -> Any:
+def slot_of(state: UpdatersState, entry: Parameter, slot: str) -> Any:
     """From a state by name."""
     if entry.is_aside(slot):
         return state.aside[entry.name][slot]
@@ -80,12 +112,12 @@ def slot_of(state: UpdatersState, entry: Entry, slot: str) -> Any:
     )
 
 
-def values_of(state: UpdatersState, entry: Entry, slot: str) -> Any:
+def values_of(state: UpdatersState, entry: Parameter, slot: str) -> Any:
     stored, about = slot_of(state, entry, slot), entry.slots[slot]
     return narrow.decoded(stored, str(about.encoding)) if about.is_coded else stored
 
 
-def put_slot(state: UpdatersState, entry: Entry, slot: str, stored: Any) -> None:
+def put_slot(state: UpdatersState, entry: Parameter, slot: str, stored: Any) -> None:
     """Into a state by name, whose dicts are the caller's own."""
     if entry.slots[slot].is_coded:
         stored, state.aside.setdefault(entry.name, {})[slot] = stored
@@ -95,7 +127,7 @@ def put_slot(state: UpdatersState, entry: Entry, slot: str, stored: Any) -> None
         state.slots.setdefault(slot, {})[entry.name] = stored
 
 
-def slot_dtype(model: Model, entry: Entry, about: Slot) -> Any:
+def slot_dtype(model: Model, entry: Parameter, about: Slot) -> Any:
     """Of its values, however they are stored."""
     return TRACED.dtype(FLOAT32 if about.encoding else model.kinds(entry)["state"])
 
@@ -106,6 +138,11 @@ def number(value: Any) -> Any:
 
 def counter(value: Any) -> Any:
     return jnp.asarray(value, jnp.int32)
+
+
+def advanced(count: Any, goes_ahead: Any) -> Any:
+    """As optax's, it stops short of overflowing. A step's number is one more."""
+    return count + (goes_ahead & (count < MOST_STEPS))
 
 
 def window_of(calls: Any, gradients: Any, examples: Any) -> dict[str, Any]:
@@ -127,7 +164,7 @@ def progress_of(plateau: ReduceLROnPlateau) -> dict[str, Any]:
 def empty(config: TrainingConfig) -> UpdatersState:
     """By name, and without any parameter."""
     master: dict[str, Any] | None = {} if config.master_weights else None
-    return UpdatersState(
+    return _class_for(config)(
         iteration=counter(0), count=counter(0), epoch=counter(0), skipped_steps=counter(0),
         slots={}, master=master, average=None if config.ema is None else {},
         accumulator={} if config.accumulate > 1 else None,
@@ -145,7 +182,7 @@ def fresh(model: Model, leaves: dict[str, Any]) -> UpdatersState:
     return state._replace(master=state.master or None)
 
 
-def start(state: UpdatersState, model: Model, entry: Entry, w: Any) -> None:
+def start(state: UpdatersState, model: Model, entry: Parameter, w: Any) -> None:
     """Put a parameter's initial arrays into a state by name."""
     for slot, about in entry.slots.items():
         put_slot(state, entry, slot, _initial(about, w, slot_dtype(model, entry, about)))

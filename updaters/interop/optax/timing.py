@@ -12,7 +12,7 @@ from updaters.config.training import TrainingConfig
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError
 from updaters.interop.optax.state import UpdatersState, number
-from updaters.state.catalog import Entry
+from updaters.state.catalog import Parameter
 from updaters.step.plan import schedules_of
 from updaters.training.plateau import started
 
@@ -32,7 +32,7 @@ class Timing:
         self._rows: dict[object, list[Any]] = {}
         self._values: dict[Schedule, Any] = {}
 
-    def row(self, entry: Entry) -> list[Any]:
+    def row(self, entry: Parameter) -> list[Any]:
         own, settings = self._state.own.get(entry.name, {}).get("rate"), entry.settings
         key = settings.groups if own is None else entry.name
         if key not in self._rows:

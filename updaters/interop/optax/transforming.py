@@ -8,18 +8,19 @@ import jax.numpy as jnp
 import optax
 
 from updaters.arrays import widened
-from updaters.backends.jax.device import TRACED, warned_unless
+from updaters.backends.jax.device import TRACED, raised_unless
 from updaters.config.fields import to_number, to_whole_number
+from updaters.config.schedule import by_epoch
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS, RuleState
-from updaters.errors import ConfigError, GradientError, LayoutError, brief, listed, suggest, warn
+from updaters.errors import ConfigError, GradientError, LayoutError, brief, listed, suggest
 from updaters.interop.optax import state as states
 from updaters.interop.optax.chains import own_state
 from updaters.interop.optax.meshes import is_traced, left_to_xla
 from updaters.interop.optax.model import Model
 from updaters.interop.optax.state import UpdatersState, counter, number
 from updaters.interop.optax.timing import Timing, observed
-from updaters.interop.optax.trees import aliases_of, by_name, filled
+from updaters.interop.optax.trees import by_name, filled
 from updaters.interop.optax.updating import Update, Verdict, error_of
 from updaters.state.catalog import ConfigLike
 from updaters.step.plan import with_scheduled
@@ -43,17 +44,18 @@ def transformation(config: ConfigLike) -> Any:
     """An optax transformation that steps as `Optimizer` does, and works under `jit`.
 
     Its `update` takes `epoch`, the plateau's `metric`, `batch_size`, `grad_scale` and `flush`.
-    Compiled code cannot raise: there, `on_nonfinite="raise"` skips the step and warns.
+    Under `jit`, `on_nonfinite="raise"` raises from a callback, inside an error of JAX's own.
     """
     parsed = TrainingConfig.parse(config)
-    compiled = jax.jit(partial(_updated, parsed), static_argnums=(0, 1))
+    compiled = jax.jit(partial(_updated, parsed), static_argnums=0)
+    by_epochs = by_epoch(parsed)
 
     def init(params: Any) -> UpdatersState:
         if not (leaves := by_name(params)):
             return states.without_arrays(parsed, params)
         leaves = {name: jnp.asarray(x) if hasattr(x, "dtype") else x for name, x in leaves.items()}
-        model = Model(parsed, leaves, aliases_of(params))
-        model.catalog.warn_of_patterns()
+        model = Model(parsed, leaves)
+        model.catalog.check_patterns()
         return states.as_tree(states.fresh(model, leaves), params)
 
     def update(
@@ -64,15 +66,20 @@ def transformation(config: ConfigLike) -> Any:
                 f"expected the state that this transformation's init gave, got {brief(state)}. "
                 "A state of optax's own comes over through from_optax and then to_optax."
             )
+        states.check_config(state, parsed)
+        if by_epochs and extra.get("epoch") is None:
+            raise ConfigError(
+                f"the config's {by_epochs[0].type} goes by the epoch, and would stay where it is. Pass "
+                "epoch= to each update. flax's TrainState cannot, so give that a schedule by iteration."
+            )
         if not (given := by_name(updates)):
             return updates, state
         gradients, weights = _paired(given, params)
-        aliases = tuple(aliases_of(updates if params is None else params).items())
         arguments = gradients, weights, states.named(state), _extra(parsed, extra)
         is_eager = not any(map(is_traced, jax.tree.leaves(arguments)))
-        changes, new, verdict = compiled(aliases, is_eager, *arguments)
+        changes, new, verdict = compiled(is_eager, *arguments)
         if is_eager and not (verdict.usable and (verdict.passed or parsed.on_nonfinite != "raise")):
-            model = _model(parsed, aliases, gradients, weights)
+            model = _model(parsed, gradients, weights)
             raise error_of(model, verdict, int(new.iteration), int(new.epoch))
 
         def change_of(name: str, gradient: Any) -> Any:
@@ -120,8 +127,13 @@ def _extra(config: TrainingConfig, given: dict[str, Any]) -> _Extra:
         metric = next((given[x] for x in names if given.get(x) is not None), None)
         if metric is not None:
             metric = number(monitored(config.plateau, metric, _one_number))
-        elif unknown := given.keys() - {*names, "epoch", "batch_size", "grad_scale", "flush"}:
-            warn(f"update got {listed(sorted(unknown))}, but no metric= for the plateau.")
+        elif given.keys().isdisjoint(names) and (
+            unknown := given.keys() - {"epoch", "batch_size", "grad_scale", "flush"}
+        ):
+            raise ConfigError(
+                f"update got {listed(sorted(unknown))}, but nothing for the plateau. Pass its metric "
+                "as metric=, or metric=None in calls that have none."
+            )
     flush = jnp.asarray(False if given.get("flush") is None else given["flush"], bool)
     return _Extra(epoch, metric, scale("batch_size"), 1 / scale("grad_scale"), flush)
 
@@ -130,21 +142,20 @@ def _one_number(value: Any) -> Any:
     return value if is_traced(value) and not value.ndim else to_number(value)
 
 
-def _model(config: TrainingConfig, aliases: Any, gradients: Any, weights: Any) -> Model:
+def _model(config: TrainingConfig, gradients: Any, weights: Any) -> Model:
     """In the order in which `jit` hands a dict on."""
-    return Model(config, dict(sorted((weights or gradients).items())), dict(aliases), gradients)
+    return Model(config, dict(sorted((weights or gradients).items())), gradients)
 
 
 def _updated(
     config: TrainingConfig,
-    aliases: Any,
     is_eager: bool,
     gradients: dict[str, Any],
     weights: dict[str, Any] | None,
     state: UpdatersState,
     extra: _Extra,
 ) -> tuple[dict[str, Any], UpdatersState, Verdict]:
-    model = _model(config, aliases, gradients, weights)
+    model = _model(config, gradients, weights)
     states.check_fits(model, state)
     if weights is None and _needs_weights(model):
         raise ConfigError("this config reads the weights. Call update(gradients, state, params).")
@@ -156,20 +167,20 @@ def _updated(
     def work(gradients: Any, weights: Any, state: UpdatersState, extra: _Extra) -> Any:
         if extra.metric is not None:
             state = observed(config, state, extra.metric)
-        changes, new, verdict = Update(model, weights)(
+        changes, new, verdict = Update(model, weights, admits)(
             gradients, state, extra.examples, extra.unscale, extra.flush
         )
-        fine = verdict.passed & verdict.usable
-        refused = ~fine
-        if config.on_nonfinite == "raise" and not is_eager:
-            refused = warned_unless(fine, message, state.iteration, state.epoch, *verdict)
+        refused = ~(verdict.passed & verdict.usable)
         return changes, new._replace(skipped_steps=new.skipped_steps + refused), verdict
 
-    def message(iteration: Any, epoch: Any, *verdict: Any) -> str:
-        error = error_of(model, Verdict(*verdict), int(iteration), int(epoch))
-        return (
-            f"a step at iteration {iteration} was skipped, as compiled code cannot raise: {error}"
-        )
+    def admits(verdict: Verdict) -> Any:
+        fine = verdict.passed & verdict.usable
+        if config.on_nonfinite == "raise" and not is_eager:
+            return raised_unless(fine, error, state.iteration, state.epoch, *verdict)
+        return fine
+
+    def error(iteration: Any, epoch: Any, *verdict: Any) -> Exception:
+        return error_of(model, Verdict(*verdict), int(iteration), int(epoch))
 
     like = {entry.name: (weights or gradients)[entry.name] for entry in model.entries}, state, None
     result: tuple[dict[str, Any], UpdatersState, Verdict] = left_to_xla(
@@ -195,7 +206,8 @@ def evaluation_params(config: ConfigLike, params: Any, state: Any) -> Any:
     if (found := own_state(state)) is None:
         raise LayoutError(f"expected a state of transformation(config), got {brief(state)}.")
     own, weights = states.named(found), by_name(params)
-    model = Model(TrainingConfig.parse(config), weights, aliases_of(params))
+    model = Model(TrainingConfig.parse(config), weights)
+    states.check_config(own, model.config)
     states.check_fits(model, own)
     timing = Timing(model.config, own, jnp.maximum(own.iteration - 1, 0))
 

@@ -42,12 +42,6 @@ def by_name(tree: Any) -> dict[str, Any]:
     return leaves
 
 
-def aliases_of(tree: Any) -> dict[str, str]:
-    """The first release's names, which had a box's `.value`. NNX may give its arrays without boxes."""
-    is_nnx = type(tree).__module__.startswith("flax.nnx")
-    return {f"{name}.value": name for name, unit in _units(tree)[0] if is_nnx or _is_box(unit)}
-
-
 def filled(tree: Any, value_of: Callable[[str, Any], Any]) -> Any:
     """A copy with each leaf replaced, given its name. None replaces the box too."""
 

@@ -1,18 +1,26 @@
 """One call of `update`, by name: accumulate or step, and deal with a refusal."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from updaters.backends.jax.parameter import Parameter
+from updaters.backends.jax.parameter import Parameter as Arrays
 from updaters.backends.jax.step import Given, measured, step
 from updaters.errors import ConfigError, UpdatersError
 from updaters.interop.optax.model import Model
-from updaters.interop.optax.state import UpdatersState, number, put_slot, slot_of, window_of
+from updaters.interop.optax.state import (
+    UpdatersState,
+    advanced,
+    number,
+    put_slot,
+    slot_of,
+    window_of,
+)
 from updaters.interop.optax.timing import Timing
-from updaters.state.catalog import Entry
+from updaters.state.catalog import Parameter
 from updaters.step.clipping import refusal
 from updaters.step.plan import AVERAGE, FIRST_SLOT, GRADIENT, MASTER, WEIGHTS
 from updaters.step.rounding import seed_of
@@ -30,10 +38,12 @@ class Verdict(NamedTuple):
 
 
 class Update:
-    """`weights` is None if the caller gave none."""
+    """`weights` is None if the caller gave none. `admits` says whether a verdict lets it go ahead."""
 
-    def __init__(self, model: Model, weights: dict[str, Any] | None) -> None:
-        self._model, self._weights = model, weights
+    def __init__(
+        self, model: Model, weights: dict[str, Any] | None, admits: Callable[[Verdict], Any]
+    ) -> None:
+        self._model, self._weights, self._admits = model, weights, admits
         self._plan = model.plan(writes_update=weights is None)
 
     def __call__(
@@ -76,7 +86,8 @@ class Update:
         self, gradients: list[Any], state: UpdatersState, examples: Any, unscale: Any
     ) -> tuple[UpdatersState, Verdict]:
         squares, *_, passed = measured(self._plan, gradients, unscale, unscale)
-        passed &= examples > 0
+        verdict = Verdict(passed & (examples > 0), squares, jnp.array(True))
+        passed = self._admits(verdict)
         sums = {}
         for entry, g in zip(self._model.entries, gradients, strict=True):
             old = state.accumulator[entry.name]
@@ -85,9 +96,7 @@ class Update:
             )
         added = window_of(1, 1, examples)
         window = {name: jnp.where(passed, x + added[name], x) for name, x in state.window.items()}
-        return state._replace(accumulator=sums, window=window), Verdict(
-            passed, squares, jnp.array(True)
-        )
+        return state._replace(accumulator=sums, window=window), verdict
 
     def _step(
         self, gradients: list[Any], state: UpdatersState, divided: Any, undivided: Any
@@ -96,7 +105,7 @@ class Update:
         seeds = [state.own.get(x.name, {}).get("seed", seed_of(x.name) >> 32) for x in entries]
         given = Given(state.iteration, state.count == 0, [*map(timing.row, entries)], seeds)
         measures, usable = measured(self._plan, gradients, divided, undivided), timing.are_usable()
-        goes_ahead = measures.verdict & usable
+        goes_ahead = self._admits(verdict := Verdict(measures.verdict, measures.squares, usable))
         old = [self._parameter(x, g, state) for x, g in zip(entries, gradients, strict=True)]
         results = step(self._plan, old, measures._replace(verdict=goes_ahead), given)
 
@@ -109,13 +118,15 @@ class Update:
                     put_slot(new, entry, slot, arrays[stream])
             for name, *values in zip(entry.updater.scalars(), *scalars, strict=True):
                 new.aside[entry.name][name] = values[0] if len(values) == 1 else jnp.stack(values)
-        new = new._replace(iteration=state.iteration + goes_ahead, count=state.count + goes_ahead)
+        new = new._replace(
+            iteration=advanced(state.iteration, goes_ahead), count=advanced(state.count, goes_ahead)
+        )
         updates = {
             x.name: result.arrays[GRADIENT] for x, result in zip(entries, results, strict=True)
         }
-        return updates, new, Verdict(measures.verdict, measures.squares, usable)
+        return updates, new, verdict
 
-    def _parameter(self, entry: Entry, gradient: Any, state: UpdatersState) -> Parameter:
+    def _parameter(self, entry: Parameter, gradient: Any, state: UpdatersState) -> Arrays:
         name, own = entry.name, state.own.get(entry.name, {})
         arrays = {GRADIENT: gradient} | (
             {} if self._weights is None else {WEIGHTS: self._weights[name]}
@@ -128,7 +139,7 @@ class Update:
         counts = [*(state.count - own["behind"])] if "behind" in own else [state.count]
         columns = [state.aside[name][scalar] for scalar in entry.updater.scalars()]
         scalars = [[x[clock] if x.ndim else x for x in columns] for clock in range(len(counts))]
-        return Parameter(arrays, counts, scalars, own.get("row_clocks"))
+        return Arrays(arrays, counts, scalars, own.get("row_clocks"))
 
 
 def error_of(model: Model, verdict: Verdict, iteration: int, epoch: int) -> UpdatersError:
