@@ -83,7 +83,12 @@ def check_fsdp_resumes_on_another_number_of_ranks():
 
 def check_every_rule_steps_shards_as_it_does_whole_tensors():
     for number, rule in enumerate(RULES):
-        config = {**CLIPPED, "groups": [{"ndim": 2, "updater": rule}], "ema": {}, "accumulate": 2}
+        config = {
+            **CLIPPED,
+            "groups": [{"ndim": 2, "updater": rule.to_dict()}],
+            "ema": {},
+            "accumulate": 2,
+        }
         fit(whole := net(), alone := ut.Optimizer(whole, config), range(8), split=False)
         fit(model := net(shard=True), optimizer := ut.Optimizer(model, config), range(3))
         optimizer.save(FOLDER / f"{number}.ckpt")
@@ -103,15 +108,17 @@ def check_every_rule_steps_shards_as_it_does_whole_tensors():
 @torch.no_grad()
 def check_a_forward_pass_leaves_no_stale_weights():
     x, config, losses = torch.ones(1, 4).double(), {**CLIPPED, "ema": {"decay": 0.5}}, []
-    for shard in (True, False):
-        (model := net(shard))(x)
-        optimizer = ut.Optimizer(model, config)
+    for shard, has_module in ((True, True), (True, False), (False, True)):
+        model = net(shard)
+        parameters = [*model.parameters()]
+        model(x)
+        optimizer = ut.Optimizer(model if has_module else parameters, config)
         for step in range(2):
             torch.enable_grad()(fit)(model, optimizer, [step], split=shard)
             losses.append(model(x))
             with optimizer.inner.evaluating():
                 losses.append(model(x))
-    torch.testing.assert_close(losses[:4], losses[4:], rtol=0, atol=1e-12)
+    torch.testing.assert_close(losses[:8], losses[8:] * 2, rtol=0, atol=1e-12)
 
 
 def check_8_bit_state_moves_to_another_number_of_ranks():
@@ -177,7 +184,7 @@ def check_other_placements():
     )
 
 
-def check_ddp_writes_once_and_restores_everywhere():
+def check_ddp_stops_together_and_restores_everywhere():
     folder = FOLDER / f"ddp{SIZE}"
     store = up.Checkpoints(folder, every_iterations=2, stop_on=signal.SIGUSR1)
     optimizer = ut.Optimizer(model := nn.parallel.DistributedDataParallel(net()), CLIPPED)
@@ -188,13 +195,16 @@ def check_ddp_writes_once_and_restores_everywhere():
         path = store.maybe_save(optimizer, extra=RANK)
         if store.should_stop:
             break
+    dist.barrier()
     assert path.name == "save-000002-iteration-3.ckpt" and len(store.paths()) == 2
     optimizer = ut.Optimizer(model := nn.parallel.DistributedDataParallel(net()), CLIPPED)
     assert store.restore_latest(optimizer) and optimizer.inner.extra == 0
     assert_same(fit(model, optimizer, range(3, 6)), torchs(6))
     for name in ["first"] * (RANK == 0) + ["all", f"own{RANK}"]:
         optimizer.save(folder / name, extra=RANK)
-        assert up.load(folder / name).extra == RANK * name.startswith("own")
+        assert up.load(folder / name).iteration == 6
+    dist.barrier()
+    assert [up.load(folder / name).extra for name in ("first", "all", f"own{RANK}")] == [0, 0, RANK]
 
 
 if __name__ == "__main__":

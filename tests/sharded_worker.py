@@ -31,8 +31,12 @@ SHAPES = {
 VALUES = random_arrays(SHAPES) | {"c.w": np.ones((11, 3), order="F")}
 GROUPS = [
     {"match": "ice.*", "frozen": True},
-    {"match": "m.w", "updater": up.Adafactor()},
-    {"match": "c.*", "updater": up.ScheduleFreeAdamW(), "clip": up.ClipL2PerLayer(threshold=0.1)},
+    {"match": "m.w", "updater": up.Adafactor(learning_rate=0.01)},
+    {
+        "match": "c.*",
+        "updater": up.ScheduleFreeAdamW(learning_rate=0.0025),
+        "clip": up.ClipL2PerLayer(threshold=0.1),
+    },
 ]
 CONFIG = up.TrainingConfig(
     updater=up.TorchNAdam(learning_rate=up.Exponential(initial_value=0.1, gamma=0.9)),
@@ -264,6 +268,24 @@ def check_the_torch_adapter():
         ours.float()
     with pytest.raises(up.LayoutError, match="each rank's share"):
         optimizer.step()
+
+
+def check_what_would_see_only_one_ranks_gradients_is_refused():
+    model = torch.nn.Linear(5, 3)
+    optimizer, scaler = ut.Optimizer(model, up.Sgd(), sharded=True), torch.amp.GradScaler("cpu")
+    model(torch.ones(5)).sum().backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    with pytest.raises(up.GradientError, match="clip_grad_norm_.*GlobalNorm"):
+        optimizer.step()
+    optimizer.zero_grad()
+    scaler.scale(model(torch.ones(5)).sum()).backward()
+    with pytest.raises(up.UpdatersError, match="grad_scale="):
+        scaler.step(optimizer)
+    optimizer.zero_grad(set_to_none=False)
+    for _ in range(2):
+        model(torch.ones(5)).sum().backward()
+    optimizer.step()
+    assert optimizer.inner.iteration == 1
 
 
 def check_the_torch_adapter_on_a_gpus_way():

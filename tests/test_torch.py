@@ -1,5 +1,6 @@
 import copy
 import io
+from functools import partial
 
 import numpy as np
 import pytest
@@ -238,9 +239,6 @@ def test_what_cannot_be_handed_over_is_named():
     model = Net()
     with pytest.raises(up.ConfigError, match="LBFGS"):
         ut.from_torch(model, optim.LBFGS(model.parameters()))
-    optim.lr_scheduler.StepLR(scheduled := optim.Adam(model.parameters()), 1)
-    with pytest.warns(up.UpdatersWarning, match="scheduler"):
-        ut.from_torch(model, scheduled)
     with pytest.raises(up.ConfigError, match="Lion"):
         ut.to_torch(ut.Optimizer(model, up.Lion()))
     config = {
@@ -248,8 +246,14 @@ def test_what_cannot_be_handed_over_is_named():
         "clip": up.GlobalNorm(max_norm=1),
         "ema": {},
     }
-    with pytest.warns(up.UpdatersWarning, match="ema.*Fixed schedule.*GlobalNorm.*raw epsilon"):
+    with pytest.raises(up.ConfigError, match="(?s)ema.*Fixed.*GlobalNorm.*raw epsilon"):
         ut.to_torch(ut.Optimizer(model, config))
+    drop = ["ema", "schedule", "clip", "epsilon_mode"]
+    assert ut.to_torch(ut.Optimizer(model, config), drop=drop).param_groups[0]["lr"] == 1
+    with pytest.raises(up.ConfigError, match="no cautious"):
+        ut.to_torch(ut.Optimizer(model, up.AdamW(cautious=True)))
+    with pytest.raises(up.ConfigError, match="master_weights"):
+        ut.to_torch(ut.Optimizer(Net().bfloat16(), up.AdamW()))
 
 
 def test_an_export_loads_straight_into_the_model(tmp_path):
@@ -269,7 +273,7 @@ def test_an_export_loads_straight_into_the_model(tmp_path):
         safetensors.load(tmp_path / "a", up.Sgd())
 
 
-def test_a_scheduler_follows_the_run_when_pointed_at_each_new_optimizer():
+def test_a_scheduler_follows_the_run_to_each_new_optimizer_and_is_not_left_behind():
     def start(model):
         optimizer = optim.AdamW(list(model.parameters())[:-1], 0.01)
         return optimizer, optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=13)
@@ -278,10 +282,11 @@ def test_a_scheduler_follows_the_run_when_pointed_at_each_new_optimizer():
     fit(unbroken, optimizer, range(12), scheduler)
     optimizer, scheduler = start(model := Net())
     fit(model, optimizer, range(3), scheduler)
-    moves = (lambda o: ut.from_torch(model, o), lambda o: o.rebuild(model)[0], ut.to_torch)
+    moves = (partial(ut.from_torch, model), lambda o, **x: o.rebuild(model, **x)[0], ut.to_torch)
     for first, move in zip((3, 6, 9), moves, strict=True):
-        with pytest.warns(up.UpdatersWarning, match="scheduler.optimizer"):
-            scheduler.optimizer = optimizer = move(optimizer)
+        with pytest.raises(up.ConfigError, match="OneCycleLR.*scheduler="):
+            move(optimizer)
+        optimizer = move(optimizer, scheduler=scheduler)
         fit(model, optimizer, range(first, first + 3), scheduler)
     assert_same(model, unbroken)
 

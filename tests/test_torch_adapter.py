@@ -142,7 +142,7 @@ def test_state_that_does_not_fit_is_refused():
 CONFIGS = {
     name: {
         "updater": up.AdamW(learning_rate=up.Exponential(initial_value=0.1, gamma=0.9)),
-        "groups": [{"ndim": 2, "updater": rule()}],
+        "groups": [{"ndim": 2, "updater": rule().to_dict()}],
         "accumulate": 2,
         "ema": {},
         "state_dtype": "bfloat16",

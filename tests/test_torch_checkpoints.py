@@ -153,3 +153,42 @@ for _ in range(2):
     optimizer.step()
 print(weight.tolist())"""
     assert python("-c", script, cwd=ROOT).stdout == "[0.5, 0.5]\n"
+
+
+@pytest.mark.parametrize("name", ["1.running_mean", "0.weight"])
+def test_a_nan_in_a_buffer_or_another_optimizers_weight_replaces_no_finite_file(path, name):
+    optimizer = in_groups(model := network())
+    model.register_buffer("mask", torch.full((1,), -torch.inf))
+    optimizer.save(path)
+    optimizer.save(path)
+    model.state_dict()[name].fill_(torch.nan)
+    with pytest.raises(up.CheckpointError, match=name):
+        optimizer.save(path)
+    optimizer.restore(path)
+    assert model.state_dict()[name].isfinite().all()
+
+
+def test_a_few_rows_that_another_optimizer_changed_are_not_left_out(path):
+    def start():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(50_000, 2), nn.Linear(2, 1))
+        return model, ut.Optimizer(model[1].parameters(), up.Adam(), model=model)
+
+    (model, optimizer), (other, restarted) = start(), start()
+    model[0].weight.data[1001] = 7
+    optimizer.save(path, frozen=False)
+    restarted.restore(path)
+    assert_equal(other.state_dict(), model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|quantiz)")
+def test_a_quantized_backbone_is_left_out_only_if_asked(path):
+    backbone = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 4)), {nn.Linear})
+    model = nn.Sequential(backbone, nn.Linear(4, 1))
+    expected = fit(model, optimizer := ut.Optimizer(model, up.Adam()))["1.weight"]
+    with pytest.raises(up.CheckpointError, match="frozen=False"):
+        optimizer.save(path)
+    optimizer.save(path, frozen=False)
+    fit(model, optimizer)
+    optimizer.restore(path)
+    assert model[1].weight.equal(expected)

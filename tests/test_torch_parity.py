@@ -15,8 +15,8 @@ import updaters as up
 from updaters.interop import torch as ut
 
 MAKERS = (
-    lambda params: optim.AdamW(params, 0.01),
-    lambda params: ut.Optimizer(params, up.AdamW(learning_rate=0.01)),
+    lambda params, model=None: optim.AdamW(params, 0.01),
+    lambda params, model=None: ut.Optimizer(params, up.AdamW(learning_rate=0.01), model=model),
 )
 
 
@@ -111,14 +111,14 @@ EDITS = {
 def test_an_edit_in_mid_run_takes_effect_and_is_saved(edit, path, recwarn):
     theirs, ours = models = Net(), Net()
     for model, make in zip(models, MAKERS, strict=True):
-        fit(model, optimizer := make(model.parameters()), range(3))
+        fit(model, optimizer := make(model.parameters(), model), range(3))
         edit(model, optimizer)
         if model is ours:
             optimizer.save(path)
         fit(model, optimizer, range(3, 6))
     assert_same(ours, theirs)
     if edit not in (EDITS["freeze"], EDITS["leave a group"]):
-        (optimizer := MAKERS[1]((resumed := Net()).parameters())).restore(path)
+        (optimizer := MAKERS[1]((resumed := Net()).parameters(), resumed)).restore(path)
         for got, expected in zip(
             fit(resumed, optimizer, range(3, 6)).parameters(), theirs.parameters(), strict=True
         ):
@@ -343,13 +343,13 @@ def test_the_groups_come_back_as_they_were(way, path, recwarn):
         )
 
     fit(theirs := Net(), reference := MAKERS[0](two_groups(theirs)), range(2))
-    fit(model := Net(), optimizer := MAKERS[1](two_groups(model)), range(2))
+    fit(model := Net(), optimizer := MAKERS[1](two_groups(model), model), range(2))
     optimizer.save(path)
     if way == "rebuild":
         new, _ = optimizer.rebuild(dict(model.named_parameters()))
     else:
         new = MAKERS[1](
-            two_groups(model, flipped=True) if way == "flipped" else model.named_parameters()
+            two_groups(model, flipped=True) if way == "flipped" else model.named_parameters(), model
         )
     if "dict" in way:
         new.load_state_dict(

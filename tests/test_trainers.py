@@ -73,6 +73,36 @@ def test_lightning_with_base_finetuning(tmp_path, stop):
     torch.testing.assert_close(fit(ours, 5, tmp_path / "last.ckpt"), expected, rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize("has_plateau", [False, True])
+def test_lightning_tells_the_config_of_epochs_and_metrics(tmp_path, has_plateau):
+    import lightning
+
+    rate = up.Exponential(initial_value=1, gamma=0.5, schedule_type="epoch")
+    plateau = {"window_size": 1, "patience": 1, "decay_factor": 0.25} if has_plateau else None
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            self.log("loss", 1.0)
+            return -self.weight
+
+        def configure_optimizers(self):
+            optimizer = ut.Optimizer(
+                self, {"updater": up.Sgd(learning_rate=rate), "plateau": plateau}
+            )
+            watching = {"monitor": "loss", "reduce_on_plateau": True} if has_plateau else {}
+            return [optimizer], [{"scheduler": optimizer.scheduler(interval="epoch"), **watching}]
+
+    lightning.Trainer(
+        max_epochs=3, accelerator="cpu", logger=False, enable_checkpointing=False,
+        enable_progress_bar=False, default_root_dir=tmp_path,
+    ).fit(module := Module(), torch.utils.data.DataLoader([0.0, 1.0]))  # fmt: skip
+    assert module.weight == 2 * (1 + 0.5 + 0.25 * (0.25 if has_plateau else 1))
+
+
 def test_ddp_and_fsdp2_end_where_torchs_adamw_does(tmp_path):
     for ranks in (2, 3):
         torchrun(ranks, "tests/fsdp_worker.py", tmp_path)

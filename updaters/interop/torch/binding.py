@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from updaters.errors import ConfigError, LayoutError, warn
+from updaters.distributed.sharing import Sharing
+from updaters.errors import ConfigError, LayoutError
 from updaters.interop.torch import following
+from updaters.interop.torch.edits import GradientEdits
 from updaters.interop.torch.gradients import Reader
 from updaters.interop.torch.groups import Groups
 from updaters.interop.torch.holding import Held
@@ -31,7 +33,10 @@ class Binding:
         self.state_was_seen = False
         """Until it is, nobody can have edited it, and a step need not look."""
         self.in_eval = False
-        self._config, self._warned, self._paused = run.catalog.config, set[str](), False
+        self.edits = (
+            GradientEdits() if isinstance(run.team, Sharing) and run.team.size > 1 else None
+        )
+        self._config, self._paused = run.catalog.config, False
         self._with_gradients: list[Tensor] = []
         self.groups.given = [list(values["params"]) for values in model.groups]
         owner.param_groups[:] = self.groups.arrange(model.groups)
@@ -39,6 +44,11 @@ class Binding:
         self.show()
 
     def step(self, batch_size: float | None, grad_scale: float | None) -> StepReport:
+        if self._is_on_cuda and _is_capturing():
+            raise ConfigError(
+                "cannot step while a CUDA graph is captured: each replay would repeat this step's "
+                "count and rate. Capture forward and backward, and call step outside the graph."
+            )
         with self.run.turns.lock:
             if not self.loan.copies:
                 return self._step(batch_size, grad_scale)
@@ -62,6 +72,8 @@ class Binding:
         for lent in self._stepped_copies:
             lent.refresh()
         self.groups.take()
+        if self.edits is not None:
+            self.edits.check(self.loan.names)
         gradients, self._with_gradients = self._reader.read()
         if was_changed and len(self._with_gradients) < len(self._reader.tensors):
             current, names = self.model.current(), self.model.names
@@ -98,6 +110,8 @@ class Binding:
 
     def to_clear(self) -> list[Tensor]:
         """The tensors whose gradients `zero_grad` clears."""
+        if self.edits is not None:
+            self.edits.forget()
         if self.groups.is_rearranged(self.owner.param_groups):
             self.sync()
         return self._cleared
@@ -112,8 +126,11 @@ class Binding:
                 self.follow()
                 for lent in self.loan.copies:
                     lent.refresh()
-            with suppress(ConfigError):  # the next step reports it; it must not prevent a save
-                self.groups.take()
+            self.take_settings()
+
+    def take_settings(self) -> None:
+        with suppress(ConfigError):  # the next step reports it; it must not prevent a save
+            self.groups.take()
 
     @contextmanager
     def as_it_was(self) -> Iterator[None]:
@@ -195,6 +212,13 @@ class Binding:
             self._config, stepped = run.catalog.config, self.groups.stepped()
         self.states.show(self.state, loan)
         self._reader = Reader(loan, run.catalog, stepped)
+        others = [x for x, name in loan.names.items() if x in loan.outside or name in self.foreign]
+        run.base.changed.update(
+            loan.names[x] for x in others if x.requires_grad
+        )  # another trains them
+        self._is_on_cuda = any(x.is_cuda for x in self._reader.tensors)
+        if self.edits is not None:
+            self.edits.watch(self._reader.tensors)
         self._stepped_copies = [x for x in loan.copies if not run.catalog[x.name].idle]
         self._dormant = [
             x
@@ -227,15 +251,11 @@ class Binding:
             [x.tensor for x in self.loan.lent.values() if not x.obstacle]
         )
         self.model.reshard()
-        if self.run.evaluating and self.model.module is None and self.loan.mesh() is not None:
-            self.warn_once(
-                "FSDP may still hold the earlier weights from a forward pass. Give the optimizer the "
-                "model itself, or call model.reshard() after each swap of the weights."
-            )
         if self.states.is_stale():
             self.show()
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
+
+def _is_capturing() -> bool:
+    with suppress(RuntimeError):  # a fake tensor needs no driver
+        return torch.cuda.is_current_stream_capturing()
+    return False

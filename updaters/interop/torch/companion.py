@@ -1,21 +1,21 @@
 """What a checkpoint holds of a torch optimizer beside its run: the model's state and users' keys."""
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
 from pydantic import ConfigDict, Field
 from torch.nn.parameter import is_lazy
 
+from updaters.checkpoint import upgrade
 from updaters.checkpoint.records import ByName, List, Record, validated
 from updaters.errors import CheckpointError, listed
 from updaters.interop.torch import generators, regrouping
 from updaters.interop.torch.binding import Binding
 from updaters.interop.torch.equivalents import other_values
-from updaters.interop.torch.model_state import ModelState, revived, stored
-from updaters.interop.torch.naming import same_name
+from updaters.interop.torch.model_state import LEAVE_THEM_OUT, ModelState, revived, stored
+from updaters.interop.torch.naming import plain_name
+from updaters.interop.torch.tensors import local_of, obstacle
 from updaters.training.run import run_of
 
 NAME = "torch"
@@ -26,6 +26,8 @@ class _Attachment(Record):
 
     buffers: ByName[np.ndarray] = Field(default_factory=dict)
     others: ByName[Any] = Field(default_factory=dict)
+    is_whole: bool = False
+    left_out: List[str] = Field(default_factory=list)
     config: str = "null"
     groups: List[ByName[Any]] = Field(default_factory=list)
     members: List[List[str]] | None = None
@@ -46,8 +48,11 @@ class TorchCompanion:
     def sync(self) -> None:
         self.binding.sync(adopt=True)
 
+    def sync_settings(self) -> None:
+        self.binding.take_settings()
+
     def same_name(self, name: str) -> str:
-        return same_name(self._model.numbered.get(name, name))
+        return plain_name(self._model.numbered.get(name, name))
 
     def capture(self, frozen: bool) -> dict[str, Any]:
         binding, groups = self.binding, self.binding.owner.param_groups
@@ -57,11 +62,11 @@ class TorchCompanion:
         if unreadable and frozen:
             raise CheckpointError(
                 f"cannot save {listed(unreadable)}: the first {binding.loan.lent[unreadable[0]].obstacle}. "
-                "Pass frozen=False, which leaves out the weights that never trained."
+                + LEAVE_THEM_OUT
             )
         notes = binding.states.all_notes(binding.state, binding.loan)
         return {
-            **self._model_state().capture(),
+            **self._model_state().capture(frozen),
             "config": binding.run.catalog.config.to_json(),
             # The run has the hyperparameters, other than those of an empty group.
             "groups": [
@@ -74,6 +79,14 @@ class TorchCompanion:
             "notes": {name: stored(own, f"the state of {name!r}") for name, own in notes.items()},
         }
 
+    def diverged(self) -> list[str]:
+        """A skipped batch can still poison batch norm's statistics. An infinity may be a mask's."""
+        model = self._model
+        tensors = [(model.names[x], x) for x in model.outside if x.requires_grad]
+        tensors += [] if model.module is None else model.module.named_buffers()
+        plain = ((name, local_of(x)) for name, x in tensors if x.is_floating_point())
+        return [name for name, x in plain if not obstacle(x) and x.isnan().any()]
+
     def generators(self) -> dict[str, bytes]:
         return generators.states(generators.devices_of(self._model.names))
 
@@ -83,14 +96,13 @@ class TorchCompanion:
     def set_generators(self, states: Mapping[str, bytes]) -> None:
         generators.set_states(generators.devices_of(self._model.names), states)
 
-    def check(self, saved: Any, version: int) -> list[str]:
-        return list(self._model_state().faults(dict(_checked(saved)), version))
+    def check(self, saved: Any) -> list[str]:
+        return list(self._model_state().faults(dict(_checked(saved))))
 
     def restore(self, saved: Any) -> None:
-        binding, attachment, same_config = self.binding, _checked(saved), False
+        binding, attachment = self.binding, _checked(saved)
         self._model_state().restore(dict(attachment))
-        with suppress(ValueError):
-            same_config = json.loads(attachment.config) == binding.run.catalog.config.to_dict()
+        same_config = upgrade.is_config(attachment.config, binding.run.catalog.config)
         binding.show()
         binding.states.set_notes(binding.state, binding.loan, revived(attachment.notes))
         regrouping.resume(

@@ -8,27 +8,32 @@ import torch
 from updaters.config.schedule import Schedule, evaluate
 from updaters.config.settings import Settings
 from updaters.distributed.sharing import Sharing
-from updaters.errors import ConfigError, LayoutError, listed, warn
+from updaters.drops import Drop, Drops
+from updaters.errors import ConfigError, LayoutError, listed
 from updaters.interop.named import config_for, left_behind
 from updaters.interop.torch import equivalents
 from updaters.interop.torch.companion import binding_of
-from updaters.interop.torch.groups import warn_of_scheduler
 from updaters.interop.torch.lent import Lent
 from updaters.interop.torch.naming import Model, ModelLike
 from updaters.interop.torch.optimizer import Optimizer
+from updaters.interop.torch.scheduler import Reporter, move_schedulers, schedulers_to_move
 from updaters.interop.torch.states import PER_WEIGHT_KEYS, tensors_of
 from updaters.rules.sgd import Momentum, Sgd
-from updaters.state.catalog import Entry
+from updaters.state.catalog import Parameter
 from updaters.step.plan import schedules_of, with_scheduled
 from updaters.training.run import Run, run_of
 
 
 def from_torch(
-    model: ModelLike, optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
+    model: ModelLike,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+    *,
+    scheduler: Any = None,
+    drop: Drop = (),
 ) -> Optimizer:
     """Continue the run of one torch optimizer, or of several that share the model between them.
 
-    Parameters that none of them holds are frozen.
+    Parameters that none of them holds are frozen. `scheduler` goes on to drive the new optimizer.
     """
     found = Model(model)
     sources = [optimizer] if isinstance(optimizer, torch.optim.Optimizer) else optimizer
@@ -45,7 +50,18 @@ def from_torch(
                     "not in the model, or is in another group too. Pass the model that it trains."
                 )
             settings[name], states[name] = own, source.state.get(parameter, {})
-    _warn_of_differences(found, settings, [group for _, group in groups])
+    moving = schedulers_to_move(sources, scheduler, drops := Drops(drop))
+    if moving and len(sources) > 1:
+        raise ConfigError(
+            "a scheduler of one of several optimizers would drive them all. Write its schedule into "
+            "the config, with rebuild(config=)."
+        )
+    for name in _sparse_names(found) & settings.keys():
+        if isinstance(settings[name].updater, Momentum):
+            drops.add(
+                "sparse_momentum", f"torch's moving of the rows of {name!r} without a gradient"
+            )
+    drops.check("from_torch")
     settings |= {
         name: Settings(Sgd(), frozen=True) for name in found.names.values() if name not in settings
     }
@@ -66,6 +82,7 @@ def from_torch(
             group.update(equivalents.other_values(groups[own_groups[0]][1]))
     binding.groups.show()
     binding.show()
+    move_schedulers(moving, result, {})
     return result
 
 
@@ -76,28 +93,17 @@ def _sparse_names(model: Model) -> set[str]:
     }
 
 
-def _warn_of_differences(
-    model: Model, settings: Mapping[str, Settings], groups: list[dict[str, Any]]
-) -> None:
-    warn_of_scheduler(groups)
-    lazy = [
-        n
-        for n in _sparse_names(model)
-        if n in settings and isinstance(settings[n].updater, Momentum)
-    ]
-    if lazy:
-        warn(
-            f"torch's momentum goes on moving the rows of {listed(lazy)} that a "
-            "sparse gradient leaves out; ours does not."
-        )
-
-
 def to_torch(
-    optimizer: Optimizer, only: type[torch.optim.Optimizer] | None = None
+    optimizer: Optimizer,
+    only: type[torch.optim.Optimizer] | None = None,
+    *,
+    scheduler: Any = None,
+    drop: Drop = (),
 ) -> torch.optim.Optimizer:
     """A torch optimizer that continues the run, with a copy of its state.
 
-    If the rules need several of torch's classes, ask for each in turn with `only`.
+    If the rules need several of torch's classes, ask for each in turn with `only`. What torch has no
+    place for is an error, unless `drop` names it. A torch `scheduler` goes on to drive the result.
     """
     inner = optimizer.inner
     run = run_of(optimizer)
@@ -106,17 +112,26 @@ def to_torch(
     run.sync()
     binding = binding_of(optimizer)
     names, sparse = binding.loan.names, _sparse_names(binding.model)
-    losses = left_behind(inner.config)
+    drops = Drops(drop)
+    moving = schedulers_to_move([optimizer], scheduler, drops)
+    if any(isinstance(x, Reporter) for x, _ in moving):
+        raise ConfigError("optimizer.scheduler() cannot drive torch's optimizer. Leave it out.")
+    for part, what in left_behind(inner.config).items():
+        drops.add(part, what)
     wanted = []
     for group in optimizer.param_groups:
         entries = [run.catalog[names[parameter]] for parameter in group["params"]]
         if not entries or entries[0].frozen:
             continue
         is_sparse = "from SparseAdam" in run.attachments or all(p.name in sparse for p in entries)
-        kind, values = equivalents.write(
-            _present(optimizer, entries[0], losses), is_sparse, entries[0].name, losses
-        )
-        if only in (None, kind):
+        if (
+            only in (None, equivalents.twin_of(entries[0].updater))
+            or only is torch.optim.SparseAdam
+        ):
+            settings = _present(optimizer, entries[0], drops)
+            kind, values = equivalents.write(settings, is_sparse, entries[0].name, drops)
+            if only not in (None, kind):
+                continue
             notes = equivalents.other_values(group)
             wanted.append((kind, {**notes, **values, "params": list(group["params"])}))
     kinds = {kind for kind, _ in wanted}
@@ -126,36 +141,32 @@ def to_torch(
             f"got {listed(k.__name__ for k in kinds) or 'none'}. "
             "Call to_torch once for each class, with only=."
         )
+    if run.buffers.of_kind("master"):
+        drops.add("master_weights", "the float32 copy of 16-bit weights")
+    drops.check("to_torch")
     groups = [group for _, group in wanted]
     result = equivalents.construct(kinds.pop(), groups)
     for kind, group in wanted:
         for parameter in group["params"]:
             if state := _torch_state(run, binding.loan.lent[names[parameter]], kind):
                 result.state[parameter] = state
-    warn_of_scheduler(optimizer.param_groups)
-    if run.buffers.of_kind("master"):
-        losses.append("the float32 master weights")
-    if losses:
-        warn(
-            f"torch's optimizer has no place for these, which stay behind: "
-            f"{'; '.join(dict.fromkeys(losses))}."
-        )
+    move_schedulers(moving, result, {})
     return result
 
 
-def _present(optimizer: Optimizer, entry: Entry, losses: list[str]) -> Settings:
+def _present(optimizer: Optimizer, entry: Parameter, drops: Drops) -> Settings:
     """A parameter's settings, with each schedule at its present value."""
     inner, tuning = optimizer.inner, run_of(optimizer).tuning
     settings = tuning.settings_of(entry.name)
 
     def value_of(schedule: Schedule) -> float:
-        losses.append(f"the {schedule.type} schedule of {entry.name!r}, beyond its present value")
+        drops.add("schedule", f"{schedule.type} beyond its present value")
         return evaluate(schedule, inner.iteration, inner.epoch)
 
     if isinstance(source := tuning.source_of(entry.name), Schedule):
         value_of(source)
     if settings.clip is not None:
-        losses.append(f"the clipping {settings.clip.type}")
+        drops.add("clip", settings.clip.type)
     return with_scheduled(
         settings, [inner.learning_rate(entry.name), *map(value_of, schedules_of(settings))]
     )

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from torch import optim
 
-from updaters.config.base import Later, fields_of
 from updaters.config.problems import located
 from updaters.config.regularization import L2
 from updaters.config.schedule import Schedule
 from updaters.config.settings import Settings
 from updaters.config.updater import UpdaterConfig
+from updaters.drops import Drops
 from updaters.errors import ConfigError, listed
 
 # torch's keys that we spell differently. A pair is split over two fields.
@@ -102,14 +102,16 @@ def read(kind: type[optim.Optimizer], group: Mapping[str, Any], number: int) -> 
 
 
 def write(
-    settings: Settings, sparse: bool, name: str, losses: list[str]
+    settings: Settings, sparse: bool, name: str, drops: Drops
 ) -> tuple[type[optim.Optimizer], dict[str, Any]]:
     """torch's class for these settings, and its param group's values."""
     rule = settings.updater
     if (kind := twin_of(rule)) is None:
         raise ConfigError(f"{name!r} uses {rule.type}, whose maths no torch optimizer has.")
-    if later := [x for x in fields_of(rule) if Later in type(rule).model_fields[x].metadata]:
-        raise ConfigError(f"torch's {kind.__name__} has no {later[0]}, which {name!r} sets.")
+    known = {"epsilon_mode", *(field for names in _keys(kind).values() for field in names)}
+    for field, value in rule:
+        if field not in known and value != type(rule).model_fields[field].default:
+            raise ConfigError(f"torch's {kind.__name__} has no {field}, which {name!r} sets.")
     if kind is optim.Muon and not isinstance(dict(rule)["ns_coefficients"][0], float):
         raise ConfigError(
             f"torch's Muon takes one triple of coefficients, and {name!r} has several."
@@ -124,7 +126,7 @@ def write(
         if sparse and rule.type == "Adam":
             kind = optim.SparseAdam
         else:
-            losses.append(f"the raw epsilon_mode of {name!r} (torch's Adam has the corrected one)")
+            drops.add("epsilon_mode", "Adam's raw epsilon, where torch has the corrected one")
     keys = _keys(kind)
     match settings.regularization:
         case ():
@@ -181,7 +183,7 @@ def hyperparameters(settings: Settings) -> dict[str, Any]:
     if (kind := twin_of(rule)) is not None:
         values = {key: inspect.signature(kind).parameters[key].default for key in _keys(kind)}
         with suppress(ConfigError):  # the defaults leave out what torch has no place for
-            values |= write(settings, False, "", [])[1]
+            values |= write(settings, False, "", Drops(()))[1]
     for key, fields in fields_by_key(rule).items():
         found = tuple(getattr(rule, field) for field in fields)
         values[key] = found if len(found) > 1 else found[0]

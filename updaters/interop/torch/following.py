@@ -9,7 +9,7 @@ import torch.distributed as dist
 from updaters.backends.torch import TORCH_CPU
 from updaters.checkpoint import replicas
 from updaters.distributed.ranks import Ranks
-from updaters.distributed.replicas import Replicas
+from updaters.distributed.replicas import FirstForward, Replicas
 from updaters.distributed.scattering import Scattering
 from updaters.distributed.sharing import Sharing
 from updaters.errors import LayoutError
@@ -21,12 +21,19 @@ from updaters.training import rearranging
 from updaters.training.run import Run
 from updaters.training.team import Team
 
-_replicated: WeakSet[Any] = WeakSet()  # the modules under DDP that have had an optimizer
+_replicated: WeakSet[Any] = WeakSet()  # the DDP wrappers that have had an optimizer
 
 
 def started(
-    model: Model, config: ConfigLike, sharded: bool, group: Any, awake: Collection[str] = ()
+    model: Model,
+    config: ConfigLike,
+    sharded: bool,
+    group: Any,
+    awake: Collection[str] = (),
+    before: Catalog | None = None,
 ) -> tuple[Run, Loan]:
+    """`before` is the layout that is being rebuilt, if any."""
+
     def survey() -> tuple[Loan, Catalog]:
         loan = Loan(model)
         if sharded and (why := loan.why_not_one_array()):
@@ -36,17 +43,22 @@ def started(
             )
         return loan, loan.catalog(config, awake)
 
-    is_first = model.process_group is not None and model.module not in _replicated
-    if is_first:
-        _replicated.add(model.module)
-    team: Team = Sharing(group) if sharded else Replicas(model.process_group, is_first)
+    team: Team = Sharing(group) if sharded else Replicas(model.process_group)
     loan, catalog = team.together(survey)
-    catalog.warn_of_patterns()
+    catalog.check_patterns(before)
+    # Every rank makes a wrapped model's first optimizer, whatever others one of them has made.
+    wrapper = model.wrapper and model.wrapper()
+    is_first = wrapper is not None and wrapper not in _replicated
+    name = replicas.model_name((is_first, [(name, x.shape) for name, x in catalog.items()]))
+    if is_first and not sharded:
+        _replicated.add(wrapper)
+        FirstForward(wrapper, name)
+        team = Replicas(model.process_group, name)
     team = _scattering(loan, catalog, group) or team
     team.check_agreement(catalog, loan.dtypes)
     run = Run(Buffers(catalog, loan.dtypes, None, team.pieces(catalog), loan.flats), team)
     run.device = TORCH_CPU
-    run.lineage.model = replicas.model_name([(name, x.shape) for name, x in catalog.items()])
+    run.lineage.model = name
     if sharded:
         loan = gathered(run, model, loan)
         team.start_alike(run.params)

@@ -12,7 +12,7 @@ from updaters.config.settings import Settings, exactly, has_rate
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError, brief
 from updaters.interop.torch import equivalents
-from updaters.state.catalog import Entry
+from updaters.state.catalog import Parameter
 from updaters.training.run import Run
 from updaters.training.tuning import fields_in, with_fields
 
@@ -55,6 +55,13 @@ class Group:
         if fields:
             tuning.set_fields(self._patterns, name, fields)
 
+    def take_epsilon_mode(self, mode: str) -> None:
+        """torch's Adam and SparseAdam differ in it, though their groups have no such key."""
+        tuning, first = self._run.tuning, self._first
+        if getattr(first.updater, "epsilon_mode", mode) != mode and not first.frozen:
+            fields = {**(tuning.fields.of(first.name) or {}), "epsilon_mode": mode}
+            tuning.set_fields(self._patterns, first.name, fields)
+
     def show(self) -> None:
         settings = self._run.tuning.settings_of(self._first.name)
         self.shown = {"lr": self.rate(), **equivalents.hyperparameters(settings)}
@@ -94,15 +101,16 @@ class Group:
             self._take_rate(rate)
 
     def _take_rate(self, rate: Any) -> None:
-        if self.follows_config and rate == plain(self.values.get("initial_lr")):
-            return  # a constant scheduler, such as a trainer insists on
+        # A constant scheduler, such as a trainer insists on. From 0, any other looks constant too.
+        if self.follows_config and rate and rate == plain(self.values.get("initial_lr")):
+            return
         _check_rate(self._first, rate, self.follows_config)
         scale = self._first.settings.learning_rate_scale
         self._run.tuning.set_rate(rate / (scale or 1), self._patterns)
         self.shown["lr"] = rate
 
 
-def _check_rate(entry: Entry, rate: Any, follows_config: bool) -> None:
+def _check_rate(entry: Parameter, rate: Any, follows_config: bool) -> None:
     if follows_config:
         raise ConfigError(
             f"the rate of {entry.name!r} follows the config's schedule or plateau, but its "
@@ -119,7 +127,7 @@ def _check_rate(entry: Entry, rate: Any, follows_config: bool) -> None:
         )
 
 
-def check_given_rate(run: Run, entry: Entry, values: Mapping[str, Any]) -> None:
+def check_given_rate(run: Run, entry: Parameter, values: Mapping[str, Any]) -> None:
     """For a group that is about to be added."""
     follows_config = isinstance(rate_of(entry.updater), Schedule) or bool(
         run.catalog.config.plateau
@@ -130,7 +138,7 @@ def check_given_rate(run: Run, entry: Entry, values: Mapping[str, Any]) -> None:
             _check_rate(entry, plain(values["lr"]), follows_config)
 
 
-def check_given(entry: Entry, values: Mapping[str, Any]) -> None:
+def check_given(entry: Parameter, values: Mapping[str, Any]) -> None:
     """For the values of a group that is about to be added or loaded."""
     if entry.frozen:
         return

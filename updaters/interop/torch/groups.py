@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from operator import is_
 from typing import Any
 
 from torch import Tensor
 
-from updaters.errors import LayoutError, warn
+from updaters.errors import LayoutError
 from updaters.interop.torch.equivalents import RECORD, all_keys, hyperparameters, other_values
 from updaters.interop.torch.group import Group
 from updaters.interop.torch.naming import Model
@@ -175,12 +175,3 @@ def _defaults(run: Run) -> dict[str, Any]:
     rate = run.tuning.configured_rate(kinds[min(kinds)], run.iteration.item(), run.epoch)
     common = {key: x for key, x in each[0].items() if all(key in values for values in each)}
     return {"lr": 1.0 if math.isnan(rate) else rate, **common}
-
-
-def warn_of_scheduler(groups: Iterable[Mapping[str, Any]]) -> None:
-    """For calls that return a new optimizer. A scheduler made anew would reset the rate."""
-    if any("initial_lr" in group for group in groups):
-        warn(
-            "a torch scheduler still drives the old optimizer. To go on with it, set "
-            "scheduler.optimizer to the returned one."
-        )

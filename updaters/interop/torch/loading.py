@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from updaters.checkpoint import upgrade
 from updaters.config.fields import to_number
 from updaters.config.training import TrainingConfig
 from updaters.errors import CheckpointError, ConfigError, LayoutError, brief, listed, warn
@@ -13,7 +14,7 @@ from updaters.interop.torch import equivalents, record, regrouping
 from updaters.interop.torch.binding import Binding
 from updaters.interop.torch.equivalents import RECORD
 from updaters.interop.torch.group import check_given, plain
-from updaters.interop.torch.naming import same_name
+from updaters.interop.torch.naming import plain_name
 from updaters.interop.torch.state_dict import TRAINING_WEIGHTS, record_of, share_of
 from updaters.interop.torch.states import CODES, PER_WEIGHT_KEYS, arrays_of, assignment, state_keys
 from updaters.training import restoring
@@ -30,7 +31,9 @@ def load(binding: Binding, state_dict: Mapping[str, Any], winner: Winner) -> Non
             restoring.restore(run, source, winner, restoring.WITHOUT_WEIGHTS)
             binding.show()
             regrouping.resume(
-                binding, None, groups if source.run.config == run.catalog.config.to_dict() else []
+                binding,
+                None,
+                groups if upgrade.is_config(source.run.config, run.catalog.config) else [],
             )
         case {"state": Mapping() as state, "param_groups": [_, *_] as groups} if all(
             isinstance(x, Mapping) and isinstance(x.get("params"), list) for x in groups
@@ -91,17 +94,17 @@ class _Loader:
         """Our name for each saved parameter."""
         binding, groups = self._binding, self._groups
         names, catalog = binding.loan.names, binding.run.catalog
-        ours = {same_name(x): catalog[x].name for x in (*catalog.tied, *catalog)}
+        ours = {plain_name(x): catalog[x].name for x in (*catalog.tied, *catalog)}
         theirs = [name for values in groups for name in values.get("param_names", ())]
         if not self._is_torchs and keys == list(range(len(self.record.names))):
             # A name that is not ours is the restore's to report.
             return [
-                x if x in catalog.entries else ours.get(same_name(x), x) for x in self.record.names
+                x if x in catalog.entries else ours.get(plain_name(x), x) for x in self.record.names
             ]
         # set_state_dict gives names of its own as keys, and has put them in our order.
         by_name = len(theirs) == len(keys) and all(isinstance(key, int) for key in keys)
-        if by_name and all(same_name(name) in ours for name in theirs):
-            return [ours[same_name(name)] for name in theirs]
+        if by_name and all(plain_name(name) in ours for name in theirs):
+            return [ours[plain_name(name)] for name in theirs]
         live = [values["params"] for values in binding.owner.param_groups]
         for option in (live, binding.groups.given):
             for tensors in (option, [[x for x in xs if x.requires_grad] for xs in option]):
@@ -152,12 +155,15 @@ class _Loader:
         entry = restoration.buffers.catalog[name]
         slots = [key for key, (slot, _) in arrays_of(restoration.buffers, name).items() if slot]
         values = dict.fromkeys(["step", *slots, *entry.updater.scalars()]) | dict(state)
-        others = {key for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
+        others = {key for key, x in state.items() if _holds_arrays(x)}
         for key in (key for key in slots if key + CODES in state):
             del values[key]
         missing = [key for key in slots if values.get(key, True) is None]
-        if (missing and others) or (
-            self._is_torchs and not slots and others - {*PER_WEIGHT_KEYS.values()}
+        is_coded = any(_is_integers(values.get(key)) for key in slots)
+        if (
+            is_coded
+            or (missing and (others or state.get("step")))
+            or (self._is_torchs and not slots and others - {*PER_WEIGHT_KEYS.values()})
         ):
             raise CheckpointError(
                 f"the state_dict has {listed(state)} for {name!r}, but its {entry.updater.type} keeps "
@@ -206,7 +212,7 @@ class _Loader:
         """As in torch, a saved group's values win: here, those that the record does not account for."""
         values, shown = self._groups[number], {}
         if self._winner == "current" and (
-            self._is_torchs or self.record.source.run.config != config.to_dict()
+            self._is_torchs or not upgrade.is_config(self.record.source.run.config, config)
         ):
             return {}
         if not self._is_torchs and number < len(self.record.shown):
@@ -225,7 +231,7 @@ class _Loader:
         saved: list[list[str]] = [[] for _ in self._groups]
         for name, own in self._saved.items():
             saved[own.group].append(name)
-        same_config = self.record.source.run.config == config.to_dict()
+        same_config = upgrade.is_config(self.record.source.run.config, config)
         pairs = regrouping.adopt(binding, saved)
         scheduled = {id(group.values) for group in binding.groups.live if group.follows_config}
         for values, number in pairs:
@@ -234,6 +240,11 @@ class _Loader:
             values.update(
                 {key: x for key, x in edits if key != "lr" or id(values) not in scheduled}
             )
+        if self._is_torchs and self._winner != "current":
+            numbers = {id(values): number for values, number in pairs}
+            for group in binding.groups.live:
+                if "betas" in (theirs := self._groups[numbers.get(id(group.values), 0)]):
+                    group.take_epsilon_mode("corrected" if "weight_decay" in theirs else "raw")
         trained = [
             name
             for group in binding.groups.live
@@ -254,3 +265,14 @@ def _count(state: Mapping[str, Any]) -> int:
         raise CheckpointError(
             f"the state_dict has no usable step count in {brief(state)}."
         ) from None
+
+
+def _holds_arrays(value: Any) -> bool:
+    """bitsandbytes keeps its moments in a dict of their own."""
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_arrays, value.values() if isinstance(value, Mapping) else value))
+    return bool(getattr(value, "ndim", 0))
+
+
+def _is_integers(value: Any) -> bool:
+    return isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())

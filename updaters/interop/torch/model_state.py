@@ -10,11 +10,12 @@ from torch import Tensor
 from updaters.checkpoint import extras
 from updaters.config.base import differences
 from updaters.errors import CheckpointError, LayoutError, listed, warn
-from updaters.interop.torch.naming import Model, clean_names, same_name
-from updaters.interop.torch.tensors import as_array, as_tensor, is_dtensor, obstacle
+from updaters.interop.torch.naming import Model, clean_names, plain_name
+from updaters.interop.torch.tensors import as_array, as_tensor, is_dtensor, local_of, obstacle
 
 # The keys of dicts that stand for a tensor.
 _TENSOR, _SPARSE = "a torch tensor", "a sparse torch tensor"
+LEAVE_THEM_OUT = "Pass frozen=False, which leaves out the weights that never trained."
 PASS_THE_MODEL = "Pass the module too: ut.Optimizer(params, config, model=model)."
 
 
@@ -31,6 +32,15 @@ def _stored(value: Any) -> Any:
     if type(value) in (list, tuple, torch.Size):
         return (list if type(value) is list else tuple)(map(_stored, value))
     return float(value) if isinstance(value, float) else value
+
+
+def _is_packed(value: Any) -> bool:
+    """As the weights of torch's quantized layers are, which never train."""
+    if isinstance(value, tuple | list):
+        return any(isinstance(x, Tensor) and x.is_quantized for x in value)
+    if isinstance(value, Tensor):
+        return value.is_quantized or (type(value) is not Tensor and bool(obstacle(local_of(value))))
+    return isinstance(value, torch.dtype | torch.ScriptObject)
 
 
 def revived(value: Any) -> Any:
@@ -85,10 +95,10 @@ class ModelState:
         self.buffers = {clean[name]: x for name, x in named if id(x) in held and not obstacle(x)}
         known = {*map(id, model.current().values()), *map(id, self.buffers.values())}
         self._other_keys = {
-            same_name(key): key for key, x in self._whole.items() if id(x) not in known
+            plain_name(key): key for key, x in self._whole.items() if id(x) not in known
         }
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self, frozen: bool) -> dict[str, Any]:
         if self._module is None and (unseen := self._model.beside_parameters()):
             raise CheckpointError(
                 "cannot save: the optimizer was given only parameters, and their model may also have "
@@ -96,41 +106,54 @@ class ModelState:
                 "here, call optimizer.rebuild(model)."
             )
         others = {name: self._whole[key] for name, key in self._other_keys.items()}
-        buffers = {name: as_array(x, f"buffer {name!r}") for name, x in self.buffers.items()}
-        return {"buffers": buffers, "others": stored(others, "the model's state_dict")}
+        packed = [name for name, x in others.items() if _is_packed(x)]
+        if packed and frozen:
+            raise CheckpointError(f"cannot save the quantized {listed(packed)}. {LEAVE_THEM_OUT}")
+        return {
+            "buffers": {name: as_array(x, f"buffer {name!r}") for name, x in self.buffers.items()},
+            "others": stored(
+                {x: y for x, y in others.items() if x not in packed}, "the model's state_dict"
+            ),
+            "left_out": packed,
+            "is_whole": True,
+        }
 
-    def faults(self, saved: Mapping[str, Any], version: int) -> Iterator[str]:
+    def faults(self, saved: Mapping[str, Any]) -> Iterator[str]:
         """Before format 3, a save left out what it could not see or hold."""
 
         def described(arrays: Mapping[str, Any]) -> dict[str, str]:
-            return {same_name(name): f"{x.dtype} of shape {x.shape}" for name, x in arrays.items()}
+            return {plain_name(name): f"{x.dtype} of shape {x.shape}" for name, x in arrays.items()}
 
         if self._module is None:
             if unused := [*saved["buffers"], *saved["others"]]:
                 yield f"the optimizer cannot reach the model's {listed(unused)}. {PASS_THE_MODEL}"
             return
         here = described({name: as_array(x, name) for name, x in self.buffers.items()})
-        if version > 2 or saved["buffers"] or self._model.is_given_whole:
+        if saved["is_whole"] or saved["buffers"] or self._model.is_given_whole:
             for name, now, then in differences(here, described(saved["buffers"])):
                 now, then = now or "absent", then or "absent"
                 yield f"the buffer {name!r} is {now} in the model, and {then} in the checkpoint"
         others = revived(saved["others"])
         for name in others.keys() - self._other_keys.keys():
             yield f"{name!r} is in the checkpoint, but not in the model's state_dict"
-        for name in self._other_keys.keys() - others.keys() if version > 2 else ():
+        for name in (
+            self._other_keys.keys() - {*others, *saved["left_out"]} if saved["is_whole"] else ()
+        ):
             yield f"{name!r} is in the model's state_dict, but not in the checkpoint"
 
     @torch.no_grad()
     def restore(self, saved: Mapping[str, Any]) -> None:
         if self._module is None:
             return
-        arrays = {same_name(name): array for name, array in saved["buffers"].items()}
+        arrays = {plain_name(name): array for name, array in saved["buffers"].items()}
         for name, buffer in self.buffers.items() if arrays else ():
-            buffer.copy_(as_tensor(arrays[same_name(name)]).view(buffer.dtype))
+            buffer.copy_(as_tensor(arrays[plain_name(name)]).view(buffer.dtype))
         if others := revived(saved["others"]):
             # Only the module knows where they go, and it may want its other keys with them.
             self._whole.update({self._other_keys[name]: value for name, value in others.items()})
             self._module.load_state_dict(self._whole, strict=False)
-        names = [*map(same_name, self.buffers), *self._other_keys]
+        names = [*map(plain_name, self.buffers), *(self._other_keys.keys() - saved["left_out"])]
         if missing := [name for name in names if name not in others and name not in arrays]:
-            warn(f"an earlier release did not save {listed(missing)}, which stay as they are.")
+            warn(
+                f"the checkpoint never held the model's {listed(missing)}, which stay as they are."
+            )

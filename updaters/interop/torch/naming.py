@@ -4,7 +4,7 @@ import copy
 import gc
 import sys
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -28,23 +28,23 @@ _ALWAYS_FROZEN = 1000  # objects, more than Python itself keeps from the collect
 _PARALLEL = (DistributedDataParallel, nn.DataParallel)
 
 
-def same_name(name: str) -> str:
-    """A form in which a name is the same whatever wrapped the model."""
-    return ".".join(part for part in name.split(".") if part not in (*_WRAPPED, "module"))
+def plain_name(name: str, is_parallel: Callable[[str], bool] = lambda path: True) -> str:
+    """Without the parts that wrappers add. A "module" is one if `is_parallel` of the path before it."""
+    parts = name.split(".")
+    return ".".join(
+        part
+        for at, part in enumerate(parts)
+        if part not in _WRAPPED and not (part == "module" and is_parallel(".".join(parts[:at])))
+    )
 
 
 def clean_names(module: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
-    """For the module's own name of each parameter or buffer, that name without wrappers."""
-    modules, prefixes = dict(module.named_modules(remove_duplicate=False)), {"": ""}
-    for path in filter(None, modules):
-        parent, _, key = path.rpartition(".")
-        wraps = key in _WRAPPED or (key == "module" and isinstance(modules[parent], _PARALLEL))
-        prefixes[path] = prefixes[parent] + ("" if wraps else f"{key}.")
-    names = {}
-    for name, _ in tensors:
-        path, _, own = name.rpartition(".")
-        names[name] = prefixes.get(path, f"{path}.") + own
-    return _unless_clashing(names)
+    """For the module's own name of each parameter or buffer, its plain name."""
+
+    def is_parallel(path: str) -> bool:
+        return isinstance(module.get_submodule(path), _PARALLEL)
+
+    return _unless_clashing({name: plain_name(name, is_parallel) for name, _ in tensors})
 
 
 def _unless_clashing(names: dict[str, str]) -> dict[str, str]:
@@ -62,6 +62,8 @@ class Model:
     """The name of each parameter that would be "0", "1" and so on without the module."""
     given: tuple[Any, ...] = ()
     """All the values in the param groups as the program wrote them."""
+    wrapper: weakref.ref[nn.Module] | None = None
+    """The DistributedDataParallel around the module."""
     _holders: list[Any] | None = None
     _roots: list[weakref.ref[nn.Module]] | None = None
 
@@ -70,7 +72,7 @@ class Model:
         self.names: dict[Tensor, str] = {}
         """The first name of each distinct tensor."""
         self.aliases: dict[str, str] = {}
-        """From the names that wrappers give, which the first release kept."""
+        """From the names with a wrapper's parts, which patterns and look-ups may use too."""
         self.process_group: Any = None
         given, self.module = self._unwrapped(params), self._unwrapped(module)
         if not isinstance(self.module, nn.Module | None):
@@ -101,6 +103,7 @@ class Model:
     def _unwrapped(self, given: Any) -> Any:
         while hasattr(given, "_orig_mod") or isinstance(given, DistributedDataParallel):
             if isinstance(given, DistributedDataParallel):
+                self.wrapper = weakref.ref(given)
                 self.process_group, given = given.process_group, given.module
             else:
                 given = given.get_submodule("_orig_mod")
@@ -116,7 +119,9 @@ class Model:
         if self.module is None:
             given = [name for pairs in listed for name, _ in pairs if name is not None]
             parallel = all(name.startswith("module.") for name in given)
-            clean = _unless_clashing({name: _stripped(name, parallel) for name in given})
+            clean = _unless_clashing(
+                {x: plain_name(x, lambda path: parallel and not path) for x in given}
+            )
         else:
             own = list(self.module.named_parameters(remove_duplicate=False))
             clean = clean_names(self.module, own)
@@ -159,7 +164,7 @@ class Model:
         vars(model).update(
             module=None, process_group=None, numbered={}, given=(), is_given_whole=False
         )
-        vars(model).update(_holders=None, _seen=None, _roots=None)
+        vars(model).update(_holders=None, _seen=None, _roots=None, wrapper=None)
         model.parameters, model.names = dict(self.parameters), dict(self.names)
         model.groups = [{"params": list(values["params"])} for values in groups]
         return model
@@ -167,8 +172,15 @@ class Model:
     def reshard(self) -> None:
         """After a forward pass, FSDP2 may leave gathered copies in the model in place of its shards."""
         fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-        for module in self.module.modules() if fsdp and self.module is not None else ():
-            if fsdp and isinstance(module, fsdp):
+        if fsdp is None:
+            return
+        modules: Iterable[Any] = () if self.module is None else self.module.modules()
+        if self.module is None and any(map(is_dtensor, self.names)):
+            modules = (
+                gc.get_objects()
+            )  # it is not known which are ours, and resharding does no harm
+        for module in modules:
+            if issubclass(type(module), fsdp):
                 module.reshard()
 
     def current(self) -> dict[str, Tensor]:
@@ -247,11 +259,6 @@ def _roots_holding(tensors: Collection[Tensor]) -> Iterator[nn.Module]:
     for module in modules:
         if id(module) not in children and any(x in tensors for x in module.parameters()):
             yield module
-
-
-def _stripped(name: str, parallel: bool) -> str:
-    parts = [part for part in name.split(".") if part not in _WRAPPED]
-    return ".".join(parts[parallel:])
 
 
 def _ordered(given: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,19 +11,21 @@ from torch.utils.hooks import RemovableHandle
 
 from updaters.checkpoint.places import Options, locate
 from updaters.checkpoint.storage import PathLike
+from updaters.config.training import Stored, TrainingConfig, as_stored, stored_as
 from updaters.distributed.optimizer import ShardedOptimizer, carry_across
 from updaters.distributed.ranks import Ranks
 from updaters.distributed.sharing import Sharing
+from updaters.drops import Drop, Drops
 from updaters.errors import CheckpointError, ConfigError, brief
 from updaters.interop.torch import following, loading, regrouping
 from updaters.interop.torch import state_dict as state_dicts
 from updaters.interop.torch.binding import Binding
 from updaters.interop.torch.companion import NAME, TorchCompanion
+from updaters.interop.torch.edits import INSTEAD
 from updaters.interop.torch.equivalents import other_values
-from updaters.interop.torch.groups import warn_of_scheduler
 from updaters.interop.torch.loan import Loan
 from updaters.interop.torch.naming import Model, ModelLike
-from updaters.interop.torch.scheduler import Reporter
+from updaters.interop.torch.scheduler import Interval, Reporter, move_schedulers, schedulers_to_move
 from updaters.state.catalog import ConfigLike, layer_of
 from updaters.training import evaluation, rebuilding, saving
 from updaters.training import optimizer as core
@@ -159,6 +162,11 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler asks this, and then calls `step` unless it skips it. There is no other sign."""
+        if self._binding.edits is not None:
+            raise ConfigError(
+                "with sharded=True, GradScaler would see only this rank's gradients, and skip the step "
+                f'on some ranks. {INSTEAD} For overflows, set "on_nonfinite": "skip".'
+            )
         self.report = StepReport(None, True, self.inner.iteration, False)
         return False
 
@@ -192,9 +200,13 @@ class Optimizer(torch.optim.Optimizer):
             evaluation.swap_out(self.__run__)
             self._binding.in_eval = False
 
-    def scheduler(self) -> torch.optim.lr_scheduler.LRScheduler:
-        """A scheduler for trainers that want one. It sets nothing, and reports the config's rates."""
-        return Reporter(self)
+    def scheduler(self, interval: Interval = None) -> torch.optim.lr_scheduler.LRScheduler:
+        """A scheduler for trainers that want one. It sets nothing, and reports the config's rates.
+
+        Its `step(metric)` observes. `interval` says when you call that: after each "epoch", which it
+        then ends, or each "step". With "manual", the loop ends epochs and observes by itself.
+        """
+        return Reporter(self, interval)
 
     def save(
         self,
@@ -254,10 +266,17 @@ class Optimizer(torch.optim.Optimizer):
         rename: Mapping[str, str] | None = None,
         rows: Mapping[str, Any] | None = None,
         config: ConfigLike | None = None,
+        scheduler: Any = None,
+        drop: Drop = (),
     ) -> tuple["Optimizer", RebuildReport]:
-        """An optimizer for a changed model, with this one's state. See `updaters.Optimizer.rebuild`."""
+        """An optimizer for a changed model, with this one's state. See `updaters.Optimizer.rebuild`.
+
+        `scheduler` goes on to drive the new one.
+        """
         old, changed = self.__run__, _model(params, model)
-        wanted = self.inner.config if config is None else config
+        wanted = self.inner.config if config is None else TrainingConfig.parse(config)
+        moving = schedulers_to_move([self], scheduler, drops := Drops(drop))
+        rebuilding.check_drops(old, wanted, drops)
         rename = self._renamed_in(changed, rename or {})
         group = old.team.group if isinstance(old.team, Ranks) else None
         with self._binding.as_it_was():
@@ -265,7 +284,7 @@ class Optimizer(torch.optim.Optimizer):
                 (rename or {}).get(x, x) for x, entry in old.catalog.items() if not entry.idle
             }
             run, loan = following.started(
-                changed, wanted, isinstance(old.team, Sharing), group, renamed
+                changed, wanted, isinstance(old.team, Sharing), group, renamed, old.catalog
             )
             if isinstance(old.team, Ranks) or isinstance(run.team, Ranks):
                 report = carry_across(old, run, rename, rows)
@@ -274,7 +293,9 @@ class Optimizer(torch.optim.Optimizer):
         new: Optimizer = Optimizer.__new__(Optimizer)
         new._bind(changed, run, loan, old.default_winner)
         new._inherit(self._binding, rename or {})
-        warn_of_scheduler(self.param_groups)
+        names = self._binding.loan.names
+        same = {x: changed.parameters.get(_renamed(name, rename), x) for x, name in names.items()}
+        move_schedulers(moving, new, same)
         return new, report
 
     def _renamed_in(self, changed: Model, rename: Mapping[str, str]) -> Mapping[str, str]:
@@ -291,10 +312,7 @@ class Optimizer(torch.optim.Optimizer):
         } | dict(rename)
 
     def _inherit(self, old: Binding, rename: Mapping[str, str]) -> None:
-        def renamed(name: str) -> str:
-            layer = layer_of(name)
-            return rename.get(name) or rename.get(layer, layer) + name.removeprefix(layer)
-
+        renamed = partial(_renamed, rename=rename)
         binding, notes = self._binding, old.states.all_notes(old.state, old.loan)
         binding.foreign = set(map(renamed, old.foreign))
         binding.states.set_notes(
@@ -332,7 +350,12 @@ class Optimizer(torch.optim.Optimizer):
             return
         model, started = (
             state["model"],
-            following.started(state["model"], state["config"], False, None),
+            following.started(
+                state["model"],
+                as_stored(state["config"], stored_as(state["config"]) or Stored()),
+                False,
+                None,
+            ),
         )
         self._bind(model, *started, state["on_config_change"])
         self._binding.foreign = state["foreign"]
@@ -348,3 +371,8 @@ class Optimizer(torch.optim.Optimizer):
 
 def _model(params: Any, model: Any) -> Model:
     return Model(model) if params is None else Model(params, model)
+
+
+def _renamed(name: str, rename: Mapping[str, str]) -> str:
+    layer = layer_of(name)
+    return rename.get(name) or rename.get(layer, layer) + name.removeprefix(layer)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from updaters.checkpoint import container
+from updaters.checkpoint import container, upgrade
 from updaters.checkpoint.records import VERSIONS, dtype_name, named_dtype
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.source import Source
@@ -60,15 +60,9 @@ def unpacked(text: str) -> Record:
 
 
 def first_form(saved: Mapping[str, Any]) -> Source:
-    """The first release kept the whole run, as bytes, under a key of its own."""
     with _reading():
         _check_version(saved["version"])
-        manifest = container.unpack(saved["manifest"].cpu().numpy().tobytes(), _NAME)
-        buffers = {
-            buffer: np.frombuffer(saved["buffers"][buffer].cpu().numpy(), named_dtype(dtype))
-            for buffer, dtype in manifest["dtypes"].items()
-        }
-        return Source.of(Snapshot(manifest["run"], buffers, manifest["extents"]), _NAME)
+        return Source.of(upgrade.first_state_dict(saved, _NAME), _NAME)
 
 
 def _check_version(version: object) -> None:

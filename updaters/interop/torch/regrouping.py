@@ -11,7 +11,7 @@ from updaters.interop.torch.binding import Binding
 from updaters.interop.torch.equivalents import RECORD, all_keys
 from updaters.interop.torch.group import check_given, check_given_rate
 from updaters.interop.torch.loan import Loan
-from updaters.interop.torch.naming import same_name
+from updaters.interop.torch.naming import plain_name
 from updaters.process import uninterrupted
 
 
@@ -71,9 +71,9 @@ def adopt(binding: Binding, saved: Sequence[Sequence[str]]) -> list[tuple[dict[s
     A parameter that was in none joins the first that shares its group now, and gets its settings.
     """
     groups, dicts, names = binding.groups, binding.owner.param_groups, binding.loan.names
-    loosely = {same_name(name): number for number, each in enumerate(saved) for name in each}
+    loosely = {plain_name(name): number for number, each in enumerate(saved) for name in each}
     exactly = {name: number for number, each in enumerate(saved) for name in each}
-    numbers = {name: exactly.get(name, loosely.get(same_name(name))) for name in names.values()}
+    numbers = {name: exactly.get(name, loosely.get(plain_name(name))) for name in names.values()}
     empty = (number for number, each in enumerate(saved) if not each)
     pieces: list[tuple[dict[str, Any], list[Tensor], int]] = []
     for values in dicts:

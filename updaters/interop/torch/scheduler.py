@@ -1,18 +1,38 @@
-"""A torch scheduler that sets nothing, and reports the rates that the config gives."""
+"""Our scheduler, which tells the run of epochs and metrics; and moving any scheduler to a new optimizer."""
 
-from typing import Any
+import gc
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
+from updaters.config.schedule import by_epoch
+from updaters.drops import Drops
+from updaters.errors import ConfigError, brief
 from updaters.interop.torch.companion import binding_of
 
+Interval: TypeAlias = Literal["epoch", "step", "manual"] | None
+_WAYS = (
+    'Pass interval="epoch" if you step the scheduler after each epoch, "step" if after each update, '
+    'or "manual" if your loop calls optimizer.inner.end_epoch and observe itself.'
+)
 
-class Reporter(torch.optim.lr_scheduler.LRScheduler):
-    """As with torch's own, `get_last_lr` changes at `step`, to the next update's rates."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+class Reporter(LRScheduler):
+    """It sets no rate. As with torch's own, `get_last_lr` changes at `step`, to the next update's."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, interval: Interval) -> None:
         # The base's constructor would write an initial_lr, which marks a group as driven from outside.
-        self.optimizer = optimizer
+        self.optimizer, self._interval = optimizer, interval
+        run = binding_of(optimizer).run
+        if interval not in (None, "epoch", "step", "manual"):
+            raise ConfigError(f"scheduler: there is no interval {brief(interval)}. {_WAYS}")
+        schedules = by_epoch((run.catalog.config, *run.tuning.rates.entries.values()))
+        if schedules and interval in (None, "step"):
+            raise ConfigError(f"the config's {schedules[0].type} waits for epochs to end. {_WAYS}")
+        if run.catalog.config.plateau is not None and interval is None:
+            raise ConfigError(f"the config's plateau waits for scheduler.step(metric). {_WAYS}")
         self.last_epoch = self._step_count = 0
         self.base_lrs = self._last_lr = self.get_lr()
 
@@ -21,7 +41,100 @@ class Reporter(torch.optim.lr_scheduler.LRScheduler):
         rates = {id(x.values): x.rate() for x in binding.groups.live}
         return [rates.get(id(x), x["lr"]) for x in binding.owner.param_groups]
 
-    def step(self, epoch: int | None = None) -> None:
+    def step(self, metrics: Any = None) -> None:
+        """Observe the plateau's metric, and with `interval="epoch"` end an epoch."""
+        binding = binding_of(self.optimizer)
+        inner: Any = vars(binding.owner)["inner"]
+        binding.sync()
+        if metrics is not None:
+            inner.observe(metrics)
+        elif (plateau := inner.config.plateau) and self._interval != "manual":
+            raise ConfigError(
+                f"the config's plateau needs {plateau.monitor!r}: call scheduler.step(metric). In "
+                'Lightning, give the scheduler a "monitor" and "reduce_on_plateau": True. To observe '
+                'only now and then, pass interval="manual".'
+            )
+        if self._interval == "epoch":
+            inner.end_epoch()
+        if metrics is not None or self._interval == "epoch":
+            binding.groups.show_rates()
         self.last_epoch += 1
         self._step_count += 1
         self._last_lr = self.get_lr()
+
+    @property
+    def only_reports(self) -> bool:
+        return self._interval is None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: x for key, x in super().state_dict().items() if key != "_interval"}
+
+
+def schedulers_to_move(
+    old: Sequence[torch.optim.Optimizer], given: Any, drops: Drops
+) -> list[tuple[Any, list[dict[str, Any]]]]:
+    """Each with the groups that it drives. One that is not `given` would stay with the old optimizer."""
+
+    def within(scheduler: Any) -> list[Any]:
+        """SequentialLR's and ChainedScheduler's parts, and what accelerate's wrapper holds."""
+        values = [
+            x for y in vars(scheduler).values() for x in (y if isinstance(y, list | tuple) else [y])
+        ]
+        parts = [x for part in values if isinstance(part, LRScheduler) for x in within(part)]
+        return [scheduler] * (driven(scheduler) is not None) + parts
+
+    def driven(scheduler: Any) -> Any:
+        return next((x for x in old if vars(scheduler).get("optimizer") is x), None)
+
+    moving: list[Any] = []
+    for each in [] if given is None else given if isinstance(given, list | tuple) else [given]:
+        if not (found := within(each) if hasattr(each, "__dict__") else []):
+            raise ConfigError(
+                f"scheduler: expected one that drives the optimizer, got {brief(each)}."
+            )
+        moving += found
+
+    def left_behind() -> list[str]:
+        """An optimizer does not know its schedulers, so this looks through Python's objects."""
+        alive = (x for x in gc.get_objects() if issubclass(type(x), LRScheduler))
+        acting = (x for x in alive if not (isinstance(x, Reporter) and x.only_reports))
+        return [type(x).__name__ for x in acting if driven(x) is not None and x not in moving]
+
+    if left_behind():
+        gc.collect()
+        for name in left_behind():
+            drops.add(
+                "scheduler", f"the {name}, which drives the old optimizer unless it is scheduler="
+            )
+    return [(x, list(driven(x).param_groups)) for x in moving]
+
+
+def move_schedulers(
+    moving: list[tuple[Any, list[dict[str, Any]]]], new: torch.optim.Optimizer, same: dict[Any, Any]
+) -> None:
+    """`same` maps an old tensor to the new one. Each new group goes on from that of its members."""
+    for scheduler, groups in moving:
+        numbers = {same.get(x, x): i for i, values in enumerate(groups) for x in values["params"]}
+        sources = [
+            next((numbers[x] for x in values["params"] if x in numbers), 0)
+            for values in new.param_groups
+        ]
+        for key, each in vars(scheduler).items():
+            if key in _BY_GROUP and isinstance(each, list) and len(each) == len(groups):
+                vars(scheduler)[key] = [each[number] for number in sources]
+        for values, number in zip(new.param_groups, sources, strict=True):
+            values.update({key: groups[number][key] for key in _IN_GROUP & groups[number].keys()})
+        scheduler.optimizer = new
+
+
+# What torch's schedulers keep for each param group: in themselves, and in the group.
+_BY_GROUP = {
+    "base_lrs",
+    "_last_lr",
+    "lr_lambdas",
+    "min_lrs",
+    "max_lrs",
+    "base_momentums",
+    "max_momentums",
+}
+_IN_GROUP = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}

@@ -22,7 +22,7 @@ from updaters.interop.torch.loan import Loan
 from updaters.interop.torch.tensors import as_array, as_tensor, is_dtensor
 from updaters.state import coding
 from updaters.state.buffers import Buffers
-from updaters.state.catalog import Entry
+from updaters.state.catalog import Parameter
 from updaters.training.run import Run
 
 CODES = "_8bit"  # ends the key of a slot that is stored so
@@ -105,7 +105,7 @@ def tensors_of(
 
 
 def assignment(
-    buffers: Buffers, lent: Lent, values: Mapping[str, Any], saved: Entry | None = None
+    buffers: Buffers, lent: Lent, values: Mapping[str, Any], saved: Parameter | None = None
 ) -> Callable[[Run], None]:
     """Checks new values by torch's keys, and gives what puts them in. None starts one afresh.
 
@@ -168,7 +168,9 @@ def _laid_out(buffers: Buffers, lent: Lent, slot: str | None, value: Any, where:
     return geometry.flatten(array)[:size] if size else array.reshape(-1)[:0]
 
 
-def _codes(buffers: Buffers, lent: Lent, slot: str, value: Any, where: str, saved: Entry) -> Array:
+def _codes(
+    buffers: Buffers, lent: Lent, slot: str, value: Any, where: str, saved: Parameter
+) -> Array:
     """What to store for a slot that comes in 8 bits, as a whole or as this rank's piece."""
     piece, stored = buffers.parts[lent.name].piece, buffers.parts[lent.name].slots[slot]
     here, there = buffers.catalog[lent.name].slots[slot], saved.slots.get(slot)
