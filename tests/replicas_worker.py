@@ -307,6 +307,95 @@ def check_disks_that_differ_are_brought_together_or_refused():
     on_both(resume, disks=2)
 
 
+def check_a_store_on_one_rank_starts_a_run_and_cannot_resume_it_alone():
+    def work(rank):
+        model, optimizer = replica(rank)
+        store, is_resumed = up.Checkpoints("run"), os.path.exists("saved")
+        refused = pytest.raises(up.CheckpointError, match="every rank")
+        with refused if is_resumed and rank == 0 else nullcontext():
+            assert rank or not store.restore_latest(optimizer)
+        step(model, optimizer, rank)
+        if rank == 0 and not is_resumed:
+            store.save(optimizer)
+            Path("saved").touch()
+
+    on_both(work)
+    on_both(work)
+
+
+def check_a_base_that_was_restored_first_does_not_hide_a_rank_that_is_behind():
+    def save(rank):
+        model, optimizer = replica(rank)
+        for number in range(3):
+            step(model, optimizer, rank)
+            if number == 0:
+                optimizer.save("base.ckpt")
+            elif number == 1 or rank == 0:
+                up.Checkpoints("run").save(optimizer)
+
+    def resume(rank):
+        _, optimizer = replica(rank)
+        optimizer.restore("base.ckpt")
+        assert up.Checkpoints("run").restore_latest(optimizer) and optimizer.inner.iteration == 3
+
+    on_both(save, disks=2)
+    on_both(resume, disks=2)
+
+
+def check_stages_are_told_apart_though_one_has_skipped_a_step():
+    def work(rank):
+        torch.manual_seed(rank)
+        model = nn.Linear(2, 2)
+        optimizer = ut.Optimizer(model, {"updater": up.Adam(), "on_nonfinite": "skip"})
+        for value in (1, 1 if rank else torch.inf):
+            model.bias.grad = torch.full((2,), float(value))
+            optimizer.step()
+
+        def save():
+            with pytest.raises(up.CheckpointError, match="of its own") if rank else nullcontext():
+                optimizer.save("last.ckpt")
+
+        in_order(rank, 0, save)
+
+    on_both(work)
+
+
+def check_a_renamed_file_keeps_each_ranks_generators():
+    def work(rank):
+        model, optimizer = replica(rank, nn.Dropout())
+        step(model, optimizer, rank)
+        optimizer.save("last.ckpt")
+        dist.barrier()
+        in_order(rank, 0, lambda: rank or os.rename("last.ckpt", "best.ckpt"))
+        expected = torch.rand(1)
+        optimizer.restore("best.ckpt")
+        assert torch.rand(1) == expected
+
+    on_both(work)
+
+
+def check_replicas_observe_one_metric():
+    config = {"updater": up.Sgd(learning_rate=1), "plateau": {"window_size": 1, "patience": 1}}
+
+    def work(rank):
+        model, _ = replica(rank)
+        inner = ut.Optimizer(model, config).inner
+        for losses in ((4, 4), (1, 5), (5, 0)):  # only their mean keeps falling
+            inner.observe(float(losses[rank]))
+        assert inner.learning_rate("0.weight") == 1
+        inner = ut.Optimizer(model.module, config).inner
+        inner.observe(4.0)
+        dist.barrier()
+
+        def observe():
+            with pytest.raises(up.ConfigError, match="would part") if rank else nullcontext():
+                inner.observe(float(rank))
+
+        in_order(rank, 0, observe)
+
+    on_both(work)
+
+
 def check_a_forked_child_saves_for_its_rank():
     def work(rank):
         model, optimizer = replica(rank)

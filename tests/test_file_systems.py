@@ -186,6 +186,8 @@ def test_a_signed_address_on_a_server_without_ranges(served, tmp_path, run):
         "memory://user:a/b@SECRET:c@bucket/{}",
         "memory://SECRET_SECRET_SECRET_1@bucket/{}",
         "memory://bucket/{}?sig=SECRET&se=1",
+        "memory://user:it's_SECRET@bucket/{}",
+        "memory://me@example.org:SECRET@bucket/{}",
         "nowhere://user:SECRET@bucket/{}",
         "dir::memory://user:SECRET@bucket/{}",
         "s3:/user:SECRET@bucket/{}",
@@ -209,3 +211,23 @@ def test_nor_one_that_came_as_an_option(monkeypatch):
     monkeypatch.setattr(Plain, "ls", lambda *_, **__: int("the token SECRET was refused"))
     with pytest.raises(up.CheckpointError, match=r"token \*\*\* was"):
         up.load("plain://b/a.ckpt", storage_options={"client": {"token": "SECRET"}})
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+def test_a_cache_in_the_url_hides_no_later_save(cache, tmp_path):
+    for number in range(3):
+        save(number, url := f"{cache}::memory://{tmp_path.name}/run.ckpt")
+        assert up.load(url).extra == number
+
+
+def test_a_file_that_a_killed_save_set_aside_is_listed_and_is_only_its_own():
+    use(Renaming)
+    stem = "plain://b/" + "resnet50-imagenet-" * 5
+    save(1, stem + "last.ckpt")
+    up.Checkpoints("plain://b/run").save(up.Optimizer(up.Sgd(), {"w": 1.0}))
+    for name in [*Plain.files]:
+        folder, _, file = name.rpartition("/")
+        Plain.files[f"{folder}/.{file}.old"] = Plain.files.pop(name)
+    save(2, stem + "best.ckpt")
+    assert up.load(stem + "last.ckpt").extra == 1
+    assert up.Checkpoints("plain://b/run").restore_latest(up.Optimizer(up.Sgd(), {"w": 0.0}))

@@ -214,3 +214,23 @@ def test_frozen_weights_that_came_from_a_checkpoint_stay_too(tmp_path):
     assert (
         up.load(up.Checkpoints(tmp_path / "run", frozen=False).save(opt)).params.flat == 2
     ).all()
+
+
+def test_a_best_at_a_scheduled_iteration_does_not_count_twice_towards_keep_every(tmp_path):
+    opt = new()
+    with up.Checkpoints(
+        tmp_path, keep_last=1, keep_every=2, keep_best="loss", every_iterations=10
+    ) as store:
+        for opt.iteration in range(10, 61, 10):
+            store.maybe_save(opt)
+            store.maybe_save(opt, metrics={"loss": 1 / opt.iteration})
+    assert iterations(tmp_path) == [20, 40, 60]
+
+
+def test_closing_does_not_pair_a_later_step_with_the_extra_of_an_earlier_one(tmp_path):
+    up.Checkpoints(tmp_path).save(new(20), extra={"epoch": 2})
+    with up.Checkpoints(tmp_path, keep_last=1, every_iterations=20) as store:
+        store.restore_latest(opt := new())
+        store.maybe_save(train(opt, 10), extra={"epoch": 3})
+        train(opt, 7)
+    assert iterations(tmp_path) == [20]

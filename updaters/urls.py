@@ -4,39 +4,41 @@ import re
 
 HIDDEN = "***"
 # A pathlib.Path drops one of a URL's slashes.
-_URL_IN_TEXT = re.compile(r"""(?<=\w\w:)[/\\][^\s'"]*[^\s'".,:;)]""")
+_URL_IN_TEXT = re.compile(r"""\b\w[\w+]{1,20}:[/\\](?:[^\s"]*@)?[^\s'"]*[^\s'".,:;)]""")
+_SCHEME = re.compile(r"(\w[\w+]{1,20}:(?://|[/\\](?!/)))")
 # A colon before a number and a slash begins a port. A password may hold any character.
-_PASSWORD = re.compile(r"^/*[^/:@]*:(?!\d+/)(.*)@", re.DOTALL)
-_TOKEN = re.compile(r"^/*([^/:@]{20,})@")  # in the place of a user's name, which is shorter
-_QUERY = re.compile(r"\?(.*=.*)", re.DOTALL)
+_PASSWORD = re.compile(r"^[^/:]*:(?!\d+/)(.*)@", re.DOTALL)
+# Elsewhere than on the web, "?" may be part of a name, and a short word before "@" is a user's name.
+_ON_THE_WEB = re.compile(r"\?(.+)", re.DOTALL), _PASSWORD, re.compile(r"^([^/:]+)@")
+_ELSEWHERE = re.compile(r"\?(.*=.*)", re.DOTALL), _PASSWORD, re.compile(r"^([^/:]{20,})@")
+
+
+def _hidden(url: str) -> tuple[str, list[str]]:
+    """It may be a chain, such as "zip://a::s3://b"."""
+    parts, secrets = [], []
+    for link in re.split(r"::(?=\w+:[:/])", url):
+        *scheme, address = _SCHEME.split(link, maxsplit=1)
+        is_web = "".join(scheme).lower().startswith("http")
+        for pattern in () if not scheme else _ON_THE_WEB if is_web else _ELSEWHERE:
+            if (match := pattern.search(address)) and match[1]:
+                secrets.append(match[1])
+                address = address[: match.start(1)] + HIDDEN + address[match.end(1) :]
+        parts.append("".join(scheme) + address)
+    return "::".join(parts), secrets
 
 
 def secrets_in(url: str) -> list[str]:
-    """Of each URL in a chain such as "zip://a::s3://b"."""
-    return [secret for part in url.split("://")[1:] for secret in _secrets(part)]
-
-
-def _secrets(address: str) -> list[str]:
-    found = (pattern.search(address) for pattern in (_QUERY, _PASSWORD, _TOKEN))
-    return [match[1] for match in found if match and match[1]]
-
-
-def _hidden(address: str) -> str:
-    for pattern in (_QUERY, _PASSWORD, _TOKEN):
-        if match := pattern.search(address):
-            address = address[: match.start(1)] + HIDDEN + address[match.end(1) :]
-    return address
-
-
-def without_secrets(text: str) -> str:
-    """For any text. A URL in it ends at a space or a quote."""
-    return _URL_IN_TEXT.sub(lambda match: shown(f"://{match[0]}").removeprefix("://"), text)
+    return _hidden(url)[1]
 
 
 def shown(url: str) -> str:
     """For text that is one URL."""
-    scheme, *addresses = url.split("://")
-    return "://".join([scheme, *map(_hidden, addresses)])
+    return _hidden(url)[0]
+
+
+def without_secrets(text: str) -> str:
+    """For any text. A URL in it ends at a space or a quote."""
+    return _URL_IN_TEXT.sub(lambda match: shown(match[0]), text)
 
 
 class Url(str):

@@ -34,6 +34,15 @@ class Position(NamedTuple):
         return f"save-{self.number:06}-iteration-{self.iteration}.ckpt"
 
 
+def note_opened(place: Place, checksum: int) -> None:
+    """With the newest file beside it. Any that comes later is from a second process."""
+    lineage.opened[checksum] = None
+    with suppress(CheckpointError):
+        if STORE_NAME.fullmatch(place.name):
+            names = filter(STORE_NAME.fullmatch, place.sibling("").entries())
+            lineage.opened[checksum] = max(names, key=Position.of, default=None)
+
+
 _BEFORE_ALL = Position(-1, 0)
 
 
@@ -112,40 +121,54 @@ class Directory:
         if newest and (newest.writer == writer or newest.checksum == run.source):
             return True
         last = Position.of(names[-1])
+
+        def is_unchanged_since(source: int) -> bool:
+            return last <= Position.of(lineage.opened.get(source) or names[-1])
+
         if writer == self._writer:  # anything newer is from a second process that resumed here
             return last <= self._known
         if run.source is not None and any(
             x.checksum == run.source for x in self._newest_first(names)
         ):
-            return True
+            return is_unchanged_since(run.source)
         if newest and newest.writer in run.earlier:  # it was restored from a save elsewhere
             return last.iteration <= run.start
         if run.source is not None or not run.start:
             return False
         # It came from another library, whose state names no writer. So does each save from JAX.
         return (last <= self._known and last.iteration <= run.start) or any(
-            x.checksum in lineage.opened and Position.of(x.name).iteration <= run.start
+            x.checksum in lineage.opened
+            and is_unchanged_since(x.checksum)
+            and Position.of(x.name).iteration <= run.start
             for x in self._newest_first(names)
         )
 
-    def reserve(self, names: list[str], run: Mapping[str, Any], for_best: bool) -> str:
-        """The name for a snapshot's `run`. `names` is a listing, which this process may have passed."""
+    def reserve(self, names: list[str], run: Mapping[str, Any], for_best: bool) -> tuple[str, bool]:
+        """The name for a snapshot's `run`, and whether it is only `for_best`.
+
+        `names` is a listing, which this process may have passed since.
+        """
         iteration, replica = run["iteration"], run.get("replica")
         last = max([self._known, *map(Position.of, [*names, *self.in_flight])])
         # A save for the best alone takes no number, or it would shift those that keep_every counts.
-        between = for_best and iteration > last.iteration
+        between = for_best and iteration >= last.iteration and last.name not in self.in_flight
         position = Position(max(last.number, 0) + (not between), iteration)
+        for_best = between
+        if position == last:  # it gives that file its metric
+            self._files.pop(last.name, None)
+            self._finite.pop(last.name, None)
+            for_best = bool((file := self.read(last.name)) and file.store and file.store.for_best)
         others = self._by_other_ranks(names, run["lineage"][-1], replica["rank"]) if replica else ()
         for file in others:
             theirs = Position.of(file.name)
             assert file.replica is not None
-            replicas.check_same_model(self.place, run, file.replica, theirs.iteration)
+            replicas.check_same_model(self.place, run, file.replica)
             if file.replica.digest == run["replica"]["digest"]:
                 position = theirs
             elif theirs.iteration > iteration:  # that rank is ahead, and stays the latest
                 position = Position(theirs.number, iteration)
         self.in_flight.add(position.name)
-        return position.name
+        return position.name, for_best
 
     def _by_other_ranks(self, names: list[str], writer: str, rank: int) -> Iterator[Saved]:
         """What this run's replicas have saved since this rank did, newest first."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import xxhash
 
-opened: set[int] = set()
-"""The checksums of the files that this process has loaded or restored."""
+opened: dict[int, str | None] = {}
+"""The files that this process has loaded or restored, by checksum: the newest of their store then."""
 
 
 class Job(NamedTuple):
@@ -45,5 +45,3 @@ class Lineage:
 
     def resumed(self, iteration: int, earlier: list[str], source: int | None) -> None:
         self.start, self.earlier, self.source = iteration, earlier, source
-        if source is not None:
-            opened.add(source)

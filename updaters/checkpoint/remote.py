@@ -16,6 +16,7 @@ from updaters.errors import CheckpointError, MissingExtraError, UpdatersError, r
 
 _fsspec = require("fsspec", "storage")
 
+_CACHING = require("fsspec.implementations.cached", "storage").CachingFileSystem
 _WEB = ("http://", "https://")
 _LEAST_REQUEST, _LARGEST_REQUEST = 2**16, 2**25
 _SECRET_OPTIONS = (
@@ -33,6 +34,8 @@ def locate_url(url: str, options: Mapping[str, Any]) -> Place:
     secrets = [*urls.secrets_in(url), *_secrets_among(options)]
     with _failing_as(f"open {urls.shown(url)}", secrets):
         system, path = _fsspec.core.url_to_fs(url, **options)
+    while isinstance(system, _CACHING):  # it would answer with a file that has been replaced
+        system = system.fs
     if url.lower().startswith(("file://", "local://")):
         return LocalPlace(path)
     return RemotePlace(system, path.rstrip("/"), url.rstrip("/"), secrets)
@@ -183,15 +186,15 @@ class RemotePlace:
 
     def entries(self) -> dict[str, bool]:
         with self._failing_to("list"), suppress(FileNotFoundError):
-            return uploads.entries(self._system, self._path)
+            return uploads.listing(self._system, self._path)
         return {}
 
     def make_directory(self) -> None:
         """Writing a file does that, where there are directories at all."""
 
     def delete(self) -> None:
-        with self._failing_to("delete"), suppress(FileNotFoundError):
-            uploads.remove(self._system, self._path)
+        with self._failing_to("delete"):
+            uploads.delete(self._system, self._path)
 
     delete_if_abandoned = delete
 

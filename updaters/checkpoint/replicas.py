@@ -25,7 +25,7 @@ layouts: dict[str, int] = {}
 """How many runs of each layout this process has made."""
 _saved: dict[
     int, int
-] = {}  # the digest of all weights that this process has saved: their iteration
+] = {}  # the digest of all weights that this process has saved: after how many steps
 
 
 def model_name(layout: object) -> str:
@@ -46,12 +46,13 @@ def stamp(snapshot: Snapshot, job: Job, model: str) -> dict[str, Any]:
         for chunk in container.chunks(flat) if kind_of(name) in KINDS else ():
             (weights if kind_of(name) == "params" else rest).update(chunk.data)
     rest.update(weights.digest())
-    _saved[weights.intdigest()] = run["iteration"]
+    _saved[weights.intdigest()] = steps = run["iteration"] + run["skipped_steps"]
     return {
         "job": job.name,
         "rank": job.rank,
         "layout": model.partition("-")[0],
-        "weights": [x for x, iteration in _saved.items() if iteration == run["iteration"]],
+        "steps": steps,
+        "weights": [x for x, then in _saved.items() if then == steps],
         "digest": rest.intdigest(),
     }
 
@@ -64,15 +65,15 @@ def must_write(place: Place, run: Mapping[str, Any]) -> bool:
         return True
     if theirs.digest == mine.digest:
         return mine.rank == 0
-    check_same_model(place, run, theirs, found.iteration)
+    check_same_model(place, run, theirs)
     return True
 
 
-def check_same_model(
-    place: Place, run: Mapping[str, Any], theirs: ReplicaRecord, iteration: int
-) -> None:
+def check_same_model(place: Place, run: Mapping[str, Any], theirs: ReplicaRecord) -> None:
     """Replicas have the same layout, and the same weights after the same number of steps."""
-    are_others = iteration == run["iteration"] and _saved.keys().isdisjoint(theirs.weights)
+    are_others = theirs.steps == run["replica"]["steps"] and _saved.keys().isdisjoint(
+        theirs.weights
+    )
     if are_others or theirs.layout not in layouts:
         raise CheckpointError(
             f"cannot save: rank {theirs.rank} has saved to {place}, and holds other weights than "
@@ -98,7 +99,9 @@ def read_generators(place: Place, run: RunRecord, rank: int) -> dict[str, bytes]
     """None if that rank did not save, or had drawn nothing."""
     if run.replica is None:
         return None
-    if (file := shards.generators_file(place, run.replica.digest, rank)).kind() is None:
+    if (
+        file := shards.found(place, shards.generators_file(place, run.replica.digest, rank))
+    ) is None:
         return None
     with closing(Container(file)) as opened:
         return opened.manifest.generators

@@ -74,13 +74,10 @@ def sweep(place: Place) -> None:
     with suppress(CheckpointError):
         if not (entries := directory.entries()):
             return directory.delete_if_empty() if place.seeks else None
-        manifest = _manifest(place)
-        current = _tokens(manifest)
-        if manifest and manifest.run and manifest.run.replica:
-            current.add(f"{manifest.run.replica.digest:016x}")
+        current = _claimed(place)
         names = [x for x in entries if _OURS.fullmatch(x) and x[_TOKEN] not in tokens_in_use]
         loose = {x[_TOKEN] for x in names if x.endswith((_LOOSE, _GENERATORS))}
-        has_others = any(x.endswith(".shard") and x[_TOKEN] not in current for x in names)
+        has_others = any(not x.endswith(_LOOSE) and x[_TOKEN] not in current for x in names)
         renamed = {*_of_renamed_indexes(place)} - current if has_others else set()
         for token in renamed & {x[_TOKEN] for x in names} - loose:
             _mark(directory, token)  # for when that index goes too
@@ -111,6 +108,13 @@ def tokens_of(place: Place) -> set[str]:
     return _tokens(_manifest(place))
 
 
+def _claimed(place: Place) -> set[str]:
+    """The tokens of a checkpoint's shards, and of its replicas' generators."""
+    manifest = _manifest(place)
+    replica = manifest and manifest.run and manifest.run.replica
+    return _tokens(manifest) | ({f"{replica.digest:016x}"} if replica else set())
+
+
 def _of_renamed_indexes(place: Place) -> Iterator[str]:
     """The tokens that other indexes in the folder list, and have no shards of their own for."""
     for name, is_directory in place.sibling("").entries().items():
@@ -118,14 +122,13 @@ def _of_renamed_indexes(place: Place) -> Iterator[str]:
             continue
         other = place.sibling(name)
         with suppress(CheckpointError):  # someone else's file
-            if tokens := tokens_of(other):
+            if tokens := _claimed(other):
                 yield from tokens - {x[_TOKEN] for x in other.beside(SUFFIX).entries()}
 
 
 def open_shard(place: Place, record: ShardRecord) -> Container:
     own = place.beside(SUFFIX) / record.file
-    file = own if own.kind() else _elsewhere(place, record.file)
-    if file is None:
+    if (file := found(place, own)) is None:
         raise DamagedCheckpointError(
             f"{place}: the shard {own} is missing. "
             f"Copy or move a sharded checkpoint together with its {SUFFIX} directory."
@@ -139,10 +142,12 @@ def open_shard(place: Place, record: ShardRecord) -> Container:
     return shard
 
 
-def _elsewhere(place: Place, shard: str) -> Place | None:
-    """An index that was renamed has its shards in the directory of its old name."""
+def found(place: Place, file: Place) -> Place | None:
+    """An index that was renamed has its files in the directory of its old name."""
+    if file.kind():
+        return file
     with suppress(CheckpointError):
         for name, is_directory in place.sibling("").entries().items():
-            if is_directory and name.endswith(SUFFIX) and (place.sibling(name) / shard).kind():
-                return place.sibling(name) / shard
+            if is_directory and name.endswith(SUFFIX) and (place.sibling(name) / file.name).kind():
+                return place.sibling(name) / file.name
     return None

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
 
-from updaters.checkpoint.storage import hidden_name, may_be_left_over, temporary_name
+from updaters.checkpoint.storage import may_be_left_over, temporary_name
 
 # Files whose object appears whole when they are closed, and not before. Their subclasses do not
 # count: gcsfs's for zonal buckets writes in place.
 ATOMIC_FILES = {"S3File", "GCSFile", "AzureBlobFile", "OCIFile", "HfFileSystemFile"}
 # File systems whose move replaces a file in one step.
 _ATOMIC_MOVES = {"SFTPFileSystem", "MemoryFileSystem", "LocalFileSystem"}
+_ASIDE = ".old"
 _HEADER = 32  # bytes. In a checkpoint, they hold a checksum that covers all the rest.
 
 _unfinished: set[str] = set()  # this process's temporary files, which no lock protects
@@ -114,7 +115,7 @@ def _check(system: Any, path: str, upload: _Upload, may_be_unreadable: bool = Fa
 def _aside(path: str) -> str:
     """Where the old file waits, while a new one takes its place."""
     folder, name = posixpath.split(path)
-    return posixpath.join(folder, hidden_name(name, "old"))
+    return posixpath.join(folder, f".{name}{_ASIDE}")
 
 
 def surviving(system: Any, path: str) -> str:
@@ -210,6 +211,19 @@ def entries(system: Any, path: str) -> dict[str, bool]:
         posixpath.basename(x["name"].rstrip("/")): x["type"] == "directory"
         for x in system.ls(path, detail=True)
     }
+
+
+def listing(system: Any, path: str) -> dict[str, bool]:
+    """With each file that waits aside under its own name too."""
+    found = entries(system, path)
+    aside = (x[1:].removesuffix(_ASIDE) for x in found if x.startswith(".") and x.endswith(_ASIDE))
+    return dict.fromkeys(aside, False) | found
+
+
+def delete(system: Any, path: str) -> None:
+    for each in (_aside(path), path) if _size(system, _aside(path)) is not None else (path,):
+        with suppress(FileNotFoundError):
+            remove(system, each)
 
 
 def remove(system: Any, path: str) -> None:

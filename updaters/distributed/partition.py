@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from updaters.config.blocks import Blocks
 from updaters.config.updater import TensorRule
 from updaters.errors import LayoutError
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
 
 
 def partition(catalog: Catalog, ranks: int) -> list[range]:
@@ -32,7 +32,7 @@ def partition(catalog: Catalog, ranks: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([*cuts, catalog.size])]
 
 
-def _cost(entry: Entry) -> int:
+def _cost(entry: Parameter) -> int:
     """A dormant parameter counts as awake, so that no share moves when it wakes."""
     with suppress(LayoutError):
         # A stateless rule still has its weights to step.

@@ -22,7 +22,7 @@ from updaters.checkpoint.storage import Place, failing_as
 from updaters.config.base import differences
 from updaters.errors import ConfigError, LayoutError, UpdatersError, brief, bullets
 from updaters.process import let_signals_in, uninterrupted
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
 from updaters.training.team import Team
 
 T = TypeVar("T")
@@ -128,7 +128,7 @@ class Ranks(Team):
         with self.receiving(as_bytes(flat)) as carrier:
             dist.all_reduce(carrier, group=self.group)
 
-    def gather(self, entry: Entry, piece: range, values: Array) -> Array:
+    def gather(self, entry: Parameter, piece: range, values: Array) -> Array:
         whole = np.zeros(entry.geometry.size, values.dtype)
         if self.writes(entry.name):
             whole[piece.start : piece.stop] = values

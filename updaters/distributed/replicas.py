@@ -3,31 +3,60 @@
 Programs save on every rank or on one, so a save cannot wait for the others.
 """
 
+import os
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from updaters.checkpoint.lineage import Job
+from updaters.checkpoint.lineage import Job, Lineage
 from updaters.checkpoint.storage import Lock
 from updaters.distributed import job
 from updaters.distributed.ranks import Ranks
-from updaters.errors import CheckpointError
+from updaters.errors import CheckpointError, ConfigError
 from updaters.training.team import Team
 
-_FREE = "free"
+_FREE, _RESUMES = "free", "resumes"
+
+
+def _key(known: Job, name: str, rank: int) -> str:
+    return f"updaters/{known.name}/begins/{name}/{rank}"
+
+
+def announce(name: str, what: str) -> str:
+    """Tell the other ranks how this one begins the run. Returns what it has told them first."""
+    with suppress(RuntimeError):
+        if (known := job.current()) and (store := job.store()):
+            return str(store.compare_set(_key(known, name, known.rank), "", what).decode())
+    return what
+
+
+class FirstForward:
+    """A hook on the DistributedDataParallel, so that no rank waits in restore_latest for this one."""
+
+    def __init__(self, wrapper: Any, name: str) -> None:
+        self._name, self._handle = name, wrapper.register_forward_pre_hook(self)
+
+    def __call__(self, *_: object) -> None:
+        torch.compiler.disable(self._announce)()  # type: ignore[no-untyped-call]
+
+    def _announce(self) -> None:
+        self._handle.remove()
+        announce(self._name, "trains")
 
 
 class Replicas(Team):
     """`group` is that of the DistributedDataParallel, if the model is known to be in one.
 
-    `is_first` says that the model had no optimizer before, so that every rank is making this one.
+    `name` is given if that model had no optimizer before, so that every rank is making this one.
     """
 
-    def __init__(self, group: Any = None, is_first: bool = False) -> None:
-        self._group, self._is_first = group, is_first
+    def __init__(self, group: Any = None, name: str | None = None) -> None:
+        self._group, self._name, self._observations = group, name, 0
         job.current()  # while the group's store is sure to be there
 
     def job(self) -> Job | None:
@@ -41,14 +70,51 @@ class Replicas(Team):
         return Ranks(self._group) if is_shared else None
 
     def starting_replicas(self) -> Team | None:
-        return self.replicas() if self._is_first else None
+        return None if self._name is None else self.replicas()
 
-    def check_same_start(self, model: str, topic: str, iteration: int) -> None:
+    def all_resume(self) -> bool:
+        known, store = job.current(), job.store()
+        if known is None or store is None or self._name is None:
+            return True
+        if announce(self._name, _RESUMES) != _RESUMES:  # all have made a forward pass already
+            return True
+        keys = [_key(known, self._name, x) for x in dist.get_process_group_ranks(self._group)]
+        try:
+            return all(store.get(key).decode() == _RESUMES for key in keys)
+        except RuntimeError as error:
+            raise CheckpointError(
+                f"another rank has not come to restore_latest ({error}). Call it on every rank."
+            ) from None
+
+    def agreed(self, model: str, metric: Callable[[], float]) -> float:
+        """Where it is not known who the replicas are, a difference can only be refused."""
+        if (replicas := self.replicas()) is not None:
+            return replicas.agreed(model, metric)
+        value, number = metric(), self._observations + 1
+        mine = latest = f"{number} {value!r}"
+        with suppress(RuntimeError):
+            if (known := job.current()) and (store := job.store()):
+                key = f"updaters/{known.name}/metric/{model}"
+                latest = store.compare_set(key, "", mine).decode()
+                if int(latest.split()[0]) < number:
+                    latest = store.compare_set(key, latest, mine).decode()
+        if latest != mine and int(latest.split()[0]) == number:
+            raise ConfigError(
+                f"observe got {value} on this rank and {latest.split()[1]} on another, so their rates "
+                "would part. Give the optimizer the DistributedDataParallel, and it takes their "
+                "mean. Or reduce the metric first."
+            )
+        self._observations = number
+        return value
+
+    def check_same_start(self, run: Lineage, topic: str, iteration: int) -> None:
         first = iteration
         with suppress(RuntimeError):
             if (known := job.current()) and (store := job.store()):
-                among = topic if self._group is None else dist.get_process_group_ranks(self._group)
-                key = f"updaters/{known.name}/start/{model}/{among}"
+                among = topic  # replicas may have their disks under different paths
+                if self._group is not None:
+                    among = f"{dist.get_process_group_ranks(self._group)} {os.path.basename(topic)}"
+                key = f"updaters/{known.name}/start/{run.model}/{run.start}/{among}"
                 first = int(store.compare_set(key, "", str(iteration)))
         if first != iteration:
             raise CheckpointError(

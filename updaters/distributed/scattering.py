@@ -7,7 +7,7 @@ from updaters.arrays import Array
 from updaters.distributed.ranks import Ranks
 from updaters.errors import LayoutError
 from updaters.state.buffers import Part
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
 from updaters.training.run import Run
 from updaters.training.team import Batch
 
@@ -41,10 +41,10 @@ class Scattering(Ranks):
     def writes(self, name: str) -> bool:
         return self._speaks[name]
 
-    def cuts(self, entry: Entry) -> bool:
+    def cuts(self, entry: Parameter) -> bool:
         return entry.name in self._scattered
 
-    def whole(self, entry: Entry, part: Part) -> Array:
+    def whole(self, entry: Parameter, part: Part) -> Array:
         return self.gather(entry, part.piece, part.held) if self.cuts(entry) else part.held
 
     def reduce(self, run: Run, prepare: Callable[..., Batch], *arguments: Any) -> Batch:

@@ -12,7 +12,7 @@ from updaters.config.updater import TensorRule
 from updaters.distributed.partition import partition
 from updaters.distributed.ranks import Ranks, as_bytes
 from updaters.distributed.reducer import Reducer
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
 from updaters.state.views import Views
 from updaters.training.run import Run
 from updaters.training.team import Batch
@@ -40,7 +40,7 @@ class Sharing(Ranks):
             pieces[name] = range(start - entry.params.start, stop - entry.params.start) or range(0)
         return pieces
 
-    def cuts(self, entry: Entry) -> bool:
+    def cuts(self, entry: Parameter) -> bool:
         return self.size > 1 and not isinstance(entry.updater, TensorRule)
 
     def start_alike(self, weights: Views) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from updaters.arrays import Array, Geometry, is_float
 from updaters.checkpoint import health, replicas
+from updaters.checkpoint.directory import note_opened
 from updaters.checkpoint.source import Source, Transfer
 from updaters.checkpoint.storage import Place
 from updaters.errors import CheckpointError, ConfigError, brief, bullets, listed, warn
@@ -19,7 +20,7 @@ from updaters.state.shelves import KINDS, Shelves, kind_of
 from updaters.training import fitting, rearranging
 from updaters.training.run import Run
 from updaters.training.saved import SavedRun
-from updaters.training.snapshots import GENERATORS
+from updaters.training.snapshots import GENERATORS, own_types
 from updaters.training.window import Window
 
 Winner = Literal["current", "saved"] | None
@@ -95,8 +96,8 @@ def restore_file(run: Run, place: Place, winner: Winner, topic: str | None) -> N
     """Replicas that start from one `topic`, a path or a directory, must get the same iteration."""
 
     def prepare(restoration: Restoration) -> Callable[[], None]:
-        if topic is not None and run.is_fresh:
-            run.team.check_same_start(run.lineage.model, topic, source.run.iteration)
+        if topic is not None and run.is_starting:
+            run.team.check_same_start(run.lineage, topic, source.run.iteration)
         rank = run.team.world_rank()
         states = _generators(restoration.saved, place, rank) if run.companions else {}
 
@@ -111,6 +112,7 @@ def restore_file(run: Run, place: Place, winner: Winner, topic: str | None) -> N
         source = run.team.together(lambda: files.enter_context(Source.open(place)))
         if len(set(run.team.each(lambda: source.files[0].checksum))) > 1:
             raise CheckpointError(f"the ranks were given different checkpoints; here, {place}.")
+        note_opened(place, source.files[0].checksum)
         restore(run, source, winner, prepare=prepare)
         warn_if_diverged(source, run)
 
@@ -216,18 +218,14 @@ def _checked(
     faults = list(fitting.model_faults(run, saved, names, dtypes=bool(kinds)))
     advice = "To carry its state into a changed model, use updaters.load(path).rebuild(params)."
     for name, companion in run.companions.items():
-        faults += (
-            companion.check(saved.attachments.get(name), source.version)
-            if "params" in kinds
-            else []
-        )
+        faults += companion.check(saved.attachments.get(name)) if "params" in kinds else []
         advice = companion.advice
     if faults:
         raise CheckpointError(
             f"{source.name} does not fit this model, so nothing was restored:{bullets(faults)}\n{advice}"
         )
     config = run.catalog.config
-    if saved.catalog.config != config:
+    if saved.catalog.config != config or own_types(saved.catalog.config) != own_types(config):
         if winner is None:
             raise fitting.config_error(run, saved)
         config = saved.catalog.config if winner == "saved" else config

@@ -15,7 +15,14 @@ from updaters.training.team import Team
 
 
 def restore_latest(directory: Directory, run: Run, config: Winner) -> bool:
-    replicas = run.team.starting_replicas() if run.is_fresh else None
+    replicas = run.team.starting_replicas() if run.is_starting else None
+    if replicas is not None and not run.team.all_resume():
+        if names := directory.names():
+            raise CheckpointError(
+                f"{directory.place} holds {names[-1]}, but another rank has begun to train without "
+                "it, so the replicas would part. Call restore_latest on every rank."
+            )
+        replicas = None
     if replicas is None:
         return _restore(directory, run, config, str(directory.place)) is not None
     found = replicas.together(lambda: _restore(directory, run, config, None))
@@ -56,8 +63,8 @@ def _restore(directory: Directory, run: Run, config: Winner, topic: str | None) 
         )
     if run.lineage.source is None:
         _check_none_is_passed_over(directory, run)
-    if topic is not None and run.is_fresh:
-        run.team.check_same_start(run.lineage.model, topic, 0)
+    if topic is not None and run.is_starting:
+        run.team.check_same_start(run.lineage, topic, run.iteration.item())
     return None
 
 

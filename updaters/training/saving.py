@@ -35,6 +35,8 @@ class Save(NamedTuple):
     team: Team
     generators: dict[str, bytes]
     """Those of a replica other than rank 0, if it has drawn from them."""
+    diverged: list[str]
+    """What a scan of the trained weights would miss."""
 
 
 def save(run: Run, place: Place, extra: Any = None, frozen: bool = True) -> None:
@@ -52,13 +54,14 @@ def save(run: Run, place: Place, extra: Any = None, frozen: bool = True) -> None
 
 def take(run: Run, extra: Any, frozen: bool) -> Save:
     snapshot = snapshots.snapshot(run, extra, frozen)
-    warn_of_missing_counts(run)
+    run.team.together(lambda: _check_counts(run))
     snapshot.run.pop("changed", None)  # a file says that by holding those weights
+    diverged = run.team.together(lambda: [y for x in run.companions.values() for y in x.diverged()])
     if (job := run.team.job()) is None:
-        return Save(snapshot, run.team, {})
+        return Save(snapshot, run.team, {}, diverged)
     snapshot.run["replica"] = replicas.stamp(snapshot, job, run.lineage.model)
     drawn = [x.generators() for x in run.companions.values() if job.rank and x.has_drawn()]
-    return Save(snapshot, run.team, drawn[0] if drawn else {})
+    return Save(snapshot, run.team, drawn[0] if drawn else {}, diverged)
 
 
 def in_turn(place: Place, run: Run, action: Callable[[], T]) -> T:
@@ -120,10 +123,11 @@ def warn_of_nonfinite(place: Place, names: list[str]) -> None:
         )
 
 
-def warn_of_missing_counts(run: Run) -> None:
-    if names := run.used_without_count():
-        warn(
-            f"the state of {listed(names)} is used, but is saved with a step count of 0, so bias "
+def _check_counts(run: Run) -> None:
+    """Other processes may have stepped the caller's buffers."""
+    if "state" in run.buffers.given and (names := run.used_without_count()):
+        raise CheckpointError(
+            f"cannot save: the state of {listed(names)} is used, but has a step count of 0, so bias "
             "correction would start again. If other processes stepped these buffers, say how often: "
             "Optimizer.from_buffers(..., initialize=False, step_counts=...)."
         )
@@ -131,11 +135,11 @@ def warn_of_missing_counts(run: Run) -> None:
 
 def write(place: Place, taken: Save) -> list[str]:
     """Raises, before anything is written, if it could not be loaded. Returns `health.scanned`."""
-    snapshot, team, generators = taken
+    snapshot, team, generators, diverged = taken
     record = snapshot.run
 
     def examine() -> list[str]:
-        return health.scanned(_check_loads(place, snapshot))
+        return health.scanned(_check_loads(place, snapshot)) + diverged
 
     names = [name for found in team.each(examine) for name in found]
     record["attachments"][health.ATTACHMENT] = health.hint(names, record["iteration"])
@@ -203,7 +207,7 @@ def _write_sharded(place: Place, snapshot: Snapshot, team: Team) -> None:
 
 
 def _check_loads(place: Place, snapshot: Snapshot) -> Source:
-    unknown = registry.unregistered([snapshot.run[key] for key in ("config", "learning_rates")])
+    unknown = registry.unregistered(snapshot.run["own_types"])
     # Packed and unpacked, it is what a reader will see.
     packed = container.pack(snapshot.run)
     with container.refusing_to_save(), no_fork.lock:

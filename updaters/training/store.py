@@ -92,7 +92,7 @@ class Checkpoints:
             if not self._seconds >= 0:
                 raise ConfigError(f"expected a time from 0, got {every_seconds}.")
         self._background, self._frozen, self._overwrite = background, frozen, overwrite
-        self._has_saved = False
+        self._has_saved = self._has_restored = False
         self._unsaved: _Call | None = None
         """The last call of `maybe_save`, while none has been due."""
         self._to_beat: float | None = None
@@ -190,7 +190,7 @@ class Checkpoints:
         job = run.team.job()
         if self._to_beat is None or (job and job.rank):
             best = None if self._overwrite else directory.best()
-            if best and best.store:
+            if best and best.store and (not best.rank or (job and job.rank)):
                 # Where rank 0 saves, its metrics alone count.
                 is_decided = job and job.rank and not best.rank
                 self._to_beat = -math.inf if is_decided else directory.score(best.store.metrics)
@@ -229,6 +229,7 @@ class Checkpoints:
             if self._overwrite or not restore_latest(self._directory, run_of(optimizer), config):
                 return False
             self._mark(run_of(optimizer))
+            self._has_restored = True
             return True
         finally:
             self._resuming = False
@@ -244,14 +245,18 @@ class Checkpoints:
             self.wait()
             self._copies, last, self._unsaved = {}, self._unsaved, None
             if last is not None and last.process == os.getpid():
-                run, now = last.run, (last.run.counted().iteration.item(), last.run.epoch)
-                if now != self._counters or run.is_fresh:
-                    has_metric = now[0] == last.iteration and (
-                        self._directory.keep_best in (None, *(last.metrics or ()))
-                    )
-                    self._save(run, last.metrics if has_metric else None, last.extra, False)
+                self._save_at_last(last)
         finally:
             self._stop.close()
+
+    def _save_at_last(self, last: _Call) -> None:
+        run, iteration = last.run, last.run.counted().iteration.item()
+        is_as_it_was = iteration == last.iteration
+        # Later weights may not go with the last `extra`, and must not push out a file that does.
+        if self._has_restored and not (is_as_it_was and (iteration, run.epoch) != self._counters):
+            return
+        has_metric = is_as_it_was and self._directory.keep_best in (None, *(last.metrics or ()))
+        self._save(run, last.metrics if has_metric else None, last.extra, in_background=False)
 
     def __enter__(self) -> Self:
         return self
@@ -320,7 +325,9 @@ class Checkpoints:
                 team.meet("save")
                 run.lineage.is_stored = True
                 taken = saving.take(run, extra, self._frozen)
-                name = team.first(lambda: directory.reserve(names, taken.snapshot.run, for_best))
+                name, for_best = team.first(
+                    partial(directory.reserve, names, taken.snapshot.run, for_best)
+                )
                 taken.snapshot.run["store"] = {
                     "name": name,
                     "metrics": numbers,

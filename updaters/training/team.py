@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from updaters.arrays import Array, DType
-from updaters.checkpoint.lineage import Job
+from updaters.checkpoint.lineage import Job, Lineage
 from updaters.checkpoint.storage import Lock, Place
 from updaters.state.buffers import Part
-from updaters.state.catalog import Catalog, Entry
+from updaters.state.catalog import Catalog, Parameter
 from updaters.state.views import Views
 from updaters.step.gradients import Gradients
 from updaters.step.protocols import Reduce
@@ -49,15 +49,15 @@ class Team:
         """Whether this process speaks for its piece of a parameter, which others may hold too."""
         return True
 
-    def cuts(self, entry: Entry) -> bool:
+    def cuts(self, entry: Parameter) -> bool:
         """Whether all processes take part in a parameter's step, each with a piece or none."""
         return False
 
-    def gather(self, entry: Entry, piece: range, values: Array) -> Array:
+    def gather(self, entry: Parameter, piece: range, values: Array) -> Array:
         """All of an array laid out like a parameter that is cut, from each process's piece."""
         return values
 
-    def whole(self, entry: Entry, part: Part) -> Array:
+    def whole(self, entry: Parameter, part: Part) -> Array:
         """All of a parameter's weights, flat."""
         return part.held
 
@@ -77,7 +77,16 @@ class Team:
         """`replicas`, if all of them are sure to be starting this run."""
         return None
 
-    def check_same_start(self, model: str, topic: str, iteration: int) -> None:
+    def all_resume(self) -> bool:
+        """Wait until each of the `starting_replicas` has called this too, or has begun to train."""
+        return True
+
+    def agreed(self, model: str, metric: Callable[[], float]) -> float:
+        """The one metric that all who step this run observe: the mean of theirs."""
+        values = self.each(metric)
+        return sum(values) / len(values)
+
+    def check_same_start(self, run: Lineage, topic: str, iteration: int) -> None:
         """Raise if a replica has started from `topic` at another iteration. It waits for none."""
 
     def lock(self, topic: str) -> Lock | None:
