@@ -1,6 +1,6 @@
 """The reference checkpoints in state/. `write` made the latest version's. For the next, adapt it:
 
-torchrun --nproc-per-node 3 tests/references.py state/vN
+torchrun --nproc-per-node 2 tests/references.py state/vN
 """
 
 import json
@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from helpers import RULES
 
 import updaters as up
 
@@ -85,59 +84,50 @@ def mixed_model():
 MIXED = {"updater": up.AdamW(), "ema": {}}
 
 
+class Halving(up.UpdaterConfig):
+    """A user's own rule."""
+
+    def update(self, w, g, state, clock):
+        return g / 2
+
+
 def write(folder):
     """The expected values are those of the live runs, which no file has touched."""
     import torch
     import torch.distributed as dist
-    from ml_dtypes import bfloat16
 
     from updaters.distributed import ShardedOptimizer
     from updaters.interop import torch as ut
 
-    def values(dtype):
-        shapes = {"a.w": (16, 300), "a.b": (3,), "long.w": (4100,), "table": (4, 2)}
-        return {name: pattern(shape, 1, dtype) for name, shape in shapes.items()}
-
     dist.init_process_group("gloo")
-    small = {"updater": up.AdamW(), "state_dtype": "8bit"}
-    advance(ShardedOptimizer(small, values("f4")), range(3)).save(folder / "sharded.ckpt")
-    if dist.get_rank():
+    rank, runs = dist.get_rank(), {}
+    values = {"a.w": pattern((16, 3), 1, "f8"), "a.b": pattern((3,), 1, "f8")}
+    advance(ShardedOptimizer(up.AdamW(), values), range(3)).save(folder / "sharded.ckpt")
+
+    optimizer = ut.Optimizer(torch_model(), up.Adam())
+    torch.manual_seed(rank)
+    store = up.Checkpoints(folder / "store", keep_best="loss", every_iterations=10)
+    advance(optimizer.inner, range(2))
+    store.save(optimizer, metrics={"loss": 2})
+    dist.barrier()
+    advance(optimizer.inner, [2])
+    store.maybe_save(optimizer, metrics={"loss": 1})
+    dist.barrier()
+    dist.destroy_process_group()
+    if rank:
         return
-    runs = {}
+    runs[f"store/{store.best().name}"] = optimizer.inner
+    runs["sharded.ckpt"] = advance(up.Optimizer(up.AdamW(), values), range(3))
 
-    groups = [
-        {"match": "long.w", "updater": up.Adan()}, {"match": "table", "state_dtype": "bfloat16"},
-    ]  # fmt: skip
-    config = small | {"master_weights": False, "groups": groups}
-    runs["narrow.ckpt"] = advance(up.Optimizer(config, values(bfloat16)), range(3))
-
-    rules = {name: RULES[name]() for name in ("StableAdamW", "RowWiseAdagrad", "Prodigy", "SOAP")}
-    rules["cautious"] = up.AdamW(cautious=True)
-    rules["stack"] = up.Muon(matrices="stack", ns_coefficients="polar_express")
-    groups = [{"match": name, "updater": rule} for name, rule in rules.items()]
-    config = {"updater": up.Sgd(), "groups": groups, "clip": up.AdaptiveClip(threshold=0.5)}
-    params = {name: pattern((2, 3, 3) if name == "stack" else (3, 3), 1, "f8") for name in rules}
-    runs["rules.ckpt"] = advance(up.Optimizer(config, params), range(3))
-
-    optimizer = ut.Optimizer(mixed_model(), MIXED)
-    optimizer.param_groups[0]["betas"] = (0.5, 0.75)
-    runs["mixed.ckpt"] = advance(optimizer.inner, range(3))
-    optimizer.save(folder / "adapter.ckpt", frozen=False)
+    optimizer = ut.Optimizer(model := mixed_model(), MIXED)
+    advance(optimizer.inner, range(3))
+    model.base.weight.add_(1)
     torch.save(optimizer.state_dict(), folder / "state_dict.pt")
 
-    # The first release named this run's parameters "module.weight" and "module.bias".
-    groups = [{"match": "module.bias", "learning_rate_scale": 2}]
-    config = {"updater": up.Adam(), "state_dtype": "bfloat16", "groups": groups}
-    model = mixed_model().wide
-    named = {f"module.{name}": x.detach().numpy() for name, x in model.named_parameters()}
-    advance(up.Optimizer(config, named), range(3)).save(folder / "renamed.ckpt")
-    renamed = ut.Optimizer(torch.nn.DataParallel(model), config)
-    renamed.restore(folder / "renamed.ckpt")
-    runs["renamed.ckpt"] = renamed.inner
-
-    for name, opt in runs.items():
-        opt.save(folder / name)
-    runs["sharded.ckpt"] = advance(up.Optimizer(small, values("f4")), range(3))
+    runs["own.ckpt"] = advance(up.Optimizer(up.register(Halving)(), values), range(3))
+    runs["narrow.ckpt"] = up.load(Path(__file__).parent / "released/2ec0235/narrow start.ckpt")
+    for name in ("own.ckpt", "narrow.ckpt"):
+        runs[name].save(folder / name)
     lines = [f"{json.dumps(name)}: {json.dumps(outcome_by_name(x))}" for name, x in runs.items()]
     (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
