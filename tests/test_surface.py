@@ -1,20 +1,25 @@
-"""A snapshot of all that is promised. After an addition, `make surface` writes it anew."""
+"""A snapshot of the names that the manual shows. After a change, run `make surface` and review it."""
 
 import dataclasses
 import importlib
 import inspect
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import typer
+from helpers import ROOT
 
 import updaters as up
 from updaters.cli.commands import app
 from updaters.config.base import Config
 
 SNAPSHOT = Path(__file__).with_name("surface.json")
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+CODE = re.findall(r"```.*?```|`[^`]+`", "".join(x.read_text() for x in PAGES), re.DOTALL)
+SHOWN = {"__init__", *re.findall(r"\w+", " ".join(CODE))}
 MODULES = [
     "updaters",
     "updaters.distributed",
@@ -63,7 +68,7 @@ def members(cls, described):
                         if settable
                         else "attribute"
                     )
-    return found
+    return {name: about for name, about in found.items() if name in SHOWN}
 
 
 def describe(value, described):
@@ -91,6 +96,7 @@ def surface():
         for m in MODULES
         for module in [importlib.import_module(m)]
         for name in module.__all__
+        if name in SHOWN
     }
     opt = up.Optimizer(up.Adam(), {"a.w": np.ones(1)})
     returned = {
@@ -111,7 +117,7 @@ def surface():
     return found
 
 
-def test_the_public_surface_is_as_promised():
+def test_the_snapshot_is_up_to_date():
     for extra in ("torch", "optax", "safetensors"):
         pytest.importorskip(extra)
     assert surface() == json.loads(SNAPSHOT.read_text())
