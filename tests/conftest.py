@@ -89,3 +89,9 @@ def run(monkeypatch, capsys, tmp_path):
         return json.loads(out, parse_constant=pytest.fail) if "--json" in arguments else out + err
 
     return run
+
+
+@pytest.fixture
+def nnx():
+    """It imports JAX's private names, so flax's newest release can lag behind JAX's."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

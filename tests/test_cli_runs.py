@@ -128,5 +128,5 @@ def test_progress_shows_only_on_a_terminal(run):
     saved_run([1])
     script = "import sys; sys.stderr.isatty = lambda: True; from updaters.cli import main; main()"
     done = python("-c", script, "verify", os.path.abspath("run"), env={"TERM": "xterm"})
-    assert "verifying" in done.stderr and "is whole" in done.stdout
-    assert "verifying" not in run("verify", "run")
+    assert "━" in done.stderr and "is whole" in done.stdout
+    assert "━" not in run("verify", "run")

@@ -56,6 +56,8 @@ def start(config, shapes=SHAPES, dtype=np.float64):
 
 
 def test_every_rule_matches_the_cpu_and_compiles_once(rule):
+    if rule.type == "SOAP":  # longer axes have factors of low rank, whose bases rounding decides
+        rule = rule.replace(max_precondition_size=3)
     opt, params, state = both(rule)
     tolerance = 1e-8 if takes_batches(rule) else 1e-10
     if rule.type != "SOAP":  # its state has the signs of the eigenvectors, which are arbitrary

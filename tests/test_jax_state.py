@@ -126,8 +126,7 @@ def test_the_state_of_other_transformations_in_a_chain_needs_drop():
     assert uo.from_optax(up.Adam(), params, state, drop=["chain"]).iteration == 0
 
 
-def test_an_nnx_parameter_has_one_name():
-    nnx = pytest.importorskip("flax.nnx")
+def test_an_nnx_parameter_has_one_name(nnx):
     layers = {name: {"kernel": nnx.Param(jnp.ones(2))} for name in ("query", "value")}
     config = {"updater": up.Adam(), "groups": [{"match": "*value*", "frozen": True}]}
     params = nnx.State(layers)
@@ -163,11 +162,6 @@ def test_linens_train_state_steps_as_with_optaxs_own():
     assert ends[0].opt_state.slots["m"]["params"]["kernel"].names == (None, "model")
     opt = uo.from_optax(NO_DECAY_ON_BIAS, ends[0].params, ends[0].opt_state)
     assert list(opt.layout) == ["params.bias", "params.kernel"] and opt.iteration == 2
-
-
-@pytest.fixture
-def nnx():
-    return pytest.importorskip("flax.nnx")
 
 
 def network(nnx):

@@ -115,8 +115,8 @@ def test_jaxs_pickle_and_orbax_state_go_on():
             assert_goes_on(then.flat(then.advance_in_jax(tx, params, state, range(3, 9))[0]), "jax")
 
 
-def test_a_run_whose_pattern_ends_in_nnxs_value_goes_on():
-    _, uo = (pytest.importorskip(x) for x in ("flax", "updaters.interop.optax"))
+def test_a_run_whose_pattern_ends_in_nnxs_value_goes_on(nnx):
+    uo = pytest.importorskip("updaters.interop.optax")
     import jax
 
     with jax.enable_x64(False):

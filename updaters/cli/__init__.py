@@ -9,6 +9,7 @@ from updaters.errors import UpdatersError, printable
 
 def main() -> None:
     with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of one library to another
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
             app(prog_name="updaters")
