@@ -273,11 +273,15 @@ def check_the_torch_adapter():
 def check_what_would_see_only_one_ranks_gradients_is_refused():
     model = torch.nn.Linear(5, 3)
     optimizer, scaler = ut.Optimizer(model, up.Sgd(), sharded=True), torch.amp.GradScaler("cpu")
-    model(torch.ones(5)).sum().backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-    with pytest.raises(up.GradientError, match="clip_grad_norm_.*GlobalNorm"):
-        optimizer.step()
-    optimizer.zero_grad()
+    for clip in (
+        lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+        lambda: model.bias.grad.data.clamp_(max=0.5),
+    ):
+        model(torch.ones(5)).sum().backward()
+        clip()
+        with pytest.raises(up.GradientError, match="clip_grad_norm_.*GlobalNorm"):
+            optimizer.step()
+        optimizer.zero_grad()
     scaler.scale(model(torch.ones(5)).sum()).backward()
     with pytest.raises(up.UpdatersError, match="grad_scale="):
         scaler.step(optimizer)

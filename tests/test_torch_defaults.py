@@ -58,6 +58,53 @@ def test_a_scheduler_that_would_leave_the_config_waiting_is_refused():
     assert optimizer.inner.epoch == 0
 
 
+def test_so_is_one_whose_config_has_changed_or_whose_loop_ends_epochs_too():
+    scheduler = (optimizer := one_weight(up.Sgd())).scheduler()
+    optimizer.inner.set_learning_rate(BY_EPOCH.learning_rate)
+    with pytest.raises(up.ConfigError, match="waits for epochs"):
+        scheduler.step()
+    scheduler = optimizer.scheduler(interval="epoch")
+    optimizer.inner.end_epoch()
+    with pytest.raises(up.ConfigError, match="count twice"):
+        scheduler.step()
+    assert optimizer.inner.epoch == 1
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        up.Sgd(learning_rate=0.25),
+        {"updater": up.Sgd(learning_rate=1), "groups": [{"ndim": 1, "learning_rate_scale": 0.25}]},
+    ],
+)
+def test_a_scheduler_goes_on_from_a_rebuilt_configs_rate(config):
+    old = one_weight(up.Sgd(learning_rate=1))
+    scheduler = optim.lr_scheduler.LambdaLR(old, lambda step: 0.5**step)
+    moved(old), scheduler.step()
+    new, _ = old.rebuild(
+        {"w": old.param_groups[0]["params"][0]}, config=config, scheduler=scheduler
+    )
+    assert moved(new) == 0.125
+    scheduler.step()
+    assert moved(new) == 0.0625
+
+
+def test_a_copy_steps_a_layer_that_joins_its_model():
+    model = nn.Sequential(nn.Linear(1, 1))
+    model, optimizer = copy.deepcopy((model, ut.Optimizer(model, up.Sgd(learning_rate=1))))
+    before = model.append(nn.Linear(1, 1))[1].bias.item()
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    assert model[1].bias.item() == pytest.approx(before - 1)
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(optim.RAdam, up.Adam), (optim.Adam, up.RAdam)])
+def test_adams_and_radams_state_dicts_are_told_apart(theirs, ours):
+    saved = theirs([nn.Parameter(torch.ones(1))]).state_dict()
+    with pytest.raises(up.CheckpointError, match=f"it is {theirs.__name__}'s"):
+        one_weight(ours()).load_state_dict(saved)
+
+
 def test_torchs_scheduler_may_not_fight_a_warmup_that_starts_at_zero():
     optimizer = one_weight(
         up.Sgd(learning_rate=up.WarmupCosine(peak=1, warmup_steps=4, total_steps=9))
@@ -90,9 +137,9 @@ def test_a_scheduler_in_parts_follows_a_rebuild_that_adds_a_group():
     new, _ = old.rebuild(model.append(nn.Linear(1, 1)), scheduler=scheduler)
     rates = []
     for _ in range(3):
-        rates.append(new.inner.learning_rate("0.weight"))
+        rates.append([new.inner.learning_rate(x) for x in ("0.weight", "1.weight", "1.bias")])
         new.step(), scheduler.step()
-    assert rates == [0.5, 1, 0.25]
+    assert rates == [[x, x, 2 * x] for x in (0.5, 1, 0.25)]
     assert new.rebuild(model, drop=["scheduler"])[0] is not scheduler.optimizer is new
 
 

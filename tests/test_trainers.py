@@ -1,5 +1,7 @@
 """With a stop and a resume, each trainer ends where it does on torch's AdamW (make test-trainers)."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from helpers import python, torchrun
@@ -73,8 +75,8 @@ def test_lightning_with_base_finetuning(tmp_path, stop):
     torch.testing.assert_close(fit(ours, 5, tmp_path / "last.ckpt"), expected, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("has_plateau", [False, True])
-def test_lightning_tells_the_config_of_epochs_and_metrics(tmp_path, has_plateau):
+@pytest.mark.parametrize(("is_told", "has_plateau"), [(True, False), (True, True), (False, False)])
+def test_lightning_tells_the_config_of_epochs_and_metrics(tmp_path, is_told, has_plateau):
     import lightning
 
     rate = up.Exponential(initial_value=1, gamma=0.5, schedule_type="epoch")
@@ -94,13 +96,17 @@ def test_lightning_tells_the_config_of_epochs_and_metrics(tmp_path, has_plateau)
                 self, {"updater": up.Sgd(learning_rate=rate), "plateau": plateau}
             )
             watching = {"monitor": "loss", "reduce_on_plateau": True} if has_plateau else {}
+            if not is_told:
+                return optimizer
             return [optimizer], [{"scheduler": optimizer.scheduler(interval="epoch"), **watching}]
 
-    lightning.Trainer(
+    trainer = lightning.Trainer(
         max_epochs=3, accelerator="cpu", logger=False, enable_checkpointing=False,
         enable_progress_bar=False, default_root_dir=tmp_path,
-    ).fit(module := Module(), torch.utils.data.DataLoader([0.0, 1.0]))  # fmt: skip
-    assert module.weight == 2 * (1 + 0.5 + 0.25 * (0.25 if has_plateau else 1))
+    )  # fmt: skip
+    with nullcontext() if is_told else pytest.raises(up.ConfigError, match="configure_optimizers"):
+        trainer.fit(module := Module(), torch.utils.data.DataLoader([0.0, 1.0]))
+    assert module.weight == 2 + is_told * 2 * (0.5 + 0.25 * (0.25 if has_plateau else 1))
 
 
 def test_ddp_and_fsdp2_end_where_torchs_adamw_does(tmp_path):

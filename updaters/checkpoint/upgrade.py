@@ -14,7 +14,7 @@ from updaters.checkpoint.records import RunRecord, named_dtype
 from updaters.checkpoint.snapshot import Snapshot
 from updaters.config import registry
 from updaters.config.base import Config, tagged_in
-from updaters.config.training import Stored, TrainingConfig, as_stored
+from updaters.config.training import Stored, TrainingConfig, as_stored, stored_as
 from updaters.errors import ConfigError
 from updaters.standalone import legacy_adagrad, updater
 from updaters.state import catalog
@@ -33,9 +33,8 @@ def config_of(run: RunRecord) -> TrainingConfig:
     if run.own_types is None:
         _check_whose(config, run.config)
     boxed = {old: name for name, old in unboxed_names(run.parameters).items()}
-    return as_stored(
-        config, Stored(boxed | run.aliases, run.own_types is None or run.narrow_starts)
-    )
+    narrow_starts = run.own_types is None or run.narrow_starts
+    return as_stored(config, Stored(boxed | run.aliases, narrow_starts, (*run.parameters,)))
 
 
 def unboxed_names(names: Iterable[str]) -> dict[str, str]:
@@ -74,6 +73,11 @@ def first_state_dict(saved: Mapping[str, Any], name: str) -> Snapshot:
 
 
 # Pickles. They name a class by its module, and hold its attributes as they were then.
+
+
+def pickled_config(config: TrainingConfig) -> TrainingConfig:
+    """That of a torch optimizer, which earlier releases did not mark as stored."""
+    return as_stored(config, stored_as(config) or Stored(narrow_starts=True))
 
 
 def put_gradients(pickled: Any, grads: Views) -> None:

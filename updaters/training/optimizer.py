@@ -151,6 +151,7 @@ class Optimizer:
 
     def end_epoch(self) -> None:
         self.__run__.epoch += 1
+        self.__run__.epochs_ended += 1
 
     @property
     def skipped_steps(self) -> int:

@@ -98,6 +98,8 @@ class Run:
         self.late_report: StepReport | None = None
         """Of the last update that was waited for only afterwards."""
         self.lineage, self.base = Lineage(), BaseWeights()
+        self.epochs_ended = 0
+        """The calls of `end_epoch` on this object. It is not saved."""
         self._claimed: Buffers | None = None
         self._grads: Views | None = None
         self.reset(buffers, {})

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from updaters.errors import GradientError
@@ -16,7 +17,7 @@ class GradientEdits:
     """Notes each gradient as backward leaves it."""
 
     def __init__(self) -> None:
-        self._left: dict[Tensor, tuple[weakref.ref[Tensor], object]] = {}
+        self._left: dict[Tensor, tuple[weakref.ref[Tensor], object, Tensor]] = {}
         self._hooks: dict[Tensor, Any] = {}
         weakref.finalize(self, _remove, self._hooks)
 
@@ -30,9 +31,11 @@ class GradientEdits:
         self._left.clear()
 
     def check(self, names: Mapping[Tensor, str]) -> None:
-        for tensor, (gradient, version) in self._left.items():
+        for tensor, (gradient, version, size) in self._left.items():
             if (now := tensor.grad) is not None and (
-                now is not gradient() or _version(now) != version
+                now is not gradient()
+                or _version(now) != version
+                or not _size(now).allclose(size, 0, 0, equal_nan=True)
             ):
                 raise GradientError(
                     f"the gradient of {names[tensor]!r} was changed after backward, as clip_grad_norm_ "
@@ -45,9 +48,15 @@ def _version(tensor: Tensor) -> object:
     return getattr(tensor, "_version", None)  # autograd's count of changes in place
 
 
+def _size(gradient: Tensor) -> Tensor:
+    """It shows an edit through `.data`, which autograd does not count."""
+    size: Tensor = torch.linalg.vector_norm(gradient.detach().to_dense())
+    return size
+
+
 def _note(left: dict[Tensor, Any], tensor: Tensor) -> None:
     if tensor.grad is not None:
-        left[tensor] = weakref.ref(tensor.grad), _version(tensor.grad)
+        left[tensor] = weakref.ref(tensor.grad), _version(tensor.grad), _size(tensor.grad)
 
 
 def _remove(hooks: dict[Tensor, Any]) -> None:

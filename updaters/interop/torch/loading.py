@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from updaters.checkpoint import upgrade
@@ -17,6 +18,7 @@ from updaters.interop.torch.group import check_given, plain
 from updaters.interop.torch.naming import plain_name
 from updaters.interop.torch.state_dict import TRAINING_WEIGHTS, record_of, share_of
 from updaters.interop.torch.states import CODES, PER_WEIGHT_KEYS, arrays_of, assignment, state_keys
+from updaters.state.catalog import Parameter
 from updaters.training import restoring
 from updaters.training.restoring import Restoration, Winner
 from updaters.training.run import Run
@@ -132,6 +134,7 @@ class _Loader:
                     )
                 )
                 if saved:
+                    self._check_rectified(entry, self._groups[saved.group])
                     check_given(entry, self._edits(saved.group, restoration.buffers.catalog.config))
                 if self.record.in_eval and TRAINING_WEIGHTS in values:
                     where = f"the training weights of {name!r}"
@@ -148,6 +151,19 @@ class _Loader:
                 "the state_dict was taken in eval mode, but lacks the training weights."
             )
         return lambda: self._finish(assignments, training_weights, max(advances, default=0))
+
+    def _check_rectified(self, entry: Parameter, theirs: Mapping[str, Any]) -> None:
+        """torch's Adam and RAdam have the same state, and differ only in their groups' keys."""
+        is_radam = "decoupled_weight_decay" in theirs and not {"amsgrad", "momentum_decay"} & {
+            *theirs
+        }
+        wants_radam = equivalents.twin_of(entry.updater) is torch.optim.RAdam
+        differs = "amsgrad" in theirs if wants_radam else is_radam
+        if differs and self._is_torchs and self._winner != "current":
+            raise ConfigError(
+                f"it is {'RAdam' if is_radam else 'Adam'}'s, and {entry.name!r} uses "
+                f'{entry.updater.type}. To change the rule and keep the moments, pass config="current".'
+            )
 
     def _values(
         self, restoration: Restoration, name: str, state: Mapping[str, Any]

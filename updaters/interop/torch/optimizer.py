@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from updaters.checkpoint import upgrade
 from updaters.checkpoint.places import Options, locate
 from updaters.checkpoint.storage import PathLike
 from updaters.config.training import Stored, TrainingConfig, as_stored, stored_as
@@ -25,7 +26,14 @@ from updaters.interop.torch.edits import INSTEAD
 from updaters.interop.torch.equivalents import other_values
 from updaters.interop.torch.loan import Loan
 from updaters.interop.torch.naming import Model, ModelLike
-from updaters.interop.torch.scheduler import Interval, Reporter, move_schedulers, schedulers_to_move
+from updaters.interop.torch.scheduler import (
+    Interval,
+    Reporter,
+    check_epochs_end,
+    configured_rates,
+    move_schedulers,
+    schedulers_to_move,
+)
 from updaters.state.catalog import ConfigLike, layer_of
 from updaters.training import evaluation, rebuilding, saving
 from updaters.training import optimizer as core
@@ -127,6 +135,8 @@ class Optimizer(torch.optim.Optimizer):
         grad_scale: float | None = None,
     ) -> Any:
         """Update from each parameter's `.grad`, and return what `closure` returns."""
+        if closure is not None:
+            check_epochs_end(self.__run__, closure)
         if self._is_watched():
             given = {"batch_size": batch_size, "grad_scale": grad_scale}
             options = {name: value for name, value in given.items() if value is not None}
@@ -295,7 +305,7 @@ class Optimizer(torch.optim.Optimizer):
         new._inherit(self._binding, rename or {})
         names = self._binding.loan.names
         same = {x: changed.parameters.get(_renamed(name, rename), x) for x, name in names.items()}
-        move_schedulers(moving, new, same)
+        move_schedulers(moving, new, same, configured_rates(self))
         return new, report
 
     def _renamed_in(self, changed: Model, rename: Mapping[str, str]) -> Mapping[str, str]:
@@ -335,9 +345,10 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(self.__run__.team, Sharing):
             raise TypeError("a sharded optimizer cannot be copied or pickled. Use save.")
         state = self.__run__.occupied("copy", lambda: state_dicts.taken(self._binding))
+        stored = stored_as(self.inner.config) or Stored(names=(*self.__run__.catalog,))
         return {
             "model": self._binding.model.detached(self.param_groups),
-            "config": self.inner.config,
+            "config": as_stored(self.inner.config, stored),
             "state_dict": state,
             "on_config_change": self.__run__.default_winner,
             "foreign": self._binding.foreign,
@@ -348,23 +359,17 @@ class Optimizer(torch.optim.Optimizer):
             for name, value in state.items():
                 setattr(self, name, value)
             return
-        model, started = (
-            state["model"],
-            following.started(
-                state["model"],
-                as_stored(state["config"], stored_as(state["config"]) or Stored()),
-                False,
-                None,
-            ),
-        )
-        self._bind(model, *started, state["on_config_change"])
+        model, config = state["model"], upgrade.pickled_config(state["config"])
+        self._bind(model, *following.started(model, config, False, None), state["on_config_change"])
         self._binding.foreign = state["foreign"]
         self.load_state_dict(state["state_dict"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Optimizer":
         new = memo[id(self)] = type(self).__new__(type(self))
         state = copy.deepcopy(self.__getstate__(), memo)
-        state["model"].module = memo.get(id(self._binding.model.module))  # if it was copied first
+        if (module := memo.get(id(self._binding.model.module))) is not None:  # it was copied first
+            state["model"].module = module
+            state["model"].is_given_whole = self._binding.model.is_given_whole
         new.__setstate__(state)
         return new
 

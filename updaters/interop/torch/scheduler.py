@@ -7,10 +7,11 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from updaters.config.schedule import by_epoch
+from updaters.config.schedule import Schedule, by_epoch
 from updaters.drops import Drops
 from updaters.errors import ConfigError, brief
 from updaters.interop.torch.companion import binding_of
+from updaters.training.run import Run
 
 Interval: TypeAlias = Literal["epoch", "step", "manual"] | None
 _WAYS = (
@@ -28,13 +29,17 @@ class Reporter(LRScheduler):
         run = binding_of(optimizer).run
         if interval not in (None, "epoch", "step", "manual"):
             raise ConfigError(f"scheduler: there is no interval {brief(interval)}. {_WAYS}")
-        schedules = by_epoch((run.catalog.config, *run.tuning.rates.entries.values()))
-        if schedules and interval in (None, "step"):
-            raise ConfigError(f"the config's {schedules[0].type} waits for epochs to end. {_WAYS}")
-        if run.catalog.config.plateau is not None and interval is None:
-            raise ConfigError(f"the config's plateau waits for scheduler.step(metric). {_WAYS}")
+        self._check_it_is_heard(run)
+        self._epochs_ended = run.epochs_ended
         self.last_epoch = self._step_count = 0
         self.base_lrs = self._last_lr = self.get_lr()
+
+    def _check_it_is_heard(self, run: Run) -> None:
+        """At each step too, since a restore or a rebuild may bring another config."""
+        if self._interval in (None, "step") and (schedules := _by_epoch(run)):
+            raise ConfigError(f"the config's {schedules[0].type} waits for epochs to end. {_WAYS}")
+        if run.catalog.config.plateau is not None and self._interval is None:
+            raise ConfigError(f"the config's plateau waits for scheduler.step(metric). {_WAYS}")
 
     def get_lr(self) -> list[Any]:
         (binding := binding_of(self.optimizer)).sync()
@@ -46,6 +51,9 @@ class Reporter(LRScheduler):
         binding = binding_of(self.optimizer)
         inner: Any = vars(binding.owner)["inner"]
         binding.sync()
+        self._check_it_is_heard(run := binding.run)
+        if self._interval == "epoch" and run.epochs_ended > self._epochs_ended:
+            raise ConfigError(f"the loop calls end_epoch too, so epochs would count twice. {_WAYS}")
         if metrics is not None:
             inner.observe(metrics)
         elif (plateau := inner.config.plateau) and self._interval != "manual":
@@ -55,7 +63,7 @@ class Reporter(LRScheduler):
                 'only now and then, pass interval="manual".'
             )
         if self._interval == "epoch":
-            inner.end_epoch()
+            run.epoch += 1
         if metrics is not None or self._interval == "epoch":
             binding.groups.show_rates()
         self.last_epoch += 1
@@ -67,7 +75,22 @@ class Reporter(LRScheduler):
         return self._interval is None
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: x for key, x in super().state_dict().items() if key != "_interval"}
+        live = ("_interval", "_epochs_ended")
+        return {key: x for key, x in super().state_dict().items() if key not in live}
+
+
+def _by_epoch(run: Run) -> list[Schedule]:
+    return by_epoch((run.catalog.config, *run.tuning.rates.entries.values()))
+
+
+def check_epochs_end(run: Run, closure: Any) -> None:
+    """Lightning's closure holds its module, which knows whether an epoch has passed unheard."""
+    module = next(iter(getattr(closure, "args", ())), None)
+    if not run.epoch and getattr(module, "current_epoch", None) and (schedules := _by_epoch(run)):
+        raise ConfigError(
+            f"an epoch has passed, but the config's {schedules[0].type} was not told. Return "
+            '[optimizer], [optimizer.scheduler(interval="epoch")] from configure_optimizers.'
+        )
 
 
 def schedulers_to_move(
@@ -109,32 +132,50 @@ def schedulers_to_move(
     return [(x, list(driven(x).param_groups)) for x in moving]
 
 
+def configured_rates(optimizer: torch.optim.Optimizer) -> dict[Any, float]:
+    """By tensor, for those whose config gives them a plain rate."""
+    binding = binding_of(optimizer)
+    settings = {x: binding.run.catalog[name].settings for x, name in binding.loan.names.items()}
+    rates = {x: getattr(y.updater, "learning_rate", None) for x, y in settings.items()}
+    return {
+        x: y * settings[x].learning_rate_scale for x, y in rates.items() if isinstance(y, float)
+    }
+
+
 def move_schedulers(
-    moving: list[tuple[Any, list[dict[str, Any]]]], new: torch.optim.Optimizer, same: dict[Any, Any]
+    moving: list[tuple[Any, list[dict[str, Any]]]],
+    new: torch.optim.Optimizer,
+    same: dict[Any, Any],
+    old_rates: dict[Any, float] | None = None,
 ) -> None:
-    """`same` maps an old tensor to the new one. Each new group goes on from that of its members."""
+    """`same` maps an old tensor to the new one. Each new group goes on from that of its members.
+
+    Given the `old_rates` of a rebuild, a group whose config has another rate is scaled to that.
+    """
+    new_rates = configured_rates(new) if moving and old_rates else {}
     for scheduler, groups in moving:
-        numbers = {same.get(x, x): i for i, values in enumerate(groups) for x in values["params"]}
-        sources = [
-            next((numbers[x] for x in values["params"] if x in numbers), 0)
-            for values in new.param_groups
-        ]
-        for key, each in vars(scheduler).items():
-            if key in _BY_GROUP and isinstance(each, list) and len(each) == len(groups):
-                vars(scheduler)[key] = [each[number] for number in sources]
-        for values, number in zip(new.param_groups, sources, strict=True):
-            values.update({key: groups[number][key] for key in _IN_GROUP & groups[number].keys()})
         scheduler.optimizer = new
+        if isinstance(scheduler, Reporter):
+            continue
+        olds = {same.get(x, x): (i, x) for i, values in enumerate(groups) for x in values["params"]}
+        first, sources = next(iter(olds.values())), []
+        for values in new.param_groups:
+            number, tensor = next((olds[x] for x in values["params"] if x in olds), first)
+            then = (old_rates or {}).get(tensor)
+            now = next((new_rates.get(x) for x in values["params"]), None)
+            sources.append((number, factor := now / then if then and now is not None else 1))
+            kept = {*_RATES_IN_GROUP, *_OTHERS_IN_GROUP, *["lr"] * (now is not None)}
+            for key in kept & groups[number].keys():
+                values[key] = groups[number][key] * (1 if key in _OTHERS_IN_GROUP else factor)
+        for key, each in vars(scheduler).items():
+            if key in _RATES | _OTHERS and isinstance(each, list) and len(each) == len(groups):
+                vars(scheduler)[key] = [
+                    each[i] * x if key in _RATES else each[i] for i, x in sources
+                ]
 
 
 # What torch's schedulers keep for each param group: in themselves, and in the group.
-_BY_GROUP = {
-    "base_lrs",
-    "_last_lr",
-    "lr_lambdas",
-    "min_lrs",
-    "max_lrs",
-    "base_momentums",
-    "max_momentums",
-}
-_IN_GROUP = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+_RATES = {"base_lrs", "_last_lr", "max_lrs"}
+_OTHERS = {"lr_lambdas", "min_lrs", "base_momentums", "max_momentums"}
+_RATES_IN_GROUP = {"initial_lr", "max_lr", "min_lr", "swa_lr"}
+_OTHERS_IN_GROUP = {"base_momentum", "max_momentum"}
