@@ -48,7 +48,7 @@ def altered(source, target, entries):
 
 def load_quietly(path, **options):
     with warnings.catch_warnings(action="ignore"):
-        return dl4j.load(path, **options)
+        return dl4j.load(path, **{"drop": ["line_search"]} | options)
 
 
 def replay(opt, steps):

@@ -174,7 +174,7 @@ def test_an_optimizers_updater_follows_its_rates_plateau_and_epoch(name):
 
 
 def test_an_updater_of_no_run_needs_the_epoch_that_its_schedule_reads():
-    rule = up.Sgd(learning_rate=up.Map(values={0: 1, 90: 2}, schedule_type="epoch"))
+    rule = up.Sgd(learning_rate=up.Map(values={0: 1, 90: 2, 95: 1}, schedule_type="epoch"))
     layer = up.Layout(rule, {"a.w": 1}).instantiate("a", None, initialize=True)
     for updater in (layer, rule.instantiate(None, initialize=True)):
         with pytest.raises(up.ConfigError, match="Pass epoch="):

@@ -202,6 +202,28 @@ def test_a_group_that_repeats_the_type_has_to_repeat_the_rate():
     assert rate(up.AdamW(learning_rate=2e-5), learning_rate=1e-3) == rate(up.AdamW()) == 1e-3
 
 
+def test_so_does_one_that_was_made_by_replace_or_follows_a_group_with_a_rate():
+    typed = {"ndim": 1, "updater": up.AdamW().replace(weight_decay=0)}
+    for updater, groups in (
+        (up.AdamW(learning_rate=2e-5), [typed]),
+        (up.AdamW(), [{"match": "*", "updater": {"learning_rate": 2e-5}}, typed]),
+    ):
+        with pytest.raises(up.ConfigError, match="default rate"):
+            up.TrainingConfig(updater=updater, groups=groups)
+
+
+def test_a_checkpoints_config_is_checked_against_another_model(path):
+    frozen(["*.bias", "out.*"]).save(path)
+    with pytest.raises(up.ConfigError, match=r"no parameter matches 'out.\*'"):
+        up.Optimizer(up.load(path).config, {"fc.bias": 1.0, "head.w": 1.0})
+
+
+@pytest.mark.parametrize("name", ["1-error", "1/loss", "-loss", "accuracy_at_min_loss"])
+def test_a_name_that_only_ends_like_a_loss_needs_its_direction(name):
+    with pytest.raises(up.ConfigError, match="not plainly a loss"):
+        up.Plateau(monitor=name)
+
+
 def rates_after(metrics, **plateau):
     opt = up.Optimizer({"updater": up.Sgd(learning_rate=1), "plateau": plateau}, {"w": 1.0})
     return [opt.observe(metric) or opt.learning_rate("w") for metric in metrics]

@@ -164,6 +164,15 @@ def test_what_optaxs_state_has_no_place_for_needs_drop(config, part):
     np.testing.assert_allclose(state[0].mu["w"], 0.1)
 
 
+def test_a_schedule_on_one_side_only_needs_drop():
+    plain, scheduled = optax.adam(0.01), optax.adam(optax.linear_schedule(0.1, 0, 8))
+    with pytest.raises(up.ConfigError, match="schedule: optax's"):
+        uo.from_optax(ADAM, tree(0), scheduled.init(tree(0)))
+    opt = uo.from_optax(ADAM.with_learning_rate(LINEAR), tree(0), scheduled.init(tree(0)))
+    with pytest.raises(up.ConfigError, match="schedule: the Linear"):
+        uo.to_optax(opt, tree(0), plain.init(tree(0)))
+
+
 def test_adams_count_stays_apart_from_the_schedules():
     tx = optax.adam(optax.linear_schedule(0.1, 0, 8))
     params, (moments, schedule) = fit(tx, tree(0), tx.init(tree(0)), range(5))

@@ -96,7 +96,7 @@ def test_an_average_or_a_plateaus_cuts_are_lost_only_if_asked(path):
     for _ in range(3):
         old.observe(1.0)
     old.save(path)
-    with pytest.raises(up.CheckpointError, match="moving average.*drop="):
+    with pytest.raises(up.CheckpointError, match="(?s)moving average.*drop=.*plateau has cut"):
         up.Optimizer(up.Adam(), VALUES).restore(path, config="current")
     for drop, message in (
         ((), r"drop=\['ema', 'plateau'\]"), (["ema"], "plateau: its cuts"), (["emma"], "mean 'ema'"),

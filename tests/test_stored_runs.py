@@ -31,6 +31,12 @@ def test_a_checkpoint_goes_on_also_after_another_save(name, path):
     assert_goes_on(then.advance(restored, range(3, 9)), name)
 
 
+@pytest.mark.parametrize("name", ["negative reward", "no cooldown", "narrow start"])
+def test_the_same_program_restores_it_as_it_was(name):
+    (opt := up.Optimizer(then.CONFIGS[name], then.values(1))).restore(FOLDER / f"{name}.ckpt")
+    assert_goes_on(then.advance(opt, range(3, 9)), name)
+
+
 @pytest.mark.parametrize("name", ["dead pattern", "typed group", "poly", "accuracy"])
 def test_a_user_could_no_longer_give_that_config(name):
     with pytest.raises(up.ConfigError):

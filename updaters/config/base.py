@@ -94,7 +94,10 @@ class Config(Described):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, validated like any other."""
-        return type(self)(**{**fields_of(self), **changes})
+        new = type(self)(**{**fields_of(self), **changes})
+        # It still knows which values are mere defaults.
+        new.model_fields_set.intersection_update({*self.model_fields_set, *changes})
+        return new
 
     def override(self, changes: Mapping[str, Any]) -> Self:
         """A copy with values changed at any depth, by paths such as "updater.learning_rate.peak"."""

@@ -13,14 +13,14 @@ _QUALIFIERS = {
     *("train", "training", "val", "valid", "validation", "eval", "dev", "test"),
     *("epoch", "step", "mean", "avg", "average", "total", "rate"),
 }
-_REVERSING = {"neg", "negative", "negated", "minus", "inverse", "inv"}
+_REVERSING = {"neg", "negative", "negated", "minus", "inverse", "inv", "at"}
 
 
 def is_loss(name: str) -> bool:
     words = [x.lower() for x in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
     last = next((x for x in reversed(words) if x not in _QUALIFIERS), "")
     is_named = last in _LOSSES or last.endswith("loss") or words[-2:] == ["cross", "entropy"]
-    return is_named and _REVERSING.isdisjoint(words) and not name.startswith("-")
+    return is_named and _REVERSING.isdisjoint(words) and not re.match(r"\d* *-|1 */", name)
 
 
 def direction_needed(name: str, higher: str, lower: str) -> ConfigError:

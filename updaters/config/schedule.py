@@ -11,6 +11,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema
 
 from updaters.config.base import C, Tagged, coerce, tagged_in
 from updaters.config.fields import AnyCase, nested, refers_to, to_number
+from updaters.config.registry import is_built_in
 from updaters.errors import ConfigError, brief
 
 
@@ -76,12 +77,12 @@ def by_epoch(config: object) -> list[Schedule]:
             except ConfigError:
                 yield None
 
-    return [
-        x
-        for x in tagged_in(config)
-        if isinstance(x, Schedule)
-        and len({tuple(values(x, epoch)) for epoch in (0, 1, 2, 7, 31, 100, 10**4, 10**6)}) > 1
-    ]
+    def reads_it(schedule: Schedule) -> bool:
+        if is_built_in(type(schedule)) or isinstance(schedule, CounterSchedule):
+            return getattr(schedule, "schedule_type", None) == "epoch"
+        return len({tuple(values(schedule, x)) for x in (0, 1, 2, 7, 31, 100, 10**4, 10**6)}) > 1
+
+    return [x for x in tagged_in(config) if isinstance(x, Schedule) and reads_it(x)]
 
 
 def with_values(config: C, value_of: Callable[[Schedule], Any], **given: Any) -> C:

@@ -41,6 +41,8 @@ class Stored(NamedTuple):
     aliases: Mapping[str, str] = {}
     narrow_starts: bool = False
     """Whether `state_dtype` also narrows the slots that start at the weights."""
+    names: tuple[str, ...] = ()
+    """Of its model. A pattern that matched none of them may go on matching nothing."""
 
 
 class TrainingConfig(Config):
@@ -109,17 +111,21 @@ class TrainingConfig(Config):
             if isinstance(group, Group):
                 group = fields_of(group)
             updater = group.get("updater") if isinstance(group, Mapping) else None
-            if not is_partial(updater):
-                candidates |= (found := {} if updater is None else _as_candidate(updater))
-                faulty += updater is not None and next(iter(found.values()), None) is None
-                if stated is not None and (rate := _default_rate(updater)) not in (None, stated):
+            if updater is not None and not is_partial(updater):
+                candidates |= (found := _as_candidate(updater))
+                if next(iter(found.values()), None) is None:
+                    faulty += 1
+                elif stated is None:
+                    stated = _stated_rate(updater)
+                elif (rate := _default_rate(updater)) not in (None, stated):
                     problems.append(
                         Problem(("groups", index, "updater"), _RATE_NEEDED.format(rate))
                     )
-            elif candidates:
+            elif updater is not None and candidates:
                 changes, faults = _check_changes(group["updater"], candidates)
                 problems += [fault.under("groups", index, "updater") for fault in faults]
                 group = {**group, "updater": changes}
+                stated = changes.get("learning_rate", stated)
             groups.append(group)
         return {**fields, "groups": groups}
 

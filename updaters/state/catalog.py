@@ -197,11 +197,11 @@ class Catalog(Mapping[str, Parameter]):
         """For a config that a user has just given, or for one that a model had `before` it changed."""
         if before is not None and before.config != self.config:
             before = None
-        if before is None and stored_as(self.config):
-            return
-        problems = []
+        stored, problems = stored_as(self.config) if before is None else None, []
         for index, group in enumerate(self.config.groups):
             patterns = group.match or ()
+            if stored is not None:
+                patterns = tuple(x for x in patterns if matching([x], stored.names))
             if group.optional and has_letters(self):
                 for advice in near_misses(patterns, self.entries, self.tied, self.aliases):
                     warn(

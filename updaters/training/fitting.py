@@ -106,6 +106,11 @@ def check_state_fits(buffers: Buffers, saved: SavedRun, sources: Mapping[str, st
         faults[
             'it has a moving average, and the config has no "ema" (rebuild takes drop=["ema"])'
         ] = None
+    plateau = saved.tuning.plateau
+    if plateau and plateau.learning_rate != 1 and buffers.catalog.config.plateau is None:
+        faults[
+            'its plateau has cut the rate, and the config has none (rebuild takes drop=["plateau"])'
+        ] = None
     if faults:
         raise CheckpointError(
             f"the state in {saved.source.name} does not fit the current config:{bullets(list(faults))}\n"

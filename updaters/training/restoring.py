@@ -20,7 +20,7 @@ from updaters.state.shelves import KINDS, Shelves, kind_of
 from updaters.training import fitting, rearranging
 from updaters.training.run import Run
 from updaters.training.saved import SavedRun
-from updaters.training.snapshots import GENERATORS, own_types
+from updaters.training.snapshots import GENERATORS, narrows_starts, own_types
 from updaters.training.window import Window
 
 Winner = Literal["current", "saved"] | None
@@ -229,6 +229,8 @@ def _checked(
         if winner is None:
             raise fitting.config_error(run, saved)
         config = saved.catalog.config if winner == "saved" else config
+    elif winner != "current" and narrows_starts(saved.catalog) != narrows_starts(run.catalog):
+        config = saved.catalog.config  # an earlier release's run goes on as it did
     # A tied parameter may have been saved under another of its names.
     sources = {name: saved.catalog[names[name]].name for name in run.catalog}
     dormant = {

@@ -18,6 +18,7 @@ from updaters.config.slots import starts_at_weights
 from updaters.config.text import check_limits
 from updaters.errors import CheckpointError
 from updaters.process import uninterrupted
+from updaters.state.catalog import Catalog
 from updaters.state.shelves import Shelves, kind_of
 from updaters.training.run import Run
 from updaters.training.window import TOTALS
@@ -111,10 +112,7 @@ def local_snapshot(
     record["own_types"] = own_types(
         run.catalog.config, *run.tuning.rates.entries.values(), *run.tuning.fields.entries.values()
     )
-    if any(
-        x.settings.state_dtype in NARROW and starts_at_weights(x.updater)
-        for x in run.catalog.values()
-    ):
+    if narrows_starts(run.catalog):
         record["narrow_starts"] = True
     if fields := run.tuning.fields.entries:
         record["fields"] = [{"match": plain(key), "fields": plain(x)} for key, x in fields.items()]
@@ -126,6 +124,12 @@ def local_snapshot(
     if _aliases_matter(run):
         record["aliases"] = dict(run.catalog.aliases)
     return Snapshot(record, buffers, extents if run.team.size > 1 else {})
+
+
+def narrows_starts(catalog: Catalog) -> bool:
+    return any(
+        x.settings.state_dtype in NARROW and starts_at_weights(x.updater) for x in catalog.values()
+    )
 
 
 def own_types(*configs: object) -> list[str]:

@@ -46,7 +46,7 @@ def from_optax(
     iteration = None if iteration is None else to_whole_number(iteration, "iteration", least=0)
     drops = Drops(drop)
     if (own := own_state(state)) is None:
-        foreign.take(run, state, iteration, drops)
+        foreign.take(run, state, iteration, drops, check is not None)
     else:
         check_config(own, model.config)
         carrying.take(run, model, own)

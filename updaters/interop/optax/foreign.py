@@ -23,9 +23,12 @@ from updaters.training.run import Run
 _WRAPPED = {Role.CALLS: "accumulate", Role.SKIPPED: "on_nonfinite"}
 
 
-def take(run: Run, state: Any, iteration: int | None, drops: Drops) -> None:
+def take(run: Run, state: Any, iteration: int | None, drops: Drops, is_checked: bool) -> None:
     """Into a new run."""
     parts = _fitting_parts(run, state, drops)
+    is_scheduled = any(isinstance(x.holder, optax.ScaleByScheduleState) for x in parts)
+    if is_scheduled and not (is_checked or _schedules(run) or run.catalog.config.plateau):
+        drops.add("schedule", "optax's, since the config has none")
     counts = {
         role: [int(x.value) for x in parts if x.role is role]
         for role in (Role.ITERATION, Role.STEPS)
@@ -51,6 +54,11 @@ def take(run: Run, state: Any, iteration: int | None, drops: Drops) -> None:
         if field not in left_behind(run.catalog.config) and any(x.role is role for x in parts):
             setting = '"accumulate"' if role is Role.CALLS else '"on_nonfinite": "skip"'
             drops.add(field, f"optax's wrapper, since the config has no {setting}")
+
+
+def _schedules(run: Run) -> list[Schedule]:
+    rates = (getattr(x.updater, "learning_rate", None) for x in run.catalog.values() if not x.idle)
+    return [x for x in rates if isinstance(x, Schedule)]
 
 
 def _trained(run: Run, tree: Any) -> list[tuple[Parameter, Any]]:
@@ -162,6 +170,15 @@ def _note_losses(run: Run, parts: list[Part], drops: Drops) -> None:
     for field, what in left_behind(run.catalog.config).items():
         if field not in kept:
             drops.add(field, what)
+    can_vary = (
+        optax.ScaleByScheduleState,
+        optax.InjectHyperparamsState,
+        optax.InjectStatefulHyperparamsState,
+    )
+    for schedule in () if any(isinstance(x.holder, can_vary) for x in parts) else _schedules(run):
+        drops.add(
+            "schedule", f"the {schedule.type}, since optax's state counts no schedule's steps"
+        )
     if run.buffers.of_kind("master"):
         drops.add("master_weights", "the float32 copy of 16-bit weights")
     rates = {name: run.tuning.rates.of(name) for name in run.catalog}
