@@ -138,7 +138,9 @@ def check_random_saves_delays_kills_and_restarts():
         assert kills >= 2, seed
         for disk in Path().glob("disk*"):
             assert sorted(os.listdir(disk)) == ["last.ckpt", "run"], seed
-            assert os.listdir(disk / "run") == [up.Checkpoints(disk / "run").paths()[-1].name], seed
+            # A rank keeps the file that it is writing, though the other has saved that step again.
+            left = [up.load(x).iteration for x in (disk / "run").iterdir()]
+            assert left in ([STEPS], [STEPS] * (3 - disks)), seed
 
 
 def attempt(rank, seed, kills):
