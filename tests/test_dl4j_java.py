@@ -101,7 +101,7 @@ def test_dl4j_trains_on_from_old_and_changed_zips_as_we_do(classpath, tmp_path):
     old, steps = runs["071_ModelSerializer_Regression_MLP_2.zip"]
     groups = [
         *old.config.groups,
-        {"match": "*", "updater": up.Adam()},
+        {"match": "*", "updater": up.Adam(learning_rate=0.001)},
         {"match": "1.b", "learning_rate_scale": 2},
     ]
     runs["old_adam"] = (
