@@ -9,6 +9,7 @@ import optax
 
 from updaters.config.schedule import Schedule
 from updaters.config.settings import exactly
+from updaters.config.updater import rate_of
 from updaters.drops import Drops
 from updaters.errors import ConfigError, LayoutError, listed
 from updaters.interop.named import left_behind
@@ -57,7 +58,7 @@ def take(run: Run, state: Any, iteration: int | None, drops: Drops, is_checked: 
 
 
 def _schedules(run: Run) -> list[Schedule]:
-    rates = (getattr(x.updater, "learning_rate", None) for x in run.catalog.values() if not x.idle)
+    rates = (rate_of(x.updater) for x in run.catalog.values() if not x.idle)
     return [x for x in rates if isinstance(x, Schedule)]
 
 

@@ -14,9 +14,10 @@ from updaters.interop.named import config_for, left_behind
 from updaters.interop.torch import equivalents
 from updaters.interop.torch.companion import binding_of
 from updaters.interop.torch.lent import Lent
+from updaters.interop.torch.moving_schedulers import move_schedulers, schedulers_to_move
 from updaters.interop.torch.naming import Model, ModelLike
 from updaters.interop.torch.optimizer import Optimizer
-from updaters.interop.torch.scheduler import Reporter, move_schedulers, schedulers_to_move
+from updaters.interop.torch.scheduler import Reporter
 from updaters.interop.torch.states import PER_WEIGHT_KEYS, tensors_of
 from updaters.rules.sgd import Momentum, Sgd
 from updaters.state.catalog import Parameter

@@ -25,15 +25,13 @@ from updaters.interop.torch.companion import NAME, TorchCompanion
 from updaters.interop.torch.edits import INSTEAD
 from updaters.interop.torch.equivalents import other_values
 from updaters.interop.torch.loan import Loan
-from updaters.interop.torch.naming import Model, ModelLike
-from updaters.interop.torch.scheduler import (
-    Interval,
-    Reporter,
-    check_epochs_end,
+from updaters.interop.torch.moving_schedulers import (
     configured_rates,
     move_schedulers,
     schedulers_to_move,
 )
+from updaters.interop.torch.naming import Model, ModelLike
+from updaters.interop.torch.scheduler import Interval, Reporter, check_epochs_end
 from updaters.state.catalog import ConfigLike, layer_of
 from updaters.training import evaluation, rebuilding, saving
 from updaters.training import optimizer as core

@@ -1,14 +1,11 @@
-"""Our scheduler, which tells the run of epochs and metrics; and moving any scheduler to a new optimizer."""
+"""Our scheduler, which tells the run of epochs and metrics."""
 
-import gc
-from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from updaters.config.schedule import Schedule, by_epoch
-from updaters.drops import Drops
 from updaters.errors import ConfigError, brief
 from updaters.interop.torch.companion import binding_of
 from updaters.training.run import Run
@@ -91,91 +88,3 @@ def check_epochs_end(run: Run, closure: Any) -> None:
             f"an epoch has passed, but the config's {schedules[0].type} was not told. Return "
             '[optimizer], [optimizer.scheduler(interval="epoch")] from configure_optimizers.'
         )
-
-
-def schedulers_to_move(
-    old: Sequence[torch.optim.Optimizer], given: Any, drops: Drops
-) -> list[tuple[Any, list[dict[str, Any]]]]:
-    """Each with the groups that it drives. One that is not `given` would stay with the old optimizer."""
-
-    def within(scheduler: Any) -> list[Any]:
-        """SequentialLR's and ChainedScheduler's parts, and what accelerate's wrapper holds."""
-        values = [
-            x for y in vars(scheduler).values() for x in (y if isinstance(y, list | tuple) else [y])
-        ]
-        parts = [x for part in values if isinstance(part, LRScheduler) for x in within(part)]
-        return [scheduler] * (driven(scheduler) is not None) + parts
-
-    def driven(scheduler: Any) -> Any:
-        return next((x for x in old if vars(scheduler).get("optimizer") is x), None)
-
-    moving: list[Any] = []
-    for each in [] if given is None else given if isinstance(given, list | tuple) else [given]:
-        if not (found := within(each) if hasattr(each, "__dict__") else []):
-            raise ConfigError(
-                f"scheduler: expected one that drives the optimizer, got {brief(each)}."
-            )
-        moving += found
-
-    def left_behind() -> list[str]:
-        """An optimizer does not know its schedulers, so this looks through Python's objects."""
-        alive = (x for x in gc.get_objects() if issubclass(type(x), LRScheduler))
-        acting = (x for x in alive if not (isinstance(x, Reporter) and x.only_reports))
-        return [type(x).__name__ for x in acting if driven(x) is not None and x not in moving]
-
-    if left_behind():
-        gc.collect()
-        for name in left_behind():
-            drops.add(
-                "scheduler", f"the {name}, which drives the old optimizer unless it is scheduler="
-            )
-    return [(x, list(driven(x).param_groups)) for x in moving]
-
-
-def configured_rates(optimizer: torch.optim.Optimizer) -> dict[Any, float]:
-    """By tensor, for those whose config gives them a plain rate."""
-    binding = binding_of(optimizer)
-    settings = {x: binding.run.catalog[name].settings for x, name in binding.loan.names.items()}
-    rates = {x: getattr(y.updater, "learning_rate", None) for x, y in settings.items()}
-    return {
-        x: y * settings[x].learning_rate_scale for x, y in rates.items() if isinstance(y, float)
-    }
-
-
-def move_schedulers(
-    moving: list[tuple[Any, list[dict[str, Any]]]],
-    new: torch.optim.Optimizer,
-    same: dict[Any, Any],
-    old_rates: dict[Any, float] | None = None,
-) -> None:
-    """`same` maps an old tensor to the new one. Each new group goes on from that of its members.
-
-    Given the `old_rates` of a rebuild, a group whose config has another rate is scaled to that.
-    """
-    new_rates = configured_rates(new) if moving and old_rates else {}
-    for scheduler, groups in moving:
-        scheduler.optimizer = new
-        if isinstance(scheduler, Reporter):
-            continue
-        olds = {same.get(x, x): (i, x) for i, values in enumerate(groups) for x in values["params"]}
-        first, sources = next(iter(olds.values())), []
-        for values in new.param_groups:
-            number, tensor = next((olds[x] for x in values["params"] if x in olds), first)
-            then = (old_rates or {}).get(tensor)
-            now = next((new_rates.get(x) for x in values["params"]), None)
-            sources.append((number, factor := now / then if then and now is not None else 1))
-            kept = {*_RATES_IN_GROUP, *_OTHERS_IN_GROUP, *["lr"] * (now is not None)}
-            for key in kept & groups[number].keys():
-                values[key] = groups[number][key] * (1 if key in _OTHERS_IN_GROUP else factor)
-        for key, each in vars(scheduler).items():
-            if key in _RATES | _OTHERS and isinstance(each, list) and len(each) == len(groups):
-                vars(scheduler)[key] = [
-                    each[i] * x if key in _RATES else each[i] for i, x in sources
-                ]
-
-
-# What torch's schedulers keep for each param group: in themselves, and in the group.
-_RATES = {"base_lrs", "_last_lr", "max_lrs"}
-_OTHERS = {"lr_lambdas", "min_lrs", "base_momentums", "max_momentums"}
-_RATES_IN_GROUP = {"initial_lr", "max_lr", "min_lr", "swa_lr"}
-_OTHERS_IN_GROUP = {"base_momentum", "max_momentum"}
