@@ -10,7 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from updaters.arrays import Array, DType, Far, Shape, float_dtype
 
 if TYPE_CHECKING:
-    from updaters.backends.torch import TorchFar
+    from updaters.backends.torch import TorchDevice
 
 _ON_THE_DEVICE: dict[np.ufunc, Any] = {np.add: torch.add, np.equal: torch.eq}
 
@@ -24,9 +24,9 @@ class _Flags(NamedTuple):
 class FarArray(Far, NDArrayOperatorsMixin):
     """Views, copies and assignments stay on its device. All else works on a copy on the host."""
 
-    def __init__(self, tensor: torch.Tensor, home: "TorchFar") -> None:
+    def __init__(self, tensor: torch.Tensor, home: "TorchDevice") -> None:
         self.tensor = tensor
-        self.home: TorchFar = home
+        self.home: TorchDevice = home
         self.dtype: DType = float_dtype(str(tensor.dtype).removeprefix("torch."))
         self.shape: Shape = tuple(tensor.shape)
         self.size, self.ndim, self.itemsize = tensor.numel(), tensor.ndim, tensor.itemsize

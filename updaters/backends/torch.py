@@ -12,7 +12,6 @@ from updaters.arrays import Array, DType, allocate, float_dtype, is_bfloat16, sp
 from updaters.backends import chosen, compiles
 from updaters.backends.far import FarArray
 from updaters.backends.reference.engine import ReferenceEngine
-from updaters.backends.reference.late import LateEngine
 from updaters.config.updater import gets_arrays
 from updaters.step.plan import Plan
 from updaters.step.protocols import Engine
@@ -97,7 +96,7 @@ class TorchCpu(_Torch):
 TORCH_CPU = TorchCpu()
 
 
-class TorchFar(_Torch):
+class TorchDevice(_Torch):
     """Any other device. All its work goes onto the current stream."""
 
     def __init__(self, device: torch.device) -> None:
@@ -155,15 +154,15 @@ class TorchFar(_Torch):
             return ReferenceEngine(plan, self)
         wanted = chosen() == "triton" or (chosen() != "reference" and self.place.type == "cuda")
         if not wanted or is_fake(stepped[0].weights):
-            return LateEngine(plan, self, self.fetch)
+            return ReferenceEngine(plan, self, self.fetch)
         from updaters.backends.triton.engine import TritonEngine
 
         return TritonEngine(plan, self)
 
 
 @cache
-def far(device: torch.device) -> TorchFar:
-    return TorchFar(device)
+def far(device: torch.device) -> TorchDevice:
+    return TorchDevice(device)
 
 
 def _shared(tensor: torch.Tensor) -> Array:

@@ -12,8 +12,8 @@ from updaters.config.schedule import by_epoch
 from updaters.config.settings import Settings
 from updaters.errors import ConfigError
 from updaters.process import uninterrupted
-from updaters.step.clipping import refusal
 from updaters.step.gradients import Gradients
+from updaters.step.judge import refusal
 from updaters.step.plan import Plan, Values
 from updaters.step.timetable import Timetable
 from updaters.step.trace import reads_weights

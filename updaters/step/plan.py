@@ -193,8 +193,12 @@ class Values:
     """Clear the dense gradients, if the step goes ahead."""
     weights: Sequence[DeviceArray] | None = None
     """For targets that have none of their own."""
-    may_be_late: bool = False
+    may_defer: bool = False
     """Whether the caller can go on before the outcome is known."""
+
+    @property
+    def largest_scale(self) -> float:
+        return max(self.divided, self.undivided)
 
     def scale_of(self, target: Target) -> float:
         return self.divided if target.settings.divide_by_batch else self.undivided

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeAlias
 from updaters.arrays import Array, DType
 from updaters.config.settings import Settings
 from updaters.step.gradients import Gradients
+from updaters.step.judge import Verdict
 from updaters.step.plan import DeviceArray, Outcome, Plan, Values
 
 # Adds a small float64 array up over the processes.
@@ -21,11 +22,19 @@ class Engine(Protocol):
     def ready(self, settings: Sequence[Settings]) -> None:
         """Get ready to step by these, which decides `indivisible`."""
 
-    def step(self, gradients: Gradients, values: Values, reduce: Reduce | None = None) -> Outcome:
-        """Measure the gradients, ask the verdict, then step each target that has one.
+    def measure(self, gradients: Gradients, values: Values) -> DeviceArray:
+        """The first half of a step: each raw gradient's sum of squares. It changes nothing."""
+
+    def apply(
+        self, gradients: Gradients, values: Values, verdict: Verdict, reduce: Reduce | None = None
+    ) -> None:
+        """The second half: count a step, and update each target that has a gradient.
 
         The iteration advances no later than anything else changes.
         """
+
+    def step(self, gradients: Gradients, values: Values, reduce: Reduce | None = None) -> Outcome:
+        """Both halves, with `judge` between them."""
 
 
 class Arithmetic(Protocol):

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from updaters.config.settings import Settings
 from updaters.errors import GradientError
 from updaters.process import uninterrupted
-from updaters.step.clipping import refusal
 from updaters.step.gradients import Gradients
+from updaters.step.judge import refusal
 from updaters.step.plan import Outcome, Plan, Values
 from updaters.training.accumulator import Accumulator
 from updaters.training.intake import Intake, positive, to_be_cleared
@@ -33,7 +33,7 @@ class Stepper:
         self._later: Callable[[], Outcome] | None = None
         mode, accumulate = run.catalog.config.on_nonfinite, run.catalog.config.accumulate
         # A window has to know at once whether a gradient went into it.
-        self._may_be_late = mode == "ignore" or (mode == "skip" and accumulate == 1)
+        self._may_defer = mode == "ignore" or (mode == "skip" and accumulate == 1)
         self.indivisible = False
         """Whether all that a step changes is changed in one compiled call."""
 
@@ -164,7 +164,7 @@ class Stepper:
         if run.starter.pending:
             run.starter.follow(gradients)
         values = Values(
-            self._settings, self._scheduled, divided, undivided, zero, None, self._may_be_late
+            self._settings, self._scheduled, divided, undivided, zero, None, self._may_defer
         )
         iteration = run.iteration.item()
         try:

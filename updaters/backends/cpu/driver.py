@@ -27,7 +27,7 @@ from updaters.backends.cpu.intrinsics import (
     pointer_to,
 )
 from updaters.backends.cpu.spans import EVERY_CLOCK
-from updaters.step.clipping import goes_ahead
+from updaters.step.judge import goes_ahead
 from updaters.step.plan import GRADIENT
 
 # One row per parameter.

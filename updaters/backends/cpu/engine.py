@@ -14,6 +14,7 @@ from updaters.backends.cpu.tables import Address, Tables
 from updaters.config.settings import Settings
 from updaters.process import get_num_threads
 from updaters.step.gradients import Gradients
+from updaters.step.judge import Verdict
 from updaters.step.plan import GRADIENT, WEIGHTS, Outcome, Plan, Values
 from updaters.step.protocols import Device, Reduce
 
@@ -48,7 +49,23 @@ class CpuEngine:
             )
             self.indivisible = not others
 
+    def measure(self, gradients: Gradients, values: Values) -> Array:
+        self._run(MEASURE, gradients, values, None)
+        return self._tables.squares
+
+    def apply(
+        self, gradients: Gradients, values: Values, verdict: Verdict, reduce: Reduce | None = None
+    ) -> None:
+        """The driver takes the norms from the squares that `measure` returned."""
+        self._run(APPLY, gradients, values, reduce)
+
     def step(self, gradients: Gradients, values: Values, reduce: Reduce | None = None) -> Outcome:
+        """In one compiled call, unless other ranks have a part of the norms."""
+        return self._run(self._flags, gradients, values, reduce)
+
+    def _run(
+        self, flags: int, gradients: Gradients, values: Values, reduce: Reduce | None
+    ) -> Outcome:
         tables, work = self._tables, self._dense_work
         sparse: Sparse = {}
         if values.settings is not tables.settings:
@@ -60,7 +77,7 @@ class CpuEngine:
                 0 if weights is None else self._address(weights) for weights in values.weights
             ]
         index = self._dense_index if work is self._dense_work else tables.index(work)
-        flags = self._flags | ZERO_GRADIENTS * values.zero_gradients
+        flags |= ZERO_GRADIENTS * values.zero_gradients
         if reduce is not None and flags & MEASURE:
             self._drive(flags & ~APPLY, values, index, work.most_helpers)
             tables.squares[:] = reduce(self._plan.counted(tables.squares))

@@ -98,10 +98,8 @@ class Rest:
         if self._passes is not None:
             self._passes.run(values, {index: x[0] for index, x in sparse.items()}, reduce, drive)
         if live or reduce is not None:
-            scopes = tables.targets["scope"]
-            Step(
-                plan, device, values, np.where(scopes, np.sqrt(tables.norms[scopes]), 0).tolist()
-            ).take(live, reduce)
+            scopes = tables.targets["scope"].tolist()
+            Step(plan, device, values, scopes, np.sqrt(tables.norms)).take(live, reduce)
         for index in self._indices if values.zero_gradients else ():
             if gradients.arrays[index] is not None and index not in sparse:
                 gradients.arrays[index][...] = 0

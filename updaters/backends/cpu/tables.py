@@ -16,7 +16,7 @@ from updaters.config.matrix import takes_batches
 from updaters.config.settings import Settings
 from updaters.config.slots import slots_of
 from updaters.config.updater import gets_arrays
-from updaters.step.clipping import scopes_of
+from updaters.step.judge import scopes_of
 from updaters.step.plan import FIRST_SLOT, DeviceArray, Plan, Recipe, Target
 from updaters.step.trace import Trace, trace
 

@@ -62,7 +62,7 @@ def stepped(
     scalars = []
     for clock in range(len(old.counts)):
         frame = Call(
-            shape, recipe.work_dtype, device=TRACED, is_late=True, is_traced=True, shared=shared
+            shape, recipe.work_dtype, device=TRACED, is_deferred=True, is_traced=True, shared=shared
         )
         try:
             new, numbers = _on_clock(recipe, frame, held, old, now, clock)

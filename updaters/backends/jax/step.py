@@ -9,12 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from updaters.arrays import FLOAT64
 from updaters.backends.jax import narrow
 from updaters.backends.jax.device import TRACED
 from updaters.backends.jax.parameter import Now, Parameter, Waiting, stepped
-from updaters.backends.reference.computed import Call, Computed
-from updaters.step.clipping import goes_ahead, scopes_of
+from updaters.step.judge import judge, scopes_of
 from updaters.step.plan import DeviceArray, Plan, Recipe
 
 
@@ -45,19 +43,14 @@ def measured(
     squares = jnp.stack([*map(_squared_norm, gradients)])
     scaled = squares * jnp.where(np.array(divides), divided, undivided) ** 2
     scopes = scopes_of(plan.targets)
-    norm = jnp.sqrt(jnp.sum(scaled))
-    norms = {
-        scope: norm if len(set(scopes)) == 1 else jnp.sqrt(jnp.sum(scaled[np.equal(scopes, scope)]))
-        for scope in set(scopes)
-    }
-    verdict = jnp.minimum(divided, undivided) > 0
-    if plan.checks:
-        frame = Call((), FLOAT64, device=TRACED)
-        numbers = [
-            Computed(x, frame, varies=False) for x in (norm, jnp.maximum(divided, undivided))
-        ]
-        largest = min(plan.largest(), float(jnp.finfo(norm.dtype).max))
-        verdict &= goes_ahead(numbers[0], numbers[1], largest).value != 0
+
+    def by_scope(scaled: DeviceArray) -> DeviceArray:
+        return jnp.stack([jnp.sum(scaled[np.equal(scopes, x)]) for x in range(max(scopes) + 1)])
+
+    largest = min(plan.largest(), float(jnp.finfo(scaled.dtype).max)) if plan.checks else None
+    found = judge(jnp, scaled, by_scope, jnp.maximum(divided, undivided), largest)
+    norms = {x: found.norm if len(set(scopes)) == 1 else found.norms[x] for x in set(scopes)}
+    verdict = (jnp.minimum(divided, undivided) > 0) & (found.goes_ahead if plan.checks else True)
     scales = [divided if x else undivided for x in divides]
     return Measured(squares, [norms[scope] for scope in scopes], scales, verdict)
 

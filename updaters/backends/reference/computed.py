@@ -31,7 +31,7 @@ class AwaitsOthers(Exception):
 @dataclass
 class Call(Frame):
     device: Arithmetic = field(kw_only=True)
-    is_late: bool = False
+    is_deferred: bool = False
     is_piece: bool = False
     is_traced: bool = False
     """Whether XLA compiles it, whose code has no slow subnormal numbers."""
@@ -40,7 +40,7 @@ class Call(Frame):
 
 
 class Computed(Operand):
-    """An array on the device if it varies, and else a float64: on the host, unless it is late."""
+    """An array on the device if it varies, and else a float64: on the host, unless it is deferred."""
 
     def __init__(self, value: Any, frame: Call, varies: bool, axes: Axes = ()) -> None:
         self.frame: Call = frame
@@ -91,7 +91,7 @@ class Computed(Operand):
                 total = xp.sum(wide, axis=tuple(x - len(self.axes) for x in axes), keepdims=True)
                 total = xp.astype(total, self.device.dtype(frame.work_dtype))
                 return Computed(self.device.adopt(total), frame, True)
-            total = xp.sum(wide) if frame.is_late else float(xp.sum(wide))
+            total = xp.sum(wide) if frame.is_deferred else float(xp.sum(wide))
         if shared is not None:
             raise AwaitsOthers(total)
         return self.number(total)

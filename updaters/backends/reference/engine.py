@@ -1,86 +1,168 @@
-"""A whole step: measure the gradients, ask the verdict, and step each target."""
+"""A whole step in plain array API calls: measure the gradients, judge them, and apply them."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
-from updaters.arrays import Array, widened
+from updaters.arrays import FLOAT64, Array, widened
 from updaters.backends.reference.streams import flattened
 from updaters.backends.reference.targets import Live, Step
 from updaters.config.settings import Settings
-from updaters.config.updater import Value
-from updaters.step.clipping import goes_ahead, scopes_of
 from updaters.step.gradients import Gradients
+from updaters.step.judge import Verdict, goes_ahead, judge, scopes_of
 from updaters.step.plan import DeviceArray, Outcome, Plan, Values
-from updaters.step.protocols import Device, Reduce
+from updaters.step.protocols import Device, Engine, Reduce
+
+# Begins a copy to the host, and returns a function that waits for it.
+Fetch = Callable[[DeviceArray], Callable[[], Array]]
 
 
 class ReferenceEngine:
+    """The engine that defines the result.
+
+    With `fetch`, a step is deferred: the norms and the verdict stay on the device, so the host
+    need not wait. The host counts each step at once, and takes a skipped one back later.
+    """
+
     indivisible = False
 
-    def __init__(self, plan: Plan, device: Device) -> None:
-        self._plan, self._device = plan, device
-        self._scopes = scopes_of(plan.targets)
-        self._measures = plan.checks or any(self._scopes)
+    def __init__(self, plan: Plan, device: Device, fetch: Fetch | None = None) -> None:
+        self._plan, self._device, self._fetch = plan, device, fetch
+        self.scopes = scopes_of(plan.targets)
+        self.measures = plan.checks or any(self.scopes)
+        self.scope_starts = np.cumsum([0, *np.bincount(self.scopes)]).tolist()
+        self.scope_order = device.from_host(np.argsort(self.scopes, kind="stable"))
         self._owners = np.full(len(plan.counters.counts), -1)
         """The target of each clock."""
         for index, target in enumerate(plan.targets):
             self._owners[target.clocks.start : target.clocks.stop] = index
         self._trains = np.array([not target.settings.frozen for target in plan.targets])
         self._divided = np.array([target.settings.divide_by_batch for target in plan.targets])
-        self._largest = plan.largest()
+        self._largest = plan.largest() if plan.checks else None
+        self._scalars: DeviceArray = None
+        """The device's copy of the rules' scalars, from a deferred step until its outcome is read."""
 
     def ready(self, settings: Sequence[Settings]) -> None:
         """There is nothing to compile."""
 
     @np.errstate(all="ignore")  # a NaN is the verdict's to report
-    def step(self, gradients: Gradients, values: Values, reduce: Reduce | None = None) -> Outcome:
-        plan, present = self._plan, self._present(gradients)
-        live = self._live(gradients, present)
-        measures, squares = self._measures, np.zeros(len(plan.targets))
+    def measure(self, gradients: Gradients, values: Values) -> DeviceArray:
+        xp, count = self._device.namespace, len(self._plan.targets)
+        squares = self._device.zeros(count, FLOAT64) if self._fetch else np.zeros(count)
         by_device: defaultdict[Device, dict[int, DeviceArray]] = defaultdict(dict)
-        for index, (flat, _) in live.items() if measures else ():
-            by_device[self._device_of(index)][index] = self._square_of(index, flat)
+        for index, (flat, _) in self.live(gradients, self.present(gradients)).items():
+            device = self._device_of(index)
+            by_device[device][index] = xp.sum(xp.square(device.in_float64(flat)))
         for device, found in by_device.items():
-            squares[[*found]] = device.to_host(device.namespace.stack([*found.values()]))
-        if measures and reduce is not None:
-            squares = reduce(plan.counted(squares))
+            indices, sums = np.array([*found]), xp.stack([*found.values()])
+            if self._fetch:
+                squares[device.from_host(indices)] = sums
+            else:
+                squares[indices] = device.to_host(sums)
+        return squares
 
-        scaled = squares * self._scales(values) ** 2
-        norm = math.sqrt(scaled.sum())
-        if plan.checks and not self._goes_ahead(norm, values):
-            return Outcome(norm, False, squares)
-        norms = np.sqrt(np.bincount(self._scopes, scaled))
-        by_target = np.where(self._scopes, norms[self._scopes], 0).tolist()
-        step = Step(plan, self._device, values, by_target)
-        with self._counting(step, present):
-            step.take(live, reduce)
-        self._clear(gradients, values)
-        return Outcome(norm if measures else None, True, squares)
+    def apply(
+        self, gradients: Gradients, values: Values, verdict: Verdict, reduce: Reduce | None = None
+    ) -> None:
+        with self.counting(present := self.present(gradients), values, verdict) as step:
+            step.take(self.live(gradients, present), reduce)
 
-    def _scales(self, values: Values) -> Array:
+    def step(self, gradients: Gradients, values: Values, reduce: Reduce | None = None) -> Outcome:
+        return self.step_with(self, self.by_scope, gradients, values, reduce)
+
+    @np.errstate(all="ignore")
+    def step_with(
+        self,
+        halves: Engine,
+        by_scope: Callable[[DeviceArray], DeviceArray],
+        gradients: Gradients,
+        values: Values,
+        reduce: Reduce | None,
+    ) -> Outcome:
+        """A step by the `halves` of any engine on this plan."""
+        plan, device = self._plan, self._device
+        xp, put = (device.namespace, device.from_host) if self._fetch else (np, np.asarray)
+        if self.measures:
+            squares = halves.measure(gradients, values)
+            if reduce is not None:
+                squares = put(
+                    reduce(plan.counted(device.to_host(squares) if self._fetch else squares))
+                )
+            scaled, scale = squares * put(self.scales(values) ** 2), values.largest_scale
+            verdict = judge(xp, scaled, by_scope, scale, self._largest)
+        else:
+            squares = put(np.zeros(len(plan.targets)))
+            verdict = Verdict(squares[0], squares, None)
+        if self._fetch:
+            halves.apply(gradients, values, verdict, reduce)
+            outcome = self._deferred(verdict, squares, values, self.present(gradients))
+        else:
+            outcome = self._outcome(verdict.norm, squares, values)
+            if outcome.applied:
+                halves.apply(gradients, values, verdict._replace(goes_ahead=None), reduce)
+        for index, array in enumerate(gradients.arrays if values.zero_gradients else ()):
+            if outcome.applied and array is not None and index not in gradients.rows:
+                array[...] = 0
+        return outcome
+
+    def _outcome(self, norm: float, squares: Array, values: Values) -> Outcome:
+        passed = self._largest is None or goes_ahead(norm, values.largest_scale, self._largest)
+        return Outcome(float(norm) if self.measures else None, bool(passed), squares)
+
+    def _deferred(
+        self, verdict: Verdict, squares: DeviceArray, values: Values, present: Array
+    ) -> Outcome:
+        plan, xp, scalars = self._plan, self._device.namespace, self._plan.counters.scalars
+        assert self._fetch is not None
+        numbers = xp.concat([verdict.norm[None], squares, xp.reshape(self._scalars, (-1,))])
+        fetched = self._fetch(numbers) if plan.checks else partial(self._device.to_host, numbers)
+
+        def wait() -> Outcome:
+            (norm,), squares, new = np.split(fetched(), [1, 1 + len(plan.targets)])
+            outcome, self._scalars = self._outcome(norm, squares, values), None
+            if outcome.applied:
+                scalars.flat[:] = new
+            else:
+                self._count(present, -1)
+            return outcome
+
+        must_wait = not values.may_defer and (self.measures or scalars.size)
+        return wait() if must_wait else Outcome(None, True, np.empty(0), wait)
+
+    def by_scope(self, scaled: DeviceArray) -> DeviceArray:
+        if self._fetch is None:
+            return np.bincount(self.scopes, scaled)
+        xp, ordered = self._device.namespace, scaled[self.scope_order]
+        return xp.stack([xp.sum(ordered[a:b]) for a, b in pairwise(self.scope_starts)])
+
+    def scales(self, values: Values) -> Array:
+        """What each target's gradient is multiplied by."""
         return np.where(self._divided, values.divided, values.undivided)
 
-    def _goes_ahead(self, norm: Value, values: Values) -> Value:
-        return goes_ahead(norm, max(values.divided, values.undivided), self._largest)
-
-    def _device_of(self, index: int) -> Device:
-        return self._plan.targets[index].device or self._device
-
-    def _square_of(self, index: int, flat: DeviceArray) -> DeviceArray:
-        xp = self._device.namespace
-        return xp.sum(xp.square(self._device_of(index).in_float64(flat)))
-
     @contextmanager
-    def _counting(self, step: Step, present: Array) -> Iterator[None]:
+    def counting(self, present: Array, values: Values, verdict: Verdict) -> Iterator[Step]:
+        """Count a step of the `present` targets. If it fails before it has stored, take that back."""
+        plan, norms = self._plan, verdict.norms
+        if self._fetch:
+            if self._scalars is None:
+                self._scalars = self._device.from_host(plan.counters.scalars)
+            plan = replace(plan, counters=plan.counters._replace(scalars=self._scalars))
+            if verdict.goes_ahead is not None:
+                norms = self._device.namespace.where(verdict.goes_ahead, norms, 0.0)
+        step = Step(
+            plan, self._device, values, self.scopes, norms, bool(self._fetch), verdict.goes_ahead
+        )
         self._count(present, 1)
         try:
-            yield
+            with np.errstate(all="ignore"):
+                yield step
         except BaseException:
-            if not step.has_stored:  # so a rule that fails at once has changed nothing
+            if not step.has_stored:
                 self._count(present, -1)
             raise
 
@@ -88,17 +170,15 @@ class ReferenceEngine:
         self._plan.counters.counts[present[self._owners]] += steps
         self._plan.counters.iteration[0] += steps
 
-    def _clear(self, gradients: Gradients, values: Values) -> None:
-        for index, array in enumerate(gradients.arrays if values.zero_gradients else ()):
-            if array is not None and index not in gradients.rows:
-                array[...] = 0
+    def _device_of(self, index: int) -> Device:
+        return self._plan.targets[index].device or self._device
 
-    def _present(self, gradients: Gradients) -> Array:
+    def present(self, gradients: Gradients) -> Array:
         """Which targets are stepped."""
         present: Array = self._trains & [array is not None for array in gradients.arrays]
         return present
 
-    def _live(self, gradients: Gradients, chosen: Array) -> Live:
+    def live(self, gradients: Gradients, chosen: Array) -> Live:
         return {
             index: self._flat(index, gradients.arrays[index], gradients.rows.get(index))
             for index in np.flatnonzero(chosen).tolist()

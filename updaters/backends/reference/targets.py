@@ -33,18 +33,23 @@ class Step:
     plan: Plan
     device: Device
     values: Values
-    norms: Sequence[Any] | Mapping[int, Any]
-    """Each target's, of the gradients that are clipped together with its own."""
-    is_late: bool = False
+    scopes: Sequence[int]
+    norms: DeviceArray
+    """Of each scope."""
+    is_deferred: bool = False
     """Whether sums stay on the device, where the scalars then are too."""
     verdict: DeviceArray = None
     """If only the device knows it. Where it is false, all values are stored as they were."""
     has_stored: bool = False
 
+    def begin_storing(self) -> None:
+        """From now on, a failure leaves the step counted, and torn."""
+        self.has_stored = True
+
     def take(self, live: Live, reduce: Reduce | None) -> None:
         waiting = self._batches(live)
         shared: dict[str, list[Any]] = {}
-        as_index = self.device.from_host if self.is_late else np.asarray
+        as_index = self.device.from_host if self.is_deferred else np.asarray
         while waiting:
             parts: defaultdict[str, list[Any]] = defaultdict(list)
             waiting = [batch for batch in waiting if not self._try(batch, shared, parts)]
@@ -97,7 +102,7 @@ class Step:
                 key = (
                     kind,
                     plan.counters.counts.item(target.clocks.start),
-                    self.norms[index],
+                    self.scopes[index],
                     target.gather is None,
                 )
             if key not in growing or len(growing[key]) * size >= _BATCH:
@@ -129,7 +134,7 @@ class Step:
             target.geometry.shape,
             recipe.work_dtype,
             device=first.device,
-            is_late=self.is_late,
+            is_deferred=self.is_deferred,
             is_piece=first.is_piece,
             shared=shared,
         )
@@ -156,7 +161,7 @@ class Step:
                 Clock(number(counters.counts.item(clock)), number(counters.iteration.item() - 1)),
                 [number(value) for value in self.values.scheduled[target.cohort]],
                 number(self.values.scale_of(target)),
-                number(self.norms[index]),
+                number(self.norms[scope] if (scope := self.scopes[index]) else 0.0),
             )
             stores, new_scalars[clock] = maths.step(
                 recipe, loaded, [*map(number, scalars[clock] * 1)], now, *call
@@ -172,7 +177,7 @@ class Step:
                 x: xp.where(self.verdict, new, loaded[x].value) for x, new in results.items()
             }
 
-        self.has_stored = True
+        self.begin_storing()
         for clock, new in new_scalars.items():
             for column, scalar in enumerate(new):
                 scalars[clock, column] = scalar.value

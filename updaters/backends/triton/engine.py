@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from updaters.arrays import FLOAT64, Array
-from updaters.backends.reference.late import LateEngine
-from updaters.backends.reference.targets import Live, Step
+from updaters.arrays import FLOAT64
+from updaters.backends.reference.engine import ReferenceEngine
 from updaters.backends.triton import layout, sample
 from updaters.backends.triton.layout import Fused, Launches
 from updaters.backends.triton.writer import COUNT, GRADIENT_AT, ITERATION, NOW_SIZE, SCALE, Source
@@ -20,32 +19,39 @@ from updaters.config.settings import Settings
 from updaters.errors import warn
 from updaters.step import sharing
 from updaters.step.gradients import Gradients
-from updaters.step.plan import DeviceArray, Plan, Recipe, Values, schedules_of
+from updaters.step.judge import Verdict
+from updaters.step.plan import DeviceArray, Outcome, Plan, Recipe, Values, schedules_of
+from updaters.step.protocols import Reduce
 from updaters.step.trace import Trace, trace
 
 if TYPE_CHECKING:
-    from updaters.backends.torch import TorchFar
+    from updaters.backends.torch import TorchDevice
 
 _trusted: set[tuple[object, Source]] = set()
 _warned: set[str] = set()
 
 
-class TritonEngine(LateEngine):
-    """Sparse gradients, added rows, matrix rules and sums across ranks go to the reference.
+class TritonEngine:
+    """Fused kernels, with a reference engine beside them.
 
-    So does everything, if the kernels cannot be trusted.
+    That steps sparse gradients, added rows, matrix rules and sums across ranks. It steps everything
+    if the kernels cannot be trusted.
     """
 
-    def __init__(self, plan: Plan, device: "TorchFar", *, is_sample: bool = False) -> None:
-        super().__init__(plan, device, device.fetch)
-        self._far, self._is_sample, self.is_fused = device, is_sample, True
+    indivisible = False
+
+    def __init__(self, plan: Plan, device: "TorchDevice", *, is_sample: bool = False) -> None:
+        self._plan, self._device, self._is_sample, self.is_fused = plan, device, is_sample, True
+        self._plain = ReferenceEngine(plan, device, device.fetch)
         self._settings: Sequence[Settings] = ()
         self._traces: dict[object, tuple[Settings, Recipe, Trace]] = {}
         self._code: object = None
         self._first_clocks = [target.clocks.start for target in plan.targets]
         self._one = device.zeros(1, FLOAT64) + 1
-        self._measuring = layout.measuring(plan, device) if self._measures else None
-        self._adding_up = layout.adding_up(self._scope_starts, device)
+        self._measuring = layout.measuring(plan, device) if self._plain.measures else None
+        self._adding_up = layout.adding_up(self._plain.scope_starts, device)
+        self._uploaded: tuple[Gradients, Values, list[DeviceArray]] | None = None
+        """The step that the device's table is for, and the gradients that it points to."""
 
     def ready(self, settings: Sequence[Settings]) -> None:
         if settings is self._settings or not self.is_fused:
@@ -96,7 +102,7 @@ class TritonEngine(LateEngine):
                 "input": starts[key],
                 "scheduled": end + target.cohort * self._row_length,
                 "scalar": target.clocks.start * plan.counters.scalars.shape[1],
-                "scope": self._scopes[index],
+                "scope": self._plain.scopes[index],
             }
             if own.updater.type not in left:
                 fused[index] = Fused(recipe, traced, fields)
@@ -104,24 +110,24 @@ class TritonEngine(LateEngine):
 
     def _compile(self, settings: Sequence[Settings], fused: dict[int, Fused]) -> None:
         """Before anything has changed, so that the reference can still take over."""
-        new = [x for x in self.launches if (self._far, x.source) not in _trusted]
+        new = [x for x in self.launches if (self._device, x.source) not in _trusted]
         if not new or self._is_sample:
             return
         try:
             self._ints = self._one.view(torch.int64)
             self._launch(new, self._one, self._one, self._one, only_compile=True)
             if _tries_samples():
-                sample.check(self._plan, settings, fused, self._far, _of_a_sample)
+                sample.check(self._plan, settings, fused, self._device, _of_a_sample)
         except Exception as error:  # Triton's own have no common base
             self.is_fused = False
             reason = f"{type(error).__name__}: {str(error).strip()[-300:]}"
             if not _warned:
                 _warned.add(reason)
                 warn(
-                    f"the fused kernels cannot be used on {self._far}, so steps are slower. {reason}"
+                    f"the fused kernels cannot be used on {self._device}, so steps are slower. {reason}"
                 )
         else:
-            _trusted.update((self._far, x.source) for x in new)
+            _trusted.update((self._device, x.source) for x in new)
 
     def _launch(
         self, launches: Sequence[layout.Launch], *arrays: DeviceArray, only_compile: bool = False
@@ -129,7 +135,7 @@ class TritonEngine(LateEngine):
         """`arrays` are the norms, the scalars and the verdict."""
         from updaters.backends.triton import kernels
 
-        place, tables = self._far.place, (self._ints, self._ints.view(torch.float64))
+        place, tables = self._device.place, (self._ints, self._ints.view(torch.float64))
         context: Any = torch.cuda.device(place) if place.type == "cuda" else nullcontext()
         with context:
             for source, tiles, jobs in launches:
@@ -140,53 +146,68 @@ class TritonEngine(LateEngine):
         self._launch(launches.all, *(arrays or [self._one] * 3))
         return launches.room
 
-    def _begin(self, gradients: Gradients, values: Values, present: Array) -> Live:
+    def step(self, gradients: Gradients, values: Values, reduce: Reduce | None = None) -> Outcome:
         self.ready(values.settings)
         if not self.is_fused:
-            return super()._begin(gradients, values, present)
-        self._is_dense = present.copy()
+            return self._plain.step(gradients, values, reduce)
+        return self._plain.step_with(self, self._by_scope, gradients, values, reduce)
+
+    def measure(self, gradients: Gradients, values: Values) -> DeviceArray:
+        if not self.is_fused or self._measuring is None:
+            return self._plain.measure(gradients, values)
+        self._upload(gradients, values)
+        self._measuring.room.zero_()
+        squares = self._run(self._measuring)[: len(self._plan.targets)]
+        if not gradients.rows:
+            return squares
+        sparse = [x if i in gradients.rows else None for i, x in enumerate(gradients.arrays)]
+        return squares + self._plain.measure(Gradients(sparse, gradients.rows), values)
+
+    def _by_scope(self, scaled: DeviceArray) -> DeviceArray:
+        torch.index_select(
+            scaled, 0, self._plain.scope_order, out=self._adding_up.room[: len(scaled)]
+        )
+        return self._run(self._adding_up)[len(scaled) :]
+
+    def apply(
+        self, gradients: Gradients, values: Values, verdict: Verdict, reduce: Reduce | None = None
+    ) -> None:
+        if not self.is_fused:
+            return self._plain.apply(gradients, values, verdict, reduce)
+        if not (self._uploaded and self._uploaded[0] is gradients and self._uploaded[1] is values):
+            self._upload(gradients, values)
+        left, put = self._present & (self._is_left | ~self._is_dense), self._device.from_host
+        with self._plain.counting(self._present, values, verdict) as step:
+            step.take(self._plain.live(gradients, left), reduce)
+            step.begin_storing()
+            for clocks in self._sharing:
+                sharing.hand_to_newcomers(step.plan, clocks, put)
+            if self._sharing:  # a parameter without a gradient leaves its parts as they were
+                self._stepping.room.zero_()
+            go = self._one if verdict.goes_ahead is None else verdict.goes_ahead.double()
+            scalars = step.plan.counters.scalars
+            self._run(self._stepping, step.norms, scalars if math.prod(scalars.shape) else self._one, go)
+            for clocks in self._sharing:
+                stepped = set(np.compress(self._is_dense, self._first_clocks).tolist())
+                sharing.hand_to_the_idle(step.plan, clocks, stepped, put)
+        self._uploaded = None
+
+    def _upload(self, gradients: Gradients, values: Values) -> None:
+        """All that differs from step to step goes to the device as one table."""
+        self._present = self._plain.present(gradients)
+        self._is_dense = self._present.copy()
         self._is_dense[[*gradients.rows]] = False
-        self._held = [*map(self._far.adopt, compress(gradients.arrays, self._is_dense))]
-        now, counters = np.zeros((len(present), NOW_SIZE), np.int64), self._plan.counters
+        held = [*map(self._device.adopt, compress(gradients.arrays, self._is_dense))]
+        now, counters = np.zeros((len(self._present), NOW_SIZE), np.int64), self._plan.counters
         # An empty array may have no address, but it counts as a gradient.
-        now[self._is_dense, GRADIENT_AT] = [x.data_ptr() or 1 for x in self._held]
+        now[self._is_dense, GRADIENT_AT] = [x.data_ptr() or 1 for x in held]
         now[:, COUNT] = counters.counts[self._first_clocks] + 1
         floats = now.view(FLOAT64)
-        floats[:, SCALE] = self._scales(values)
+        floats[:, SCALE] = self._plain.scales(values)
         floats[:, ITERATION] = counters.iteration[0]
         rest = np.concatenate([self._inputs, values.scheduled[:, : self._row_length].ravel()])
         self._ints = self._device.from_host(np.concatenate([now.ravel(), rest.view(np.int64)]))
-        return self._live(gradients, present & (self._is_left | ~self._is_dense))
-
-    def _squares(self, live: Live) -> DeviceArray:
-        if not self.is_fused or self._measuring is None:
-            return super()._squares(live)
-        self._measuring.room.zero_()
-        squares = self._run(self._measuring)[: len(self._plan.targets)]
-        for index in (index for index in live if not self._is_dense[index]):
-            squares[index] = self._square_of(index, live[index][0])
-        return squares
-
-    def _of_scopes(self, ordered: DeviceArray) -> DeviceArray:
-        if not self.is_fused:
-            return super()._of_scopes(ordered)
-        self._adding_up.room[: len(ordered)] = ordered
-        return self._run(self._adding_up)[len(ordered) :]
-
-    def _finish(self, step: Step, norms: DeviceArray, verdict: DeviceArray) -> None:
-        if not self.is_fused:
-            return
-        step.has_stored, plan, scalars = True, step.plan, step.plan.counters.scalars
-        for clocks in self._sharing:
-            sharing.hand_to_newcomers(plan, clocks, self._device.from_host)
-        if self._sharing:  # a parameter without a gradient leaves its parts as they were
-            self._stepping.room.zero_()
-        go = self._one if verdict is None else verdict
-        self._run(self._stepping, norms, scalars if math.prod(scalars.shape) else self._one, go)
-        for clocks in self._sharing:
-            stepped = set(np.compress(self._is_dense, self._first_clocks).tolist())
-            sharing.hand_to_the_idle(plan, clocks, stepped, self._device.from_host)
-        self._held = []
+        self._uploaded = gradients, values, held
 
 
 def _tries_samples() -> bool:
@@ -196,5 +217,5 @@ def _tries_samples() -> bool:
     return not kernels.IS_INTERPRETED
 
 
-def _of_a_sample(plan: Plan, device: "TorchFar") -> TritonEngine:
+def _of_a_sample(plan: Plan, device: "TorchDevice") -> TritonEngine:
     return TritonEngine(plan, device, is_sample=True)

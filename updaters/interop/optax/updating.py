@@ -21,7 +21,7 @@ from updaters.interop.optax.state import (
 )
 from updaters.interop.optax.timing import Timing
 from updaters.state.catalog import Parameter
-from updaters.step.clipping import refusal
+from updaters.step.judge import refusal
 from updaters.step.plan import AVERAGE, FIRST_SLOT, GRADIENT, MASTER, WEIGHTS
 from updaters.step.rounding import seed_of
 from updaters.training.tuning import Tuning
