@@ -63,6 +63,14 @@ def takes_rows(config):
     return config.updater.type in BY_ROWS and not getattr(config.updater, "cautious", False)
 
 
+def schedulable(rule):
+    """Its float fields that take a schedule, each with a value other than 0."""
+    # These say where state starts, or are exponents. Schedule-free's beta1 defines its average.
+    fixed = ("initial_", "learning_rate_power", "beta2_decay", "weight_lr_power")
+    fixed += ("beta1",) * isinstance(rule, up.ScheduleFreeAdamW)
+    return {x: y or 0.25 for x, y in rule if isinstance(y, float) and not x.startswith(fixed)}
+
+
 def cases(file):
     return json.loads((RECORDED / "vectors" / f"{file}.json").read_text())["cases"]
 

@@ -55,7 +55,7 @@ def adam(**fields):
         (adam(learning_rate=math.nan), "must be finite and at least 0, got nan"),
         (adam(learning_rate=-1), "at least 0, got -1"),
         (adam(learning_rate=lambda step: 1), "callable.*register"),
-        (adam(beta1=1), "updater.beta1: must be less than 1, got 1"),
+        (adam(beta1=1), "updater.beta1: must be at least 0 and below 1, got 1"),
         (adam(beta2=False), "updater.beta2: expected a number"),
         (adam(learning_rate={"type": "Map", "values": {"1": 1}}), "values: .*step 0"),
         (adam(learning_rate={"type": "Map", "values": {"0": 1, "00": 2}}), "twice"),

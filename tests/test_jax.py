@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import FALLING, FEATURES, random_arrays
+from helpers import FALLING, FEATURES, random_arrays, schedulable
 
 import updaters as up
 from updaters.arrays import float_dtype
@@ -53,6 +53,14 @@ def start(config, shapes=SHAPES, dtype=np.float64):
         jax.tree.map(jnp.array, random_arrays(shapes, dtype=dtype)),
     )
     return tx, params, tx.init(params)
+
+
+@pytest.mark.parametrize("kind", [up.AdamW, up.Prodigy, up.TorchRMSprop, up.Muon, up.SOAP])
+def test_scheduled_fields_are_traced(kind):
+    rule = kind(**({"max_precondition_size": 3} if kind is up.SOAP else {}))
+    fields = {x: up.Exponential(initial_value=y, gamma=0.9) for x, y in schedulable(rule).items()}
+    opt, params, state = both(config := rule.replace(**fields))
+    assert_same_run(uo.from_optax(config, params, state), opt)
 
 
 def test_every_rule_matches_the_cpu_and_compiles_once(rule):

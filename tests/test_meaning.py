@@ -53,7 +53,7 @@ def test_another_type_keeps_what_was_chosen_and_refuses_to_lose_a_chosen_one():
         ({"groups.2.frozen": True}, "index from 0 to 1"),
         ({"updater..beta1": 1}, "joined by dots"),
         ({"a." * 10**5 + "a": 1}, "joined by dots"),
-        ({"updater.beta1": 2}, "updater.beta1: must be less than 1"),
+        ({"updater.beta1": 2}, "updater.beta1: must be at least 0 and below 1"),
         (["accumulate=2"], "values by path"),
     ],
     ids=range(6),

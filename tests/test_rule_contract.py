@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import fingerprint, random_arrays, train
+from helpers import fingerprint, random_arrays, schedulable, train
 
 import updaters as up
 
@@ -147,3 +147,23 @@ def test_new_rows_step_as_a_fresh_optimizer_and_old_rows_as_before(rule_by_rows,
         old.step({"w": gradient[old_rows]})
     np.testing.assert_array_equal(grown.params["w"][new_rows], fresh.params["w"])
     np.testing.assert_array_equal(grown.params["w"][old_rows], old.params["w"])
+
+
+def test_float_fields_take_schedules_and_step_as_their_values_do(rule, backend):
+    first = schedulable(rule)
+
+    def fields_at(i):
+        return {x: y * (1.25 if x == "clip_threshold" else 0.75) ** i for x, y in first.items()}
+
+    schedules = {x: up.Map(values={i: fields_at(i)[x] for i in range(3)}) for x in first}
+    expected = random_arrays({"w": SHAPE})["w"]
+    opt = up.Optimizer(rule.replace(**schedules), {"w": expected})
+    state, scalars = np.empty(rule.replace(**first).state_size(SHAPE)), None
+    for i, gradient in enumerate(np.random.default_rng(1).normal(size=(3, *SHAPE))):
+        opt.step({"w": gradient})
+        plain = rule.replace(**fields_at(i)).instantiate(
+            state, not i, params=expected, scalars=scalars
+        )
+        plain.step(expected, gradient, i)
+        scalars = plain.scalars
+    np.testing.assert_array_equal(opt.params["w"], expected)

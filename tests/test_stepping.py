@@ -474,3 +474,14 @@ def test_gradient_norms_name_the_culprit_of_a_skipped_step(accumulate):
 def test_there_are_no_gradient_norms_where_none_was_taken():
     opt = up.Optimizer({"updater": up.Adam(), "on_nonfinite": "ignore"}, {"w": np.zeros(1)})
     assert opt.step({"w": [1.0]}).grad_norm is None and opt.gradient_norms() == {}
+
+
+def test_a_schedule_that_leaves_its_fields_range_stops_the_step_before_it_changes_anything():
+    beta2 = up.Map(values={0: 0.9, 2: 1.0})
+    opt = train(up.Optimizer(up.Adam(beta2=beta2), {"w": np.ones(3)}), 2)
+    before = fingerprint(opt)
+    with pytest.raises(up.ConfigError, match="gives 1.0 at iteration 2.*below 1"):
+        train(opt, 1)
+    assert fingerprint(opt) == before
+    with pytest.raises(up.ConfigError, match="cannot schedule its beta2"):
+        opt.config.updater.to_dl4j()

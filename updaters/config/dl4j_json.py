@@ -90,6 +90,8 @@ def write(data: Mapping[str, Any]) -> dict[str, Any]:
             written[_COEFFICIENT_KEYS[tag]] = write(schedule)
         elif scheduled and name in _SCHEDULE_KEYS:
             written |= {to_camel(name): "NaN", _SCHEDULE_KEYS[name][0]: write(value)}
+        elif scheduled and tag in _UPDATERS:
+            raise ConfigError(f"DL4J's {tag} cannot schedule its {name}. Give it a number.")
         elif name == "schedule_type":
             written["scheduleType"] = value.upper()
         else:

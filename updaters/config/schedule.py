@@ -4,12 +4,13 @@ import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PlainValidator, WithJsonSchema
+from pydantic import Field, PlainValidator
 
-from updaters.config.base import C, Tagged, coerce, tagged_in
+from updaters.config.base import C, Config, Tagged, coerce, tagged_in
 from updaters.config.fields import AnyCase, nested, refers_to, to_number
 from updaters.config.registry import is_built_in
 from updaters.errors import ConfigError, brief
@@ -49,7 +50,57 @@ class CounterSchedule(Schedule):
         """The value at step `i` of the chosen counter."""
 
 
-def evaluate(setting: float | Schedule, iteration: int, epoch: int) -> float:
+@dataclass(frozen=True)
+class Bounds:
+    """The values that a field may take, whether from a number or from a schedule."""
+
+    least: float = 0
+    most: float = math.inf
+    excludes_least: bool = False
+    excludes_most: bool = True
+
+    def admit(self, value: Any) -> Any:
+        """JAX may be tracing the value."""
+        above = value > self.least if self.excludes_least else value >= self.least
+        return above & (value < self.most if self.excludes_most else value <= self.most)
+
+    def __str__(self) -> str:
+        lower = f"{'above' if self.excludes_least else 'at least'} {self.least}"
+        upper = f"{'below' if self.excludes_most else 'at most'} {self.most}"
+        return f"finite and {lower}" if math.isinf(self.most) else f"{lower} and {upper}"
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return PlainValidator(lambda x: to_setting(x, self)).__get_pydantic_core_schema__(
+            source, handler
+        )
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> Any:
+        number = {
+            "type": "number",
+            "exclusiveMinimum" if self.excludes_least else "minimum": self.least,
+        }
+        if math.isfinite(self.most):
+            number["exclusiveMaximum" if self.excludes_most else "maximum"] = self.most
+        return {"anyOf": [number, {"x-kind": "Schedule"}]}
+
+
+FROM_ZERO = Bounds()
+
+
+@cache
+def bounds_of(kind: type[Config]) -> dict[str, Bounds]:
+    """Of each field that takes a schedule."""
+    return {
+        name: x
+        for name, field in kind.model_fields.items()
+        for x in field.metadata
+        if isinstance(x, Bounds)
+    }
+
+
+def evaluate(
+    setting: float | Schedule, iteration: int, epoch: int, bounds: Bounds = FROM_ZERO
+) -> float:
     """The present value of a number or a schedule, refused unless it is usable."""
     if isinstance(setting, float | int):
         return setting
@@ -59,10 +110,10 @@ def evaluate(setting: float | Schedule, iteration: int, epoch: int) -> float:
         value = math.inf
     except (ArithmeticError, ValueError):
         value = math.nan
-    if not 0 <= value < math.inf:
+    if not bounds.admit(value):
         raise ConfigError(
             f"the schedule {setting.to_json()} gives {value} at iteration {iteration}, "
-            f"epoch {epoch}. Expected a finite value from 0: change its fields."
+            f"epoch {epoch}. Expected a value that is {bounds}: change its fields."
         )
     return value
 
@@ -95,11 +146,11 @@ def with_values(config: C, value_of: Callable[[Schedule], Any], **given: Any) ->
     return config.model_copy(update=values | given)
 
 
-def to_setting(value: object, below: float = math.inf) -> float | Schedule:
+def to_setting(value: object, bounds: Bounds = FROM_ZERO) -> float | Schedule:
     if isinstance(value, Schedule | Mapping):
         schedule = coerce(Schedule, value)
-        if below < math.inf and (first := evaluate(schedule, 0, 0)) >= below:
-            raise ConfigError(f"must stay below {below}, but this schedule starts at {first}.")
+        if bounds != FROM_ZERO and not bounds.admit(first := evaluate(schedule, 0, 0)):
+            raise ConfigError(f"must stay {bounds}, but this schedule starts at {first}.")
         return schedule
     if callable(value):
         raise ConfigError(
@@ -108,22 +159,14 @@ def to_setting(value: object, below: float = math.inf) -> float | Schedule:
             "and register it."
         )
     number = to_number(value)
-    if not 0 <= number < below:
-        bounds = "finite and at least 0" if math.isinf(below) else f"at least 0 and below {below}"
+    if not bounds.admit(number):
         raise ConfigError(f"must be {bounds}, got {brief(value)}.")
     return number
 
 
-def _number_or_schedule(**bounds: float) -> WithJsonSchema:
-    number = {"type": "number", "minimum": 0, **bounds}
-    return WithJsonSchema({"anyOf": [number, {"x-kind": "Schedule"}]})
-
-
 # These hold a float or a Schedule, but a rule's maths sees the step's value (`with_values`),
 # so they are `Any` to a type checker.
-Scheduled = Annotated[Any, PlainValidator(lambda value: to_setting(value)), _number_or_schedule()]
-ScheduledDecay = Annotated[
-    Any, PlainValidator(partial(to_setting, below=1)), _number_or_schedule(exclusiveMaximum=1)
-]
+Scheduled = Annotated[Any, FROM_ZERO]
+ScheduledDecay = Annotated[Any, Bounds(most=1)]
 LearningRate = Annotated[Scheduled, Field(description="The step size: a number or a schedule.")]
 NestedSchedule = Annotated[Schedule, nested(Schedule), refers_to("Schedule")]

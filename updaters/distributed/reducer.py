@@ -42,7 +42,7 @@ class Reducer:
             notice[_EXAMPLES] = batch.examples or 1
             now = run.iteration.item(), run.epoch
             rates, fields = (
-                run.tuning.resolved().timetable.at(*now).tolist(),
+                run.tuning.resolved().numbers.at(*now).tolist(),
                 run.tuning.fields.entries,
             )
             shared = now, rates, [*fields.values()], batch.examples is None

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from updaters.config.fields import Decay
 from updaters.config.registry import register
-from updaters.config.schedule import LearningRate
+from updaters.config.schedule import LearningRate, ScheduledDecay
 from updaters.config.slots import MeanSquare
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import CoupledDecay, EpsilonRoot, decayed, mix
@@ -13,7 +12,7 @@ from updaters.rules.common import CoupledDecay, EpsilonRoot, decayed, mix
 class _AdaDeltaMeans(UpdaterConfig):
     _state_family = "AdaDelta"
 
-    rho: Decay = 0.95
+    rho: ScheduledDecay = 0.95
     """The decay of both running means."""
     epsilon: EpsilonRoot = 1e-6
 
@@ -40,7 +39,7 @@ class TorchAdadelta(_AdaDeltaMeans):
     """The Adadelta of torch, optax and TensorFlow, which has a learning rate."""
 
     learning_rate: LearningRate = 1.0
-    rho: Decay = 0.9
+    rho: ScheduledDecay = 0.9
     weight_decay: CoupledDecay = 0.0
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:

@@ -1,15 +1,14 @@
 """Adafactor (arXiv 1804.04235)."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
 
 from updaters.arrays import Shape
-from updaters.config.fields import Finite, NonNegative, NonPositive
+from updaters.config.fields import NonPositive
 from updaters.config.registry import register
-from updaters.config.schedule import LearningRate
+from updaters.config.schedule import Bounds, LearningRate, Scheduled
 from updaters.config.slots import MeanSquare
 from updaters.config.updater import Clock, RuleState, Slots, TensorRule, Value
 from updaters.rules.common import DecoupledDecay, decayed, mix
@@ -26,11 +25,11 @@ class Adafactor(TensorRule):
     learning_rate: LearningRate = 0.01
     beta2_decay: NonPositive = -0.8
     """Step t moves the second moment by the share t**beta2_decay."""
-    epsilon: NonNegative | None = None
+    epsilon: Scheduled | None = None
     """A floor on the gradient's size. Defaults to the dtype's machine epsilon."""
-    min_scale: NonNegative = 1e-3
+    min_scale: Scheduled = 1e-3
     """A floor on the size of the weights, which steps are proportional to (torch's eps[1])."""
-    clip_threshold: Annotated[Finite, Field(ge=1)] = 1.0
+    clip_threshold: Annotated[Any, Bounds(least=1)] = 1.0
     """The largest root mean square of a direction (torch's d)."""
     weight_decay: DecoupledDecay = 0.0
 

@@ -3,9 +3,8 @@
 import numpy as np
 
 from updaters.arrays import Shape
-from updaters.config.fields import NonNegative
 from updaters.config.registry import register
-from updaters.config.schedule import LearningRate
+from updaters.config.schedule import LearningRate, Scheduled
 from updaters.config.slots import SumOfSquares
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import CoupledDecay, Epsilon, EpsilonRoot, InitialAccumulator, decayed
@@ -31,7 +30,7 @@ class TorchAdagrad(UpdaterConfig):
     """torch's Adagrad."""
 
     learning_rate: LearningRate = 0.01
-    learning_rate_decay: NonNegative = 0.0
+    learning_rate_decay: Scheduled = 0.0
     """The rate is divided by 1 + (t - 1) * learning_rate_decay."""
     epsilon: Epsilon = 1e-10
     initial_accumulator: InitialAccumulator = 0.0

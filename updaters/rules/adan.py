@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from updaters.config.fields import Decay
 from updaters.config.registry import register
-from updaters.config.schedule import LearningRate
+from updaters.config.schedule import LearningRate, ScheduledDecay
 from updaters.config.slots import Mean, MeanSquare
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import Beta1, Beta2, DecoupledDecay, Epsilon, EpsilonRoot, decayed, mix
@@ -16,7 +15,7 @@ class Adan(UpdaterConfig):
 
     learning_rate: LearningRate = 1e-3
     beta1: Beta1 = 0.98
-    beta2: Decay = 0.92
+    beta2: ScheduledDecay = 0.92
     """The decay of the mean change in the gradient."""
     beta3: Beta2 = 0.99
     epsilon: Epsilon = 1e-8

@@ -15,9 +15,9 @@ class AdEMAMix(AdamMoments):
     """optax's AdEMAMix: Adam plus a second, much slower mean of the gradient."""
 
     beta3: ScheduledDecay = 0.9999
-    """The decay of the slow mean; may be a schedule."""
+    """The decay of the slow mean."""
     alpha: Scheduled = 5.0
-    """The weight of the slow mean; may be a schedule."""
+    """The weight of the slow mean."""
     epsilon_root: EpsilonRoot = 0.0
     weight_decay: DecoupledDecay = 0.0
 

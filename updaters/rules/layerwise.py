@@ -1,20 +1,19 @@
 """Rules for large batches, which size each tensor's step by its weights' norm."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
-from updaters.config.fields import NonNegative, Positive
 from updaters.config.registry import register
-from updaters.config.schedule import LearningRate
+from updaters.config.schedule import Bounds, LearningRate, Scheduled
 from updaters.config.slots import Mean
 from updaters.config.updater import Clock, RuleState, Slots, TensorRule, Value
 from updaters.rules.adam import AdamMoments
 from updaters.rules.common import Epsilon, EpsilonRoot, MomentumFactor, Nesterov, decayed
 
 InnerDecay = Annotated[
-    NonNegative, Field(description="weight_decay * w is added before the trust ratio is taken.")
+    Scheduled, Field(description="weight_decay * w is added before the trust ratio is taken.")
 ]
 
 
@@ -45,7 +44,7 @@ class Lars(TensorRule):
     learning_rate: LearningRate = 1.0
     momentum: MomentumFactor = 0.9
     nesterov: Nesterov = False
-    trust_coefficient: Positive = 1e-3
+    trust_coefficient: Annotated[Any, Bounds(excludes_least=True)] = 1e-3
     """A step's norm as a share of the weights', before the rate."""
     epsilon: Epsilon = 0.0
     weight_decay: InnerDecay = 0.0

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from updaters.config.fields import Decay
 from updaters.config.registry import register
-from updaters.config.schedule import LearningRate
+from updaters.config.schedule import LearningRate, ScheduledDecay
 from updaters.config.slots import Mean
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import DecoupledDecay, decayed, mix
@@ -15,9 +14,9 @@ class Lion(UpdaterConfig):
     """optax's Lion: step by the sign of the momentum. Use a smaller rate than for Adam."""
 
     learning_rate: LearningRate = 1e-4
-    beta1: Decay = 0.9
+    beta1: ScheduledDecay = 0.9
     """The momentum's weight, against the gradient's, in the direction."""
-    beta2: Decay = 0.99
+    beta2: ScheduledDecay = 0.99
     """The decay of the momentum."""
     weight_decay: DecoupledDecay = 1e-3
 

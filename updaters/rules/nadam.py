@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from updaters.config.fields import NonNegative
 from updaters.config.registry import register
-from updaters.config.schedule import LearningRate
+from updaters.config.schedule import LearningRate, Scheduled
 from updaters.config.updater import Clock, RuleState, Value
 from updaters.rules.adam import AdamMoments
 from updaters.rules.common import decayed, mix
@@ -21,7 +20,7 @@ class Nadam(AdamMoments):
 
 
 class _EitherDecay(AdamMoments):
-    weight_decay: NonNegative = 0.0
+    weight_decay: Scheduled = 0.0
     """The strength of the pull of the weights towards zero."""
     decoupled_weight_decay: bool = False
     """Shrink the weights directly, as AdamW does, instead of adding to the gradient."""
@@ -39,7 +38,7 @@ class TorchNAdam(_EitherDecay):
     """torch's NAdam, whose momentum warms up from half of beta1."""
 
     learning_rate: LearningRate = 2e-3
-    momentum_decay: NonNegative = 4e-3
+    momentum_decay: Scheduled = 4e-3
     """How quickly the momentum rises to beta1."""
 
     def scalars(self) -> dict[str, float]:

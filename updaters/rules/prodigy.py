@@ -1,7 +1,5 @@
 """Prodigy (arXiv 2306.06101)."""
 
-import math
-
 import numpy as np
 
 from updaters.config.fields import Positive
@@ -17,7 +15,7 @@ from updaters.config.updater import (
     sum_over_parameters,
 )
 from updaters.rules.adam import AdamMoments
-from updaters.rules.common import DecoupledDecay, decayed, mix
+from updaters.rules.common import DecoupledDecay, decayed, is_used, mix
 
 
 @register
@@ -43,7 +41,7 @@ class Prodigy(AdamMoments):
         return {"estimate": self.initial_estimate, "progress": 0.0, "steps": 0.0}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
-        d, t, beta3 = state.estimate, state.steps + 1, math.sqrt(self.beta2)
+        d, t, beta3 = state.estimate, state.steps + 1, np.sqrt(self.beta2)
         correction = np.sqrt(1 - self.beta2**t) / (1 - self.beta1**t) if self.bias_correction else 1
         rate, growth = d * self.learning_rate * correction, d / self.initial_estimate
         takes_part = rate > 0
@@ -60,7 +58,7 @@ class Prodigy(AdamMoments):
         d = state.estimate = np.where(moves, np.maximum(d, progress / spread), d)
         state.progress, state.steps = np.where(moves, progress, state.progress), state.steps + moves
 
-        mean = state.m if self.beta1 else d * g
+        mean = state.m if is_used(self.beta1) else d * g
         return (
             moves
             * rate

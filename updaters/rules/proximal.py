@@ -4,7 +4,7 @@ import numpy as np
 
 from updaters.config.fields import NonNegative, NonPositive, Positive
 from updaters.config.registry import register
-from updaters.config.schedule import LearningRate
+from updaters.config.schedule import LearningRate, Scheduled
 from updaters.config.slots import Sum, SumOfSquares
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import decayed
@@ -17,9 +17,9 @@ def _shrink(x: Value, amount: Value) -> Value:
 
 class _Penalised(UpdaterConfig):
     learning_rate: LearningRate = 0.1
-    l1: NonNegative = 0.0
+    l1: Scheduled = 0.0
     """The strength of the L1 penalty. Higher leaves more weights at exactly zero."""
-    l2: NonNegative = 0.0
+    l2: Scheduled = 0.0
     """The strength of the L2 penalty."""
     initial_accumulator: Positive = 0.1
     """Where the sum of squared gradients starts from."""
@@ -54,9 +54,9 @@ class Ftrl(_Penalised):
     initial_accumulator: NonNegative = 0.1
     learning_rate_power: NonPositive = -0.5
     """How the rate falls with the squared gradients; 0 keeps it fixed."""
-    l2_shrinkage: NonNegative = 0.0
+    l2_shrinkage: Scheduled = 0.0
     """An L2 penalty that enters through the gradient."""
-    beta: NonNegative = 0.0
+    beta: Scheduled = 0.0
     """Added to the divisor, to soften the first steps."""
 
     def slots(self) -> Slots:

@@ -5,9 +5,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from updaters.config.fields import Decay
 from updaters.config.registry import register
-from updaters.config.schedule import LearningRate
+from updaters.config.schedule import LearningRate, ScheduledDecay, evaluate
 from updaters.config.slots import Mean, MeanSquare
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import (
@@ -17,6 +16,7 @@ from updaters.rules.common import (
     InitialAccumulator,
     Nesterov,
     decayed,
+    is_used,
     mix,
 )
 
@@ -32,7 +32,7 @@ class RmsProp(UpdaterConfig):
     epsilon: Epsilon = 1e-8
 
     def slots(self) -> Slots:
-        return {"g": MeanSquare(self.epsilon)}
+        return {"g": MeanSquare(evaluate(self.epsilon, 0, 0))}
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         state.g = mix(state.g, g * g, self.rms_decay)
@@ -63,7 +63,7 @@ class TorchRMSprop(UpdaterConfig):
     learning_rate: LearningRate = 0.01
     alpha: Beta2 = 0.99
     epsilon: Epsilon = 1e-8
-    momentum: Decay = 0.0
+    momentum: ScheduledDecay = 0.0
     """The share of the velocity that each step keeps. At 0 there is no velocity."""
     centered: Centered = False
     weight_decay: CoupledDecay = 0.0
@@ -74,7 +74,7 @@ class TorchRMSprop(UpdaterConfig):
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         g = decayed(g, w, self.weight_decay)
         direction = g / (np.sqrt(_variance(g, state, self.alpha, self.centered)) + self.epsilon)
-        if self.momentum:
+        if is_used(self.momentum):
             direction = state.velocity = self.momentum * state.velocity + direction
         return self.learning_rate * direction
 
@@ -89,7 +89,7 @@ class OptaxRMSprop(UpdaterConfig):
     epsilon_in_root: bool = True
     """Add epsilon under the square root rather than after it."""
     initial_accumulator: InitialAccumulator = 0.0
-    momentum: Decay = 0.0
+    momentum: ScheduledDecay = 0.0
     """The share of the velocity that each step keeps. At 0 there is no velocity."""
     nesterov: Nesterov = False
     centered: Centered = False
@@ -101,7 +101,7 @@ class OptaxRMSprop(UpdaterConfig):
         v = _variance(g, state, self.decay, self.centered)
         size = np.sqrt(v + self.epsilon) if self.epsilon_in_root else np.sqrt(v) + self.epsilon
         change = -self.learning_rate * g / size
-        if not self.momentum:
+        if not is_used(self.momentum):
             return -change
         state.velocity = self.momentum * state.velocity + change
         return -(change + self.momentum * state.velocity if self.nesterov else state.velocity)

@@ -25,7 +25,8 @@ class ScheduleFreeAdamW(UpdaterConfig):
     warmup_steps: Count = 0
     """Steps over which the rate rises from 0."""
     beta1: Annotated[Decay, Field(gt=0)] = 0.9
-    """Where the weights lie between the iterate (0) and the average (1)."""
+    """Where the weights lie between the iterate (0) and the average (1). It takes no schedule,
+    since the average is worked out from the weights by it."""
     beta2: Beta2 = 0.999
     epsilon: Epsilon = 1e-8
     weight_decay: DecoupledDecay = 0.0

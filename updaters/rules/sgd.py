@@ -1,12 +1,11 @@
 """Gradient descent, plain and with momentum."""
 
-from typing import Self
+from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
-from updaters.config.fields import Share
 from updaters.config.registry import register
-from updaters.config.schedule import LearningRate
+from updaters.config.schedule import Bounds, LearningRate
 from updaters.config.slots import Mean
 from updaters.config.updater import Clock, RuleState, Slots, UpdaterConfig, Value
 from updaters.rules.common import CoupledDecay, MomentumFactor, Nesterov, decayed
@@ -52,7 +51,7 @@ class Momentum(UpdaterConfig):
 
     learning_rate: LearningRate = 1e-3
     momentum: MomentumFactor = 0.9
-    dampening: Share = 0.0
+    dampening: Annotated[Any, Bounds(most=1, excludes_most=False)] = 0.0
     """The share of each gradient after the first that is left out of the velocity."""
     nesterov: Nesterov = False
     weight_decay: CoupledDecay = 0.0

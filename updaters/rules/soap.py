@@ -12,7 +12,7 @@ from updaters.config.schedule import LearningRate
 from updaters.config.slots import Sum
 from updaters.config.updater import Clock, RuleState, Slots, Value
 from updaters.rules.adam import AdamMoments
-from updaters.rules.common import Beta1, Beta2, DecoupledDecay
+from updaters.rules.common import Beta1, Beta2, DecoupledDecay, is_used
 
 _MOST_AXES = 8
 
@@ -73,7 +73,7 @@ class SOAP(AdamMoments, MatrixRule):
             step = _rotated(xp, m / (xp.sqrt(v) + self.epsilon), bases, back=True)
             # The weights decay as they are after the step.
             decay = self.learning_rate * self.weight_decay
-            step = kit.mix(size * step, w, 1 - decay) if self.weight_decay else size * step
+            step = kit.mix(size * step, w, 1 - decay) if is_used(self.weight_decay) else size * step
             due = t % self.precondition_every == 0
             return step, *kit.either(
                 due, lambda: _refreshed(kit, m, v, factors, bases), lambda: (m, v, bases)

@@ -14,8 +14,8 @@ from updaters.errors import ConfigError
 from updaters.process import uninterrupted
 from updaters.step.gradients import Gradients
 from updaters.step.judge import refusal
+from updaters.step.numbers import Numbers
 from updaters.step.plan import Plan, Values
-from updaters.step.timetable import Timetable
 from updaters.step.trace import reads_weights
 
 
@@ -27,7 +27,7 @@ class Leader(Protocol):
 
     def epoch(self) -> int: ...
 
-    def settings(self) -> tuple[list[Settings], Timetable]:
+    def settings(self) -> tuple[list[Settings], Numbers]:
         """Of each parameter, with its overrides and the plateau's cuts."""
 
 
@@ -38,7 +38,7 @@ class Bare:
         self.plan, self._engine, self._leader = plan, HOST.engine(plan), leader
         by_cohort = {target.cohort: target.settings for target in plan.targets}
         self._settings = [by_cohort[cohort] for cohort in range(len(by_cohort))]
-        self._timetable = Timetable(self._settings, [partial(_rate, x) for x in self._settings])
+        self._numbers = Numbers(self._settings, [partial(_rate, x) for x in self._settings])
 
     @cached_property
     def reads_weights(self) -> bool:
@@ -57,7 +57,7 @@ class Bare:
     ) -> None:
         """Every target's step number is `iteration + 1`. Raises if a gradient is not finite."""
         leader, counters = self._leader, self.plan.counters
-        settings, timetable = leader.settings() if leader else (self._settings, self._timetable)
+        settings, numbers = leader.settings() if leader else (self._settings, self._numbers)
         if epoch is None and leader is None and self._reads_epoch:
             raise ConfigError(
                 "a schedule goes by the epoch, and would stay at the first. Pass epoch=."
@@ -65,7 +65,7 @@ class Bare:
         if epoch is None:
             epoch = leader.epoch() if leader else 0
         iteration = to_whole_number(iteration, "iteration", least=0)
-        scheduled = timetable.at(iteration, to_whole_number(epoch, "epoch", least=0))
+        scheduled = numbers.at(iteration, to_whole_number(epoch, "epoch", least=0))
         counters.counts[:] = counters.iteration[0] = iteration
         self._engine.ready(settings)
         with nullcontext() if self._engine.indivisible else uninterrupted():

@@ -66,7 +66,7 @@ class LegacyAdaGrad:
 
     @property
     def epsilon(self) -> float:
-        return self._rule.epsilon
+        return float(self._rule.epsilon)
 
     def state_size(self, shape: int | Sequence[int]) -> int:
         return self._rule.state_size(shape)

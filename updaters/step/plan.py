@@ -17,7 +17,7 @@ from updaters.arrays import (
     is_bfloat16,
     widened,
 )
-from updaters.config.schedule import Schedule, with_values
+from updaters.config.schedule import FROM_ZERO, Bounds, Schedule, bounds_of, with_values
 from updaters.config.settings import Settings
 from updaters.config.slots import CODES, slots_of
 from updaters.config.training import Ema
@@ -184,7 +184,7 @@ class Values:
     settings: Sequence[Settings]
     """Of each cohort. It is the same object for as long as none of them changes."""
     scheduled: Array
-    """A row for each cohort: its rate, then the value of each of its `schedules_of`."""
+    """A row for each cohort: its rate, then the value of each of its `cells_of`."""
     divided: float = 1.0
     """The scale of the gradients that the batch size divides."""
     undivided: float = 1.0
@@ -218,12 +218,20 @@ class Outcome:
     """
 
 
-def schedules_of(settings: Settings) -> list[Schedule]:
+class Cell(NamedTuple):
+    """A field whose value comes with each step, in the table of numbers."""
+
+    field: str
+    schedule: Schedule
+    bounds: Bounds
+
+
+def cells_of(settings: Settings) -> list[Cell]:
     """Those of the rule and the penalties, without the rate."""
     return [
-        value
+        Cell(name, value, bounds_of(type(config)).get(name, FROM_ZERO))
         for config in (settings.updater, *settings.regularization)
-        for name, value in config
+        for name, value in vars(config).items()
         if isinstance(value, Schedule) and name != "learning_rate"
     ]
 

@@ -23,7 +23,7 @@ from updaters.errors import ConfigError
 from updaters.step import maths
 from updaters.step.axes import Axes, Domain, Frame, domain_of
 from updaters.step.operand import Operand
-from updaters.step.plan import WEIGHTS, Counters, Plan, Recipe, Target, schedules_of
+from updaters.step.plan import WEIGHTS, Counters, Plan, Recipe, Target, cells_of
 
 # An operation's name, then its operands: positions of earlier instructions, or a leaf's detail.
 Instruction = tuple[Any, ...]
@@ -164,7 +164,7 @@ def trace(recipe: Recipe, shape: Shape, masked: bool = False) -> Trace:
         return [Expression(frame, kind, index) for index in range(count)]
 
     t, iteration, scale, norm, clock = leaves("argument", 5)
-    scheduled = leaves("scheduled", 1 + len(schedules_of(recipe.settings)))
+    scheduled = leaves("scheduled", 1 + len(cells_of(recipe.settings)))
     loaded = {
         stream: Expression(frame, "load", stream, axes=axes[stream])
         for stream, dtype in enumerate(recipe.dtypes)

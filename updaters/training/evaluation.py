@@ -12,7 +12,7 @@ from updaters.process import uninterrupted
 from updaters.state.buffers import Part
 from updaters.state.catalog import Parameter
 from updaters.state.views import Views, views_like
-from updaters.step.plan import schedules_of, with_scheduled
+from updaters.step.plan import cells_of, with_scheduled
 from updaters.training.run import Run
 
 
@@ -127,7 +127,7 @@ def _defining(
             continue
         settings = run.tuning.settings_of(name)
         row = [run.tuning.rate_of(name, iteration, run.epoch)]
-        row += [evaluate(schedule, iteration, run.epoch) for schedule in schedules_of(settings)]
+        row += [evaluate(cell.schedule, iteration, run.epoch) for cell in cells_of(settings)]
         slots = {
             slot: np.asarray(run.buffers.values_of(name, slot), widened(part.held.dtype))
             for slot in part.slots

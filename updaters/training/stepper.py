@@ -103,7 +103,7 @@ class Stepper:
         run = self._run
         if self._later is not None:
             self.settle(wholly=False)
-        cohorts, settings, timetable = run.tuning.resolved()
+        cohorts, settings, numbers = run.tuning.resolved()
         if cohorts is not self._cohorts:
             self.settle()
             self._plan = update_plan(run, cohorts.of)
@@ -117,7 +117,7 @@ class Stepper:
             self.indivisible = (
                 self._engine.indivisible and self._accumulator is None and run.team.sum is None
             )
-        self._scheduled = timetable.at(run.iteration.item(), run.epoch)
+        self._scheduled = numbers.at(run.iteration.item(), run.epoch)
 
     def _advance(self, batch: Batch, zero: bool) -> StepReport:
         run, accumulator = self._run, self._accumulator

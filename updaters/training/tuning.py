@@ -18,7 +18,7 @@ from updaters.config.updater import rate_of
 from updaters.errors import ConfigError, brief, joined, listed, warn
 from updaters.process import Turns, uninterrupted
 from updaters.state.catalog import Catalog, Parameter
-from updaters.step.timetable import Timetable
+from updaters.step.numbers import Numbers
 from updaters.training import plateau as plateaus
 from updaters.training.overrides import Overrides, Patterns
 
@@ -42,7 +42,7 @@ class Resolved(NamedTuple):
     cohorts: Cohorts
     settings: list[Settings]
     """Of each cohort."""
-    timetable: Timetable
+    numbers: Numbers
 
 
 class Tuning:
@@ -74,7 +74,7 @@ class Tuning:
                 else self.rate_of(name, 0, 0)
                 for name in cohorts.examples
             ]
-            resolved = self._resolved = Resolved(cohorts, settings, Timetable(settings, rates))
+            resolved = self._resolved = Resolved(cohorts, settings, Numbers(settings, rates))
         return resolved
 
     def _grouped(self) -> Cohorts:

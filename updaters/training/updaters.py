@@ -9,7 +9,7 @@ from updaters.standalone.layer import LayerUpdater, check_can_stand_alone
 from updaters.standalone.updater import GradientUpdater
 from updaters.state.catalog import Catalog, Parameter, UnknownNameError
 from updaters.state.views import layer_slices
-from updaters.step.timetable import Timetable
+from updaters.step.numbers import Numbers
 from updaters.training import rearranging
 from updaters.training.run import Run
 
@@ -19,12 +19,12 @@ class _Leader:
 
     def __init__(self, run: Run, names: list[str], counts: Array) -> None:
         self._run, self._names, self.counts = run, names, counts
-        self._known: tuple[object, tuple[list[Settings], Timetable]] | None = None
+        self._known: tuple[object, tuple[list[Settings], Numbers]] | None = None
 
     def epoch(self) -> int:
         return self._run.epoch
 
-    def settings(self) -> tuple[list[Settings], Timetable]:
+    def settings(self) -> tuple[list[Settings], Numbers]:
         tuning = self._run.tuning
         resolved = tuning.resolved()  # another object after each change
         if self._known is None or self._known[0] is not resolved:
@@ -32,7 +32,7 @@ class _Leader:
             if self._known is not None and settings == self._known[1][0]:
                 settings = self._known[1][0]  # or the engine would trace them again
             rates = [partial(tuning.rate_of, name) for name in self._names]
-            self._known = resolved, (settings, Timetable(settings, rates))
+            self._known = resolved, (settings, Numbers(settings, rates))
         return self._known[1]
 
 

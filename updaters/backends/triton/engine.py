@@ -20,7 +20,7 @@ from updaters.errors import warn
 from updaters.step import sharing
 from updaters.step.gradients import Gradients
 from updaters.step.judge import Verdict
-from updaters.step.plan import DeviceArray, Outcome, Plan, Recipe, Values, schedules_of
+from updaters.step.plan import DeviceArray, Outcome, Plan, Recipe, Values, cells_of
 from updaters.step.protocols import Reduce
 from updaters.step.trace import Trace, trace
 
@@ -94,7 +94,7 @@ class TritonEngine:
             starts[key] = NOW_SIZE * len(plan.targets) + len(inputs)
             inputs += self._traces[key][2].inputs
         self._inputs, end = np.array(inputs), NOW_SIZE * len(plan.targets) + len(inputs)
-        self._row_length = 1 + max(len(schedules_of(x)) for x in settings if not x.frozen)
+        self._row_length = 1 + max(len(cells_of(x)) for x in settings if not x.frozen)
         fused = {}
         for index, key in found.items():
             (own, recipe, traced), target = self._traces[key], plan.targets[index]
@@ -186,7 +186,9 @@ class TritonEngine:
                 self._stepping.room.zero_()
             go = self._one if verdict.goes_ahead is None else verdict.goes_ahead.double()
             scalars = step.plan.counters.scalars
-            self._run(self._stepping, step.norms, scalars if math.prod(scalars.shape) else self._one, go)
+            self._run(
+                self._stepping, step.norms, scalars if math.prod(scalars.shape) else self._one, go
+            )
             for clocks in self._sharing:
                 stepped = set(np.compress(self._is_dense, self._first_clocks).tolist())
                 sharing.hand_to_the_idle(step.plan, clocks, stepped, put)

@@ -14,7 +14,7 @@ from updaters.config.settings import Settings
 from updaters.config.slots import slots_of
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.step.gradients import Gradients
-from updaters.step.plan import FIRST_SLOT, Counters, Plan, Target, Values, schedules_of
+from updaters.step.plan import FIRST_SLOT, Counters, Plan, Target, Values, cells_of
 from updaters.step.protocols import Device, Engine
 
 _SIZE = 5000  # about: enough for whole tiles and a tail
@@ -56,7 +56,7 @@ def _outcome(
     scalars = np.array([x + [0] * (max(map(len, initial)) - len(x)) for x in initial], FLOAT64)
     counters = Counters(counts, scalars, np.zeros(1, np.int64))
     engine = engine_of(Plan(targets, counters, plan.ema, plan.checks), device)
-    scheduled = np.full((len(settings), 1 + max(len(schedules_of(x)) for x in settings)), _RATE)
+    scheduled = np.full((len(settings), 1 + max(len(cells_of(x)) for x in settings)), _RATE)
     for _ in range(3):
         gradients = [rng.normal(size=len(x.piece)).astype(x.gradient_dtype) for x in targets]
         outcome = engine.step(

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from updaters.config.plateau import advanced, after_cuts
-from updaters.config.schedule import Schedule
+from updaters.config.schedule import FROM_ZERO, Bounds, Schedule
 from updaters.config.settings import Settings
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError
 from updaters.interop.optax.state import UpdatersState, number
 from updaters.state.catalog import Parameter
-from updaters.step.plan import schedules_of
+from updaters.step.plan import cells_of
 from updaters.training.plateau import started
 
 _UNTRACEABLE = (
@@ -30,19 +30,23 @@ class Timing:
         self._config, self._state = config, state
         self._counters = [jnp.astype(x, int) for x in (iteration, state.epoch)]
         self._rows: dict[object, list[Any]] = {}
-        self._values: dict[Schedule, Any] = {}
+        self._values: dict[tuple[Schedule, Bounds], Any] = {}
 
     def row(self, entry: Parameter) -> list[Any]:
         own, settings = self._state.own.get(entry.name, {}).get("rate"), entry.settings
         key = settings.groups if own is None else entry.name
         if key not in self._rows:
-            self._rows[key] = [self._rate(settings, own), *map(self._value, schedules_of(settings))]
+            self._rows[key] = [
+                self._rate(settings, own),
+                *(self._value(x.schedule, x.bounds) for x in cells_of(settings)),
+            ]
         return self._rows[key]
 
     def are_usable(self) -> Any:
-        """Whether each schedule that was asked for has a finite value from 0."""
-        values = number([*self._values.values()])
-        return jnp.all((values >= 0) & jnp.isfinite(values))
+        """Whether each schedule that was asked for has a value that its field may take."""
+        return jnp.all(
+            jnp.array([bounds.admit(x) for (_, bounds), x in self._values.items()], bool)
+        )
 
     def _rate(self, settings: Settings, own: Any) -> Any:
         if not settings.updater.has_learning_rate:
@@ -53,12 +57,12 @@ class Timing:
             return rate
         return after_cuts(self._config.plateau, rate, self._state.plateau["learning_rate"])
 
-    def _value(self, setting: float | Schedule) -> Any:
+    def _value(self, setting: float | Schedule, bounds: Bounds = FROM_ZERO) -> Any:
         if not isinstance(setting, Schedule):
             return number(setting)
-        if setting not in self._values:
-            self._values[setting] = number(_traced(setting, *self._counters))
-        return self._values[setting]
+        if (setting, bounds) not in self._values:
+            self._values[setting, bounds] = number(_traced(setting, *self._counters))
+        return self._values[setting, bounds]
 
 
 def _traced(schedule: Schedule, iteration: Any, epoch: Any) -> Any:

@@ -147,7 +147,7 @@ def error_of(model: Model, verdict: Verdict, iteration: int, epoch: int) -> Upda
     if verdict.usable:
         return refusal(model.plan().targets, np.asarray(verdict.squares))
     try:
-        Tuning(model.catalog).resolved().timetable.at(iteration, epoch)
+        Tuning(model.catalog).resolved().numbers.at(iteration, epoch)
     except ConfigError as error:
         return error
     return ConfigError("a schedule's value is not finite in float32. Change its fields.")

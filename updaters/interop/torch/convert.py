@@ -21,7 +21,7 @@ from updaters.interop.torch.scheduler import Reporter
 from updaters.interop.torch.states import PER_WEIGHT_KEYS, tensors_of
 from updaters.rules.sgd import Momentum, Sgd
 from updaters.state.catalog import Parameter
-from updaters.step.plan import schedules_of, with_scheduled
+from updaters.step.plan import cells_of, with_scheduled
 from updaters.training.run import Run, run_of
 
 
@@ -169,7 +169,8 @@ def _present(optimizer: Optimizer, entry: Parameter, drops: Drops) -> Settings:
     if settings.clip is not None:
         drops.add("clip", settings.clip.type)
     return with_scheduled(
-        settings, [inner.learning_rate(entry.name), *map(value_of, schedules_of(settings))]
+        settings,
+        [inner.learning_rate(entry.name), *(value_of(x.schedule) for x in cells_of(settings))],
     )
 
 

@@ -160,11 +160,16 @@ def changed_fields(
         if key == "lr" or not (key in equivalents.all_keys() or key in fields):
             continue
         value = plain(given)
+        keys = {"maximize": ("maximize",), **equivalents.fields_by_key(rule)}
+        if key in keys and key not in shown:
+            raise ConfigError(
+                f"{key!r} of {name!r} follows the config's schedule, but was set in its param_group "
+                "as well. Use one of the two: a group in the config can give it another value."
+            )
         if value == shown.get(key, 0):  # what the rule lacks can be turned off
             continue
         if key == "decoupled_weight_decay" and key not in fields and not values.get("weight_decay"):
             continue
-        keys = {"maximize": ("maximize",), **equivalents.fields_by_key(rule)}
         if key not in shown or key not in keys:
             raise ConfigError(
                 f"{key!r} was set to {brief(value)} in the param_group of {name!r}, but under its "

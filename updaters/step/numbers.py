@@ -1,0 +1,60 @@
+"""The table of numbers that a step is given: each cohort's rate, and its other fields that vary."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from updaters.arrays import Array
+from updaters.config.schedule import Schedule, evaluate
+from updaters.config.settings import Settings
+from updaters.step.plan import cells_of
+
+OfTime = Callable[[int, int], float]
+
+
+class Edited(Schedule):
+    """Stands for a number that was set in mid-run. That makes it a cell, so it can be set again
+    without a new trace."""
+
+    value: float
+
+    def value_at(self, iteration: int, epoch: int = 0) -> float:
+        return self.value
+
+
+class Numbers:
+    """It takes each cohort's settings, and its rate as a number or a function of the time."""
+
+    def __init__(self, settings: Sequence[Settings], rates: Sequence[float | OfTime]) -> None:
+        cells = [[] if own.frozen else cells_of(own) for own in settings]
+        self._table = np.zeros((len(cells), 1 + max(map(len, cells))))
+        self._scheduled: list[tuple[tuple[int, int], OfTime]] = []
+        self._columns: dict[tuple[int, str], int] = {}
+        for cohort, rate in enumerate(rates):
+            if callable(rate):
+                self._scheduled.append(((cohort, 0), rate))
+            else:
+                self._table[cohort, 0], self._columns[cohort, "learning_rate"] = rate, 0
+            for column, (field, schedule, bounds) in enumerate(cells[cohort], start=1):
+                if isinstance(schedule, Edited):
+                    self._table[cohort, column], self._columns[cohort, field] = (
+                        schedule.value,
+                        column,
+                    )
+                else:
+                    self._scheduled.append(
+                        ((cohort, column), partial(evaluate, schedule, bounds=bounds))
+                    )
+
+    def set(self, cohort: int, field: str, value: float) -> bool:
+        """False if that field has no cell of its own to set, so that the table must be made anew."""
+        if (column := self._columns.get((cohort, field))) is not None:
+            self._table[cohort, column] = value
+        return column is not None
+
+    def at(self, iteration: int, epoch: int) -> Array:
+        """`Values.scheduled`, valid until the next call. Raises if a schedule has broken down."""
+        for cell, function in self._scheduled:
+            self._table[cell] = function(iteration, epoch)
+        return self._table
