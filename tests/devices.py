@@ -20,7 +20,7 @@ def choose(way, monkeypatch):
     """Returns the device for "host", "unfused" or "triton"."""
     monkeypatch.setenv("UPDATERS_BACKEND", "triton" if way == "triton" else "reference")
     if way == "unfused" and DEVICE == "cpu":
-        monkeypatch.setattr("updaters.backends.torch.is_near", lambda tensor: False)
+        monkeypatch.setattr("updaters.backends.torch.is_on_host", lambda tensor: False)
     return "cpu" if way == "host" else DEVICE
 
 

@@ -101,7 +101,7 @@ def test_a_model_may_span_devices_and_move(monkeypatch):
     (expected, peer), (params, opt) = started(config), started(config)
     for step in range(4):
         if step == 2:
-            monkeypatch.setattr("updaters.backends.torch.is_near", lambda x: x.numel() != 35)
+            monkeypatch.setattr("updaters.backends.torch.is_on_host", lambda x: x.numel() != 35)
             params["a.w"].data = params["a.w"].data.to(DEVICE, copy=True)
         for each, optimizer in ((expected, peer), (params, opt)):
             fill(each, step)

@@ -72,10 +72,10 @@ from updaters.standalone.sgd import apply_sgd
 from updaters.standalone.updater import GradientUpdater
 from updaters.state.layout import Layout
 from updaters.step.sparse import SparseRows
+from updaters.training.checkpoints import Checkpoints
 from updaters.training.optimizer import Optimizer, load
-from updaters.training.rebuilding import RebuildReport
+from updaters.training.rebuild import RebuildReport
 from updaters.training.report import StepReport
-from updaters.training.store import Checkpoints
 
 __version__ = "0.1.0"
 

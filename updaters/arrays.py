@@ -54,22 +54,22 @@ def widened(dtype: DType) -> DType:
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
 
-class Far:
-    """Stands in for an `Array` whose memory is on another device. `backends/far.py` has the rest."""
+class OnDevice:
+    """Stands in for an `Array` whose memory is on another device. `DeviceArray` has the rest."""
 
-    home: Any
+    device: Any
     """The `Device` that it is on."""
 
 
-def home_of(array: object) -> Any:
+def device_of(array: object) -> Any:
     """None on the host."""
-    return array.home if isinstance(array, Far) else None
+    return array.device if isinstance(array, OnDevice) else None
 
 
 def where(condition: Array, first: Array, second: Any) -> Array:
     """`np.where`, on the device of `second`."""
     chosen: Array = (
-        second.where(condition, first) if home_of(second) else np.where(condition, first, second)
+        second.where(condition, first) if device_of(second) else np.where(condition, first, second)
     )
     return chosen
 
@@ -79,7 +79,7 @@ def allocate(size: int, dtype: DType, beside: Any = None) -> Array:
 
     On the host, a large array takes no memory until it is touched.
     """
-    if home_of(beside):
+    if device_of(beside):
         return cast(Array, beside.zeros(size, dtype))
     raw = np.zeros(size * dtype.itemsize + _CACHE_LINE, np.uint8)
     skip = -address(raw) % _CACHE_LINE
@@ -87,7 +87,7 @@ def allocate(size: int, dtype: DType, beside: Any = None) -> Array:
 
 
 def address(array: Any) -> int:
-    return int(array.address if home_of(array) else array.ctypes.data)
+    return int(array.address if device_of(array) else array.ctypes.data)
 
 
 def spacing(addresses: Sequence[int]) -> int | None:
@@ -165,7 +165,7 @@ class Geometry(NamedTuple):
     def flatten(self, array: Array) -> Array:
         """The values in this order: a view where the array already lies so, else a copy."""
         ordered = array.transpose(self.axes)
-        if home_of(array):
+        if device_of(array):
             return ordered.ravel()
         return np.require(ordered, requirements=("C", "A", "E")).reshape(-1)
 
@@ -223,7 +223,7 @@ def share_storage(first: Array, second: Array) -> bool:
 
 
 def _takes_memory(flat: Array) -> bool:
-    return bool(flat.size) and not home_of(flat)
+    return bool(flat.size) and not device_of(flat)
 
 
 class Footprint:
@@ -236,7 +236,7 @@ class Footprint:
         """For an array without gaps."""
         start = address(array)
         index = bisect_left(self._places, (start + array.nbytes, 0))
-        return index > 0 and not home_of(array) and start < sum(self._places[index - 1])
+        return index > 0 and not device_of(array) and start < sum(self._places[index - 1])
 
 
 def check_disjoint(flats: Mapping[str, Array]) -> None:

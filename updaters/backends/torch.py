@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from updaters.arrays import Array, DType, allocate, float_dtype, is_bfloat16, spacing
 from updaters.backends import chosen, compiles
-from updaters.backends.far import FarArray
+from updaters.backends.device_array import DeviceArray
 from updaters.backends.reference.engine import ReferenceEngine
 from updaters.config.updater import gets_arrays
 from updaters.step.plan import Plan
@@ -24,7 +24,7 @@ def is_fake(tensor: object) -> bool:
     return type(tensor).__name__ == "FakeTensor"  # the class is private
 
 
-def is_near(tensor: torch.Tensor) -> bool:
+def is_on_host(tensor: torch.Tensor) -> bool:
     """Whether numpy can use its memory. With "triton", even a CPU tensor goes a GPU's way."""
     return not is_fake(tensor) and tensor.is_cpu and chosen() != "triton"
 
@@ -46,7 +46,7 @@ class _Torch:
 
 
 class TorchCpu(_Torch):
-    """It also passes tensors of other devices through, as `FarArray`s."""
+    """It also passes tensors of other devices through, as `DeviceArray`s."""
 
     def zeros(self, size: int, dtype: DType) -> torch.Tensor:
         return self.from_host(allocate(size, dtype))  # torch.zeros would touch every page
@@ -54,8 +54,8 @@ class TorchCpu(_Torch):
     def count_up(self, size: int) -> torch.Tensor:
         return torch.arange(size, dtype=torch.int32)
 
-    def from_host(self, array: Array | FarArray) -> torch.Tensor:
-        if isinstance(array, FarArray):
+    def from_host(self, array: Array | DeviceArray) -> torch.Tensor:
+        if isinstance(array, DeviceArray):
             return array.tensor.detach()
         if not array.flags.writeable or min(array.strides, default=0) < 0:  # torch has neither
             array = array.copy("K")
@@ -67,8 +67,8 @@ class TorchCpu(_Torch):
         tensor = array.detach().resolve_neg()
         return (
             _shared(tensor)
-            if is_near(tensor)
-            else cast(Array, FarArray(tensor, far(tensor.device)))
+            if is_on_host(tensor)
+            else cast(Array, DeviceArray(tensor, torch_device(tensor.device)))
         )
 
     def adopt(self, array: torch.Tensor) -> torch.Tensor:
@@ -106,7 +106,7 @@ class TorchDevice(_Torch):
         return str(self.place)
 
     def __reduce__(self) -> Any:
-        return far, (self.place,)
+        return torch_device, (self.place,)
 
     def zeros(self, size: int, dtype: DType) -> torch.Tensor:
         with torch.inference_mode(False):  # or no later step could change them
@@ -161,7 +161,7 @@ class TorchDevice(_Torch):
 
 
 @cache
-def far(device: torch.device) -> TorchDevice:
+def torch_device(device: torch.device) -> TorchDevice:
     return TorchDevice(device)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from updaters.arrays import BYTE, Array, DType, home_of, is_float
+from updaters.arrays import BYTE, Array, DType, device_of, is_float
 from updaters.checkpoint import extras, shards
 from updaters.checkpoint.batches import Progress, in_batches
 from updaters.checkpoint.container import CHUNK, Container
@@ -113,7 +113,7 @@ class Source:
     def copy(self, transfers: Iterable[Transfer]) -> None:
         def fill(batch: Sequence[tuple[Transfer, int, int]]) -> None:
             for (name, start, out), begin, end in batch:
-                direct = out.flags.c_contiguous and not home_of(out)
+                direct = out.flags.c_contiguous and not device_of(out)
                 flat = out.reshape(-1)[begin:end] if direct else np.empty(end - begin, out.dtype)
                 done = 0
                 for holder, at, length in self._extents.locate(name, start + begin, end - begin):
@@ -129,7 +129,7 @@ class Source:
             for begin in range(0, size, step):
                 end = min(begin + step, size)
                 jobs.append(((transfer, begin, end), (end - begin) * itemsize))
-        if any(home_of(transfer.out) for (transfer, _, _), _ in jobs):
+        if any(device_of(transfer.out) for (transfer, _, _), _ in jobs):
             fill([job for job, _ in jobs])  # another thread would not be on the caller's stream
         else:
             in_batches(fill, jobs)

@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from updaters import standalone
 from updaters.checkpoint import container
 from updaters.checkpoint.records import RunRecord, named_dtype
 from updaters.checkpoint.snapshot import Snapshot
@@ -16,12 +18,11 @@ from updaters.config import registry
 from updaters.config.base import Config, tagged_in
 from updaters.config.training import Stored, TrainingConfig, as_stored, stored_as
 from updaters.errors import ConfigError
-from updaters.standalone import legacy_adagrad, updater
+from updaters.standalone.layer import LayerUpdater
 from updaters.state import catalog
 from updaters.state.catalog import Catalog
 from updaters.state.layout import Layout, Placement
 from updaters.state.views import StateViews, Views
-from updaters.step import sparse
 
 _BOX = ".value"  # ended the name of each NNX parameter in the first release
 
@@ -125,18 +126,37 @@ class _Entry(tuple[Any, ...]):
         return catalog.Parameter(*fields[:8], *fields[9:])
 
 
+def _layer_updater(self: LayerUpdater, state: dict[str, Any]) -> None:
+    vars(self).update(state, _steppers={})
+
+
+# Each module that is gone, with the present module of each class that it had.
+_MOVED = {
+    "kernels": {},
+    "kernels.sparse": {"SparseRows": "step.sparse"},
+    "kernels.updater": {"GradientUpdater": "standalone.updater"},
+    "rules.legacy_adagrad": {"LegacyAdaGrad": "standalone.legacy_adagrad"},
+    "training.rebuilding": {"RebuildReport": "training.rebuild"},
+    "interop.torch.naming": {"Model": "interop.torch.names"},
+}
+
+
+def _moved(classes: Mapping[str, str], name: str) -> Any:
+    if name not in classes:
+        raise AttributeError(name)
+    return getattr(import_module(f"updaters.{classes[name]}"), name)
+
+
 def _read_old_pickles() -> None:
-    sys.modules |= {
-        "updaters.kernels": standalone,
-        "updaters.kernels.sparse": sparse,
-        "updaters.kernels.updater": updater,
-        "updaters.rules.legacy_adagrad": legacy_adagrad,
-    }
+    for old, classes in _MOVED.items():
+        module = sys.modules[f"updaters.{old}"] = ModuleType(f"updaters.{old}")
+        vars(module)["__getattr__"] = partial(_moved, classes)
     vars(catalog)["Entry"] = _Entry
     readers = {
         Config: _config,
         Layout: _layout,
         Placement: _placement,
+        LayerUpdater: _layer_updater,
         Views: _views,
         StateViews: _views,
     }

@@ -18,8 +18,8 @@ from updaters.drops import Drop, Drops
 from updaters.errors import CheckpointError, ConfigError, brief
 from updaters.file_kinds import Kind
 from updaters.interop import dl4j
-from updaters.training import restoring
 from updaters.training.optimizer import Optimizer, over
+from updaters.training.restore import load_to_convert, warn_if_diverged
 from updaters.training.run import run_of
 from updaters.training.snapshots import snapshot
 
@@ -110,8 +110,8 @@ def open_optimizer(
 
                 return safetensors.load(path, config)
         with Source.open(locate(path)) as source:
-            run = restoring.load_to_convert(source)
-            restoring.warn_if_diverged(source, run)
+            run = load_to_convert(source)
+            warn_if_diverged(source, run)
         return over(run, Optimizer)
 
 

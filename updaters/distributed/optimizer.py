@@ -10,15 +10,16 @@ from updaters.arrays import Array
 from updaters.checkpoint.snapshot import read
 from updaters.checkpoint.source import Source
 from updaters.distributed.ranks import Ranks
-from updaters.distributed.sharing import Sharing
+from updaters.distributed.zero import Zero
 from updaters.drops import Drop, Drops
 from updaters.state.catalog import ConfigLike
 from updaters.state.nesting import Nested
 from updaters.state.values import InitialValues, initial_values
-from updaters.training import rebuilding, restoring, snapshots
-from updaters.training.creating import from_values
+from updaters.training import snapshots
+from updaters.training.create import from_values
 from updaters.training.optimizer import Optimizer, over
-from updaters.training.rebuilding import RebuildReport
+from updaters.training.rebuild import RebuildReport, carried, check_drops, checked_buffers
+from updaters.training.restore import load_run, restore
 from updaters.training.run import Run
 from updaters.training.team import ALONE
 
@@ -31,12 +32,12 @@ class ShardedOptimizer(Optimizer):
     """
 
     def __init__(self, config: ConfigLike, params: Nested, *, group: Any = None) -> None:
-        team = Sharing(group)
+        team = Zero(group)
         self.__run__ = from_values(team.together(lambda: initial_values(config, params)), team)
 
     @classmethod
-    def _default_team(cls) -> Sharing:
-        return Sharing(None)
+    def _default_team(cls) -> Zero:
+        return Zero(None)
 
     def rebuild(
         self,
@@ -50,11 +51,11 @@ class ShardedOptimizer(Optimizer):
     ) -> tuple["ShardedOptimizer", RebuildReport]:
         """As `Optimizer.rebuild`. For its duration, every rank holds the whole state."""
         old = self.__run__
-        assert isinstance(old.team, Sharing)
-        ranks, wanted = Sharing(old.team.group), self.config if config is None else config
+        assert isinstance(old.team, Zero)
+        ranks, wanted = Zero(old.team.group), self.config if config is None else config
         values = ranks.together(lambda: initial_values(wanted, params, old.buffers))
-        rebuilding.check_drops(old, values.catalog.config, Drops(drop))
-        given = ranks.together(lambda: rebuilding.checked_buffers(old, buffers))
+        check_drops(old, values.catalog.config, Drops(drop))
+        given = ranks.together(lambda: checked_buffers(old, buffers))
         new = over(from_values(values, ranks, given), ShardedOptimizer)
         return new, carry_across(old, new.__run__, rename, rows)
 
@@ -75,10 +76,8 @@ def carry_across(
     def make() -> Run:
         return from_values(InitialValues(new.catalog, arrays), ALONE)
 
-    rebuilt, report = old.team.together(
-        lambda: rebuilding.carried(whole, new.catalog, rename, rows, make)
-    )
-    restoring.restore(new, Source.of(snapshots.snapshot(rebuilt)))
+    rebuilt, report = old.team.together(lambda: carried(whole, new.catalog, rename, rows, make))
+    restore(new, Source.of(snapshots.snapshot(rebuilt)))
     new.lineage = copy.copy(old.lineage)
     return report
 
@@ -93,4 +92,4 @@ def _gathered(run: Run, ranks: Ranks) -> Run:
             at += count
         ranks.merge(whole)
         buffers[name] = whole
-    return restoring.load_run(Source.of(snapshot._replace(buffers=buffers, extents={})))
+    return load_run(Source.of(snapshot._replace(buffers=buffers, extents={})))

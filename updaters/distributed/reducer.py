@@ -13,14 +13,14 @@ from updaters.training.run import Run
 from updaters.training.team import Batch
 
 if TYPE_CHECKING:
-    from updaters.distributed.sharing import Sharing
+    from updaters.distributed.zero import Zero
 
 # What each rank tells the others before a step.
 _FAILED, _EXAMPLES, _HAS_ALL, _UNSCALE, _SETTINGS = range(5)
 
 
 class Reducer:
-    def __init__(self, run: Run, ranks: "Sharing") -> None:
+    def __init__(self, run: Run, ranks: "Zero") -> None:
         self.buffers, self._run, self._ranks = run.buffers, run, ranks
         weights = run.params.flat
         dtype, owned = weights.dtype, ranks.owned(run.catalog)

@@ -13,10 +13,10 @@ from updaters.checkpoint.records import ByName, Record, validated
 from updaters.checkpoint.storage import PathLike, failing_as
 from updaters.errors import CheckpointError, require
 from updaters.state.catalog import ConfigLike
-from updaters.training import saving
-from updaters.training.evaluation import evaluation_weights, has_average, trains_elsewhere
+from updaters.training.evaluate import evaluation_weights, has_average, trains_elsewhere
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import HasRun, run_of
+from updaters.training.save import check_export
 
 __all__ = ["load", "save"]
 
@@ -88,7 +88,7 @@ def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
     metadata = _carried(attachments, "safetensors").metadata
 
     def write() -> None:
-        saving.check_export(locate(path), run)
+        check_export(locate(path), run)
         with replacing(path) as file:
             file.write(_numpy.save(tensors, metadata))
 

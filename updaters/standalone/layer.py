@@ -11,7 +11,7 @@ from updaters.config.clipping import GlobalNorm
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.errors import ConfigError, GradientError, LayoutError, brief, suggest
-from updaters.standalone.bare import Bare, Leader
+from updaters.standalone.stepper import Owner, StandaloneStepper
 from updaters.standalone.updater import GradientUpdater
 from updaters.state import coding
 from updaters.state.catalog import Catalog, Parameter
@@ -37,17 +37,17 @@ class LayerUpdater(GradientUpdater):
         layer: str,
         view: Array,
         scalars: Array,
-        leader: Leader | None = None,
+        owner: Owner | None = None,
     ) -> None:
         self._training, self._layer, self._entries = catalog.config, layer, catalog.layer(layer)
-        self._view, self._scalars, self._leader = view, scalars, leader
+        self._view, self._scalars, self._owner = view, scalars, owner
         self._size = self._entries[-1].params.stop - self._entries[0].params.start
         self._unstarted = False
-        self._bare: dict[tuple[DType, bool], Bare] = {}
-        check_can_stand_alone(catalog, self._entries, follows_a_run=leader is not None)
+        self._steppers: dict[tuple[DType, bool], StandaloneStepper] = {}
+        check_can_stand_alone(catalog, self._entries, follows_a_run=owner is not None)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**super().__getstate__(), "_bare": {}}
+        return {**super().__getstate__(), "_steppers": {}}
 
     @property
     def config(self) -> TrainingConfig:  # type: ignore[override]
@@ -80,13 +80,13 @@ class LayerUpdater(GradientUpdater):
         """Turn the layer's flat gradient into its update, in place. A frozen part becomes 0."""
         flat = self._flat(gradient, "the gradient", GradientError)
         arrays.check_disjoint({"the gradient": flat, "the state": self._view})
-        bare = self._engine_for(flat.dtype, writes_update=True)
+        stepper = self._engine_for(flat.dtype, writes_update=True)
         weights = None
         if params is not None:
             weights = self._cut(np.array(as_gradient(params, flat.dtype, flat.shape, "params")))
-        elif bare.reads_weights or self._unstarted:
+        elif stepper.reads_weights or self._unstarted:
             raise LayoutError(f"the layer {self._layer!r} reads the weights. Pass them as params=.")
-        self._run(bare, Gradients(self._cut(flat)), iteration, epoch, weights)
+        self._run(stepper, Gradients(self._cut(flat)), iteration, epoch, weights)
         for entry, part in zip(self._entries, self._cut(flat), strict=True):
             if entry.frozen:
                 part[:] = 0
@@ -104,7 +104,7 @@ class LayerUpdater(GradientUpdater):
         """
         flat = self._flat(params, "params", LayoutError)
         arrays.check_disjoint({"params": flat, "the state": self._view})
-        bare, written = self._engine_for(flat.dtype, False), Footprint([flat, self._view])
+        stepper, written = self._engine_for(flat.dtype, False), Footprint([flat, self._view])
         if isinstance(gradient, SparseRows):
             if len(self._entries) > 1:
                 raise GradientError(
@@ -114,21 +114,26 @@ class LayerUpdater(GradientUpdater):
             gradient = {self._entries[0].short_name: gradient}
         if isinstance(gradient, Mapping):
             given = [(self._index_of(name), x) for name, x in gradient.items()]
-            gradients = checked(bare.plan, given, written)
+            gradients = checked(stepper.plan, given, written)
         else:
             where = f"the gradient of the layer {self._layer!r}"
             dense = np.require(
                 as_gradient(gradient, flat.dtype, flat.shape, where), requirements=("C", "A")
             )
             gradients = Gradients(self._cut(dense.copy() if written.overlaps(dense) else dense))
-        self._run(bare, gradients, iteration, epoch, self._cut(flat))
+        self._run(stepper, gradients, iteration, epoch, self._cut(flat))
 
     def _run(
-        self, bare: Bare, gradients: Gradients, iteration: int, epoch: int | None, weights: Any
+        self,
+        stepper: StandaloneStepper,
+        gradients: Gradients,
+        iteration: int,
+        epoch: int | None,
+        weights: Any,
     ) -> None:
         if self._unstarted:
             self._start_at(weights)
-        bare.step(gradients, iteration, epoch, weights)
+        stepper.step(gradients, iteration, epoch, weights)
         self._unstarted = False
 
     def _start_at(self, weights: list[Array]) -> None:
@@ -188,8 +193,8 @@ class LayerUpdater(GradientUpdater):
             for name, at in entry.slot_starts.items()
         }
 
-    def _engine_for(self, dtype: DType, writes_update: bool) -> Bare:
-        if (dtype, writes_update) not in self._bare:
+    def _engine_for(self, dtype: DType, writes_update: bool) -> StandaloneStepper:
+        if (dtype, writes_update) not in self._steppers:
             targets = [
                 Target(
                     entry.name, entry.geometry, entry.settings, dtype, dtype,
@@ -204,10 +209,10 @@ class LayerUpdater(GradientUpdater):
                 np.zeros(len(targets), np.int64), self._scalars, np.zeros(1, np.int64)
             )
             checks = self._training.on_nonfinite != "ignore"
-            self._bare[dtype, writes_update] = Bare(
-                Plan(targets, counters, None, checks, writes_update), self._leader
+            self._steppers[dtype, writes_update] = StandaloneStepper(
+                Plan(targets, counters, None, checks, writes_update), self._owner
             )
-        return self._bare[dtype, writes_update]
+        return self._steppers[dtype, writes_update]
 
     def __repr__(self) -> str:
         parts = ", ".join(f"{x.short_name}: {x.shape} {x.rule_name}" for x in self._entries)

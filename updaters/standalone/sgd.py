@@ -16,7 +16,7 @@ from updaters.config.schedule import to_setting
 from updaters.config.settings import Settings
 from updaters.errors import ConfigError, GradientError, LayoutError
 from updaters.rules.sgd import Sgd
-from updaters.standalone.bare import Bare
+from updaters.standalone.stepper import StandaloneStepper
 from updaters.step.gradients import checked
 from updaters.step.plan import Counters, Plan, Target
 from updaters.step.sparse import SparseRows
@@ -60,4 +60,4 @@ def apply_sgd(
     check_disjoint(flats)
     plan = Plan(targets, Counters.unread())
     gradients = checked(plan, enumerate(updates), Footprint(flats.values()))
-    Bare(plan).step(gradients)
+    StandaloneStepper(plan).step(gradients)

@@ -11,7 +11,7 @@ from updaters.config.settings import Settings
 from updaters.config.slots import needs_shape, slots_of
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import GradientError, LayoutError
-from updaters.standalone.bare import Bare, Leader
+from updaters.standalone.stepper import Owner, StandaloneStepper
 from updaters.step.gradients import checked
 from updaters.step.plan import Counters, Plan, Target
 from updaters.step.sparse import SparseRows
@@ -20,7 +20,7 @@ from updaters.step.sparse import SparseRows
 class GradientUpdater:
     """Made by `UpdaterConfig.instantiate` or `Optimizer.updater`. Its step number is iteration + 1."""
 
-    _leader: Leader | None = None
+    _owner: Owner | None = None
 
     def __init__(
         self,
@@ -28,14 +28,14 @@ class GradientUpdater:
         slots: Mapping[str, Array],
         scalars: Array,
         geometry: Geometry | None,
-        leader: Leader | None = None,
+        owner: Owner | None = None,
     ) -> None:
-        self._leader = leader
+        self._owner = owner
         self._config, self._slots, self._scalars, self._geometry = config, slots, scalars, geometry
-        self._engines: dict[bool, Bare] = {}
+        self._engines: dict[bool, StandaloneStepper] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        if self._leader is not None:
+        if self._owner is not None:
             raise TypeError("this updater is part of an Optimizer. Copy or pickle that instead.")
         return {**vars(self), "_engines": {}}  # they work on this one's arrays
 
@@ -127,7 +127,7 @@ class GradientUpdater:
             )
         return Geometry.ordered(array.shape)
 
-    def _engine(self, geometry: Geometry, dtype: DType, writes_update: bool) -> Bare:
+    def _engine(self, geometry: Geometry, dtype: DType, writes_update: bool) -> StandaloneStepper:
         engine = self._engines.get(writes_update)
         made_for = engine and (engine.plan.targets[0].geometry, engine.plan.targets[0].dtype)
         if engine is None or made_for != (geometry, dtype):
@@ -137,6 +137,8 @@ class GradientUpdater:
                 state_dtype=next((slot.dtype for slot in self._slots.values()), None),
             )  # fmt: skip
             counters = Counters.unread()._replace(scalars=self._scalars)
-            engine = Bare(Plan([target], counters, writes_update=writes_update), self._leader)
+            engine = StandaloneStepper(
+                Plan([target], counters, writes_update=writes_update), self._owner
+            )
             self._engines[writes_update] = engine
         return engine

@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from updaters.arrays import BYTE, Array, DType, allocate, check_disjoint, flat_view, home_of, where
+from updaters.arrays import (
+    BYTE,
+    Array,
+    DType,
+    allocate,
+    check_disjoint,
+    device_of,
+    flat_view,
+    where,
+)
 from updaters.config.updater import TensorRule
 from updaters.errors import LayoutError
 from updaters.state import coding
@@ -62,7 +71,7 @@ class Buffers:
             name: _lengths(entry, pieces[name], borrowed[name].size if borrowed else None)
             for name, entry in catalog.items()
         }
-        homes = {name: home_of(flat) for name, flat in (borrowed or {}).items()}
+        homes = {name: device_of(flat) for name, flat in (borrowed or {}).items()}
 
         def own(name: str, spot: Spot) -> str:
             """Each device has a buffer of its own."""

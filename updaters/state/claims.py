@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from updaters.arrays import Array, address, home_of, owners
+from updaters.arrays import Array, address, device_of, owners
 from updaters.errors import LayoutError
 
 
@@ -33,7 +33,7 @@ def claim(
     wanted = [
         (claims, _Claim(address(flat), address(flat) + flat.nbytes, slot, weakref.ref(holder)))
         for slot, flat in slots
-        if flat.size and not home_of(flat) and (claims := _claims_on(flat))
+        if flat.size and not device_of(flat) and (claims := _claims_on(flat))
     ]
     rivals = []
     for claims, own in wanted:

@@ -10,7 +10,7 @@ from typing import Any
 
 from updaters.arrays import Geometry
 from updaters.config.blocks import BLOCK, HEADER, Blocks, bytes_for
-from updaters.step.plan import DeviceArray
+from updaters.step.plan import AnyArray
 from updaters.step.rounding import rounded
 
 CUT_BITS = 20  # of a float32's mantissa
@@ -32,12 +32,12 @@ def rows_have_own_blocks(geometry: Geometry) -> bool:
     return Blocks.of(geometry).by_rows and geometry.axes[0] == 0
 
 
-def nearest(xp: Any, values: DeviceArray) -> DeviceArray:
+def nearest(xp: Any, values: AnyArray) -> AnyArray:
     """float32 values, rounded to the nearest that have a code."""
     return rounded(xp, values, 2 ** (CUT_BITS - 1), CUT_BITS)
 
 
-def codes_of(xp: Any, values: DeviceArray, encoding: str) -> tuple[DeviceArray, DeviceArray]:
+def codes_of(xp: Any, values: AnyArray, encoding: str) -> tuple[AnyArray, AnyArray]:
     """The codes and the scale, as int32, of rounded float32 values. A block lies along the last axis."""
     bits = values.view(xp.int32) >> CUT_BITS
     magnitudes = bits & MAGNITUDE
@@ -48,13 +48,13 @@ def codes_of(xp: Any, values: DeviceArray, encoding: str) -> tuple[DeviceArray, 
     return codes if encoding == "unsigned" else codes | (bits >> 4 & 0x80), base
 
 
-def values_of(xp: Any, codes: DeviceArray, base: DeviceArray, encoding: str) -> DeviceArray:
+def values_of(xp: Any, codes: AnyArray, base: AnyArray, encoding: str) -> AnyArray:
     magnitudes = codes & levels_of(encoding)
     bits = (magnitudes + base * xp.clip(magnitudes, max=1)) << CUT_BITS | (codes ^ magnitudes) << 24
     return bits.view(xp.float32)
 
 
-def encoded(xp: Any, values: DeviceArray, blocks: Blocks, encoding: str) -> DeviceArray:
+def encoded(xp: Any, values: AnyArray, blocks: Blocks, encoding: str) -> AnyArray:
     """The bytes of a flat piece of float32 values, which have been rounded already."""
     rows, width = blocks.grid(values.shape[0])
     grid, parts = xp.reshape(values, (rows, width)), []
@@ -68,7 +68,7 @@ def encoded(xp: Any, values: DeviceArray, blocks: Blocks, encoding: str) -> Devi
     return xp.reshape(xp.concat(parts, axis=1), (-1,)) if parts else xp.astype(values, xp.uint8)
 
 
-def decoded(xp: Any, stored: DeviceArray, count: int, blocks: Blocks, encoding: str) -> DeviceArray:
+def decoded(xp: Any, stored: AnyArray, count: int, blocks: Blocks, encoding: str) -> AnyArray:
     """The `count` float32 values of a flat piece."""
     rows, width = blocks.grid(count)
     grid, parts = xp.reshape(stored, (rows, bytes_for(width))), []

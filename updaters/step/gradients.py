@@ -7,13 +7,13 @@ from updaters.arrays import Array, Footprint, Geometry
 from updaters.config.clipping import AdaptiveClip
 from updaters.config.updater import TensorRule
 from updaters.errors import GradientError
-from updaters.step.plan import DeviceArray, Plan
+from updaters.step.plan import AnyArray, Plan
 from updaters.step.sparse import SparseRows, as_gradient, checked_rows
 from updaters.step.trace import trace
 
 
 class Gradients(NamedTuple):
-    arrays: Sequence[DeviceArray]
+    arrays: Sequence[AnyArray]
     """One for each target, or None. A dense one has no gaps, and lies in the target's axis order:
     it is either shaped, or flat over the target's piece."""
     rows: Mapping[int, Array] = {}

@@ -16,7 +16,7 @@ from updaters.config.clipping import (
 )
 from updaters.config.updater import Value
 from updaters.errors import GradientError, listed
-from updaters.step.plan import DeviceArray, Target
+from updaters.step.plan import AnyArray, Target
 
 
 class Verdict(NamedTuple):
@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
 
     norm: Value
     """Of all the scaled gradients."""
-    norms: DeviceArray
+    norms: AnyArray
     """Of each scope: the gradients that are clipped together."""
     goes_ahead: Value
     """None if there is no doubt that it does."""
@@ -32,8 +32,8 @@ class Verdict(NamedTuple):
 
 def judge(
     xp: Any,
-    scaled: DeviceArray,
-    by_scope: Callable[[DeviceArray], DeviceArray],
+    scaled: AnyArray,
+    by_scope: Callable[[AnyArray], AnyArray],
     scale: Value,
     largest: float | None,
 ) -> Verdict:

@@ -25,7 +25,7 @@ from updaters.config.updater import TensorRule, Value
 from updaters.step.axes import Axes, axes_of
 from updaters.step.rounding import STREAM_STRIDE, seed_of
 
-DeviceArray: TypeAlias = Any
+AnyArray: TypeAlias = Any
 
 # The streams: the arrays that one parameter's step reads or writes.
 GRADIENT, WEIGHTS, MASTER, AVERAGE, FIRST_SLOT = range(5)
@@ -50,10 +50,10 @@ class Target(NamedTuple):
     """Its rows in the `Counters`."""
     row_clocks: Array | None = None
     """Which of those each of its rows follows, if some were added later."""
-    weights: DeviceArray = None
-    master: DeviceArray = None
-    average: DeviceArray = None
-    slots: Mapping[str, DeviceArray] = {}
+    weights: AnyArray = None
+    master: AnyArray = None
+    average: AnyArray = None
+    slots: Mapping[str, AnyArray] = {}
     state_dtype: DType | None = None
     key: str = ""
     """What keys its rounding noise, if not its name."""
@@ -73,7 +73,7 @@ class Target(NamedTuple):
         """Of its rounding noise."""
         return seed_of(self.key or self.name)
 
-    def arrays(self) -> tuple[DeviceArray, ...]:
+    def arrays(self) -> tuple[AnyArray, ...]:
         """By stream, with None for one that is absent or arrives with each step."""
         return None, self.weights, self.master, self.average, *self.slots.values()
 
@@ -191,7 +191,7 @@ class Values:
     """The scale of the others."""
     zero_gradients: bool = False
     """Clear the dense gradients, if the step goes ahead."""
-    weights: Sequence[DeviceArray] | None = None
+    weights: Sequence[AnyArray] | None = None
     """For targets that have none of their own."""
     may_defer: bool = False
     """Whether the caller can go on before the outcome is known."""

@@ -7,7 +7,7 @@ from updaters.arrays import Array, DType
 from updaters.config.settings import Settings
 from updaters.step.gradients import Gradients
 from updaters.step.judge import Verdict
-from updaters.step.plan import DeviceArray, Outcome, Plan, Values
+from updaters.step.plan import AnyArray, Outcome, Plan, Values
 
 # Adds a small float64 array up over the processes.
 Reduce: TypeAlias = Callable[[Array], Array]
@@ -22,7 +22,7 @@ class Engine(Protocol):
     def ready(self, settings: Sequence[Settings]) -> None:
         """Get ready to step by these, which decides `indivisible`."""
 
-    def measure(self, gradients: Gradients, values: Values) -> DeviceArray:
+    def measure(self, gradients: Gradients, values: Values) -> AnyArray:
         """The first half of a step: each raw gradient's sum of squares. It changes nothing."""
 
     def apply(
@@ -47,31 +47,31 @@ class Arithmetic(Protocol):
     def dtype(self, dtype: DType) -> Any:
         """The namespace's own form of a numpy dtype."""
 
-    def from_host(self, array: Array) -> DeviceArray:
+    def from_host(self, array: Array) -> AnyArray:
         """The same memory, wherever the device can use that."""
 
-    def to_host(self, array: DeviceArray) -> Array:
+    def to_host(self, array: AnyArray) -> Array:
         """The same memory, wherever numpy can use that."""
 
-    def adopt(self, array: DeviceArray) -> DeviceArray:
+    def adopt(self, array: AnyArray) -> AnyArray:
         """An array of the namespace, moved here if it is on another device."""
 
-    def in_float64(self, array: DeviceArray) -> DeviceArray:
+    def in_float64(self, array: AnyArray) -> AnyArray:
         """On the host, if this device has none."""
 
 
 class Device(Arithmetic, Protocol):
     """Where a step's arrays are."""
 
-    def zeros(self, size: int, dtype: DType) -> DeviceArray: ...
+    def zeros(self, size: int, dtype: DType) -> AnyArray: ...
 
-    def count_up(self, size: int) -> DeviceArray:
+    def count_up(self, size: int) -> AnyArray:
         """0, 1, 2 and so on, as int32."""
 
-    def as_rows(self, arrays: Sequence[DeviceArray]) -> DeviceArray | None:
+    def as_rows(self, arrays: Sequence[AnyArray]) -> AnyArray | None:
         """One view of flat arrays from one buffer, if they lie at equal distances."""
 
-    def spread(self, rows: DeviceArray, arrays: Sequence[DeviceArray]) -> None:
+    def spread(self, rows: AnyArray, arrays: Sequence[AnyArray]) -> None:
         """Copy each row into its flat array."""
 
     def engine(self, plan: Plan) -> Engine: ...

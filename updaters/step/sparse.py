@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from updaters.arrays import Array, DType, Shape, as_indices, home_of
+from updaters.arrays import Array, DType, Shape, as_indices, device_of
 from updaters.errors import GradientError, brief
 
 
@@ -23,7 +23,7 @@ class SparseRows:
 def as_gradient(given: object, dtype: DType, shape: Shape, where: str) -> Array:
     """An array of exactly this dtype and shape. Python numbers and lists have no dtype to clash."""
     try:
-        array = cast(Array, given) if home_of(given) else np.asarray(given)
+        array = cast(Array, given) if device_of(given) else np.asarray(given)
         if type(given) in (list, tuple, float, int) and array.dtype.kind in "if":
             array = array.astype(dtype)
     except (TypeError, ValueError, RuntimeError) as error:

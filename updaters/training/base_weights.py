@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
-from updaters.arrays import Array, home_of
+from updaters.arrays import Array, device_of
 from updaters.state.buffers import Buffers
 
 _SAMPLED = 256  # values of each tensor
@@ -25,7 +25,7 @@ class BaseWeights:
         """Before a step. Reading a device would make the host wait."""
         for name, entry in buffers.catalog.items():
             held = buffers.parts[name].held
-            if entry.idle and name not in self.samples and not home_of(held):
+            if entry.idle and name not in self.samples and not device_of(held):
                 self.samples[name] = _sample(held)
 
     def resampled(self, buffers: Buffers) -> list[str]:

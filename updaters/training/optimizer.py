@@ -23,20 +23,18 @@ from updaters.state.nesting import Nested
 from updaters.state.values import initial_values
 from updaters.state.views import LayerViews, StateViews, Views, layer_slices
 from updaters.training import (
-    creating,
-    evaluation,
     plateau,
-    rebuilding,
-    restoring,
-    saving,
     snapshots,
 )
-from updaters.training.rebuilding import RebuildReport
+from updaters.training.create import Resumed, from_values, on_buffers
+from updaters.training.evaluate import catch_up, evaluation_weights, swapped_in
+from updaters.training.layer_updaters import updater_of
+from updaters.training.rebuild import RebuildReport, rebuilt
 from updaters.training.report import StepReport
-from updaters.training.restoring import Winner
+from updaters.training.restore import Winner, load_run, restore_file, warn_if_diverged
 from updaters.training.run import Run
+from updaters.training.save import save_run
 from updaters.training.team import ALONE, Team
-from updaters.training.updaters import updater_of
 
 Kind = TypeVar("Kind", bound="Optimizer")
 
@@ -58,7 +56,7 @@ class Optimizer:
     __run__: Run
 
     def __init__(self, config: ConfigLike, params: Nested) -> None:
-        self.__run__ = creating.from_values(initial_values(config, params), ALONE)
+        self.__run__ = from_values(initial_values(config, params), ALONE)
 
     @classmethod
     def _default_team(cls) -> Team:
@@ -87,10 +85,8 @@ class Optimizer:
         which are in no buffer, start again.
         """
         given = {"params": params, "grads": grads, "state": state}
-        resumed = creating.Resumed(iteration, scalars, step_counts, drop)
-        return over(
-            creating.from_buffers(layout, given, initialize, resumed, cls._default_team()), cls
-        )
+        resumed = Resumed(iteration, scalars, step_counts, drop)
+        return over(on_buffers(layout, given, initialize, resumed, cls._default_team()), cls)
 
     @property
     def config(self) -> TrainingConfig:
@@ -229,22 +225,22 @@ class Optimizer:
 
     def evaluation_params(self) -> Views:
         """A copy of the weights to evaluate or export: the moving average, or the rule's own."""
-        return evaluation.evaluation_weights(self.__run__)
+        return evaluation_weights(self.__run__)
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Swap `evaluation_params` into `params`, and the training weights back afterwards."""
-        return evaluation.swapped_in(self.__run__)
+        return swapped_in(self.__run__)
 
     def catch_up(self) -> None:
         """Bring AdagradDA's rows that sparse steps left out up to date, before an export."""
-        evaluation.catch_up(self.__run__)
+        catch_up(self.__run__)
 
     def save(self, path: PathLike, extra: Any = None, *, storage_options: Options = None) -> None:
         """Write the whole run, atomically and durably. `extra`, if given, becomes `self.extra`.
 
         `path` may be a URL of fsspec's, whose file system gets `storage_options`.
         """
-        saving.save(self.__run__, locate(path, storage_options), extra)
+        save_run(self.__run__, locate(path, storage_options), extra)
 
     def restore(
         self, path: PathLike, config: Winner = None, *, storage_options: Options = None
@@ -254,7 +250,7 @@ class Optimizer:
         If its config differs, `config` says whether the "current" or the "saved" one wins.
         """
         place = locate(path, storage_options)
-        restoring.restore_file(self.__run__, place, config, str(place))
+        restore_file(self.__run__, place, config, str(place))
 
     def rebuild(
         self,
@@ -274,7 +270,7 @@ class Optimizer:
         memory map must be given again, or as None to move it into RAM. `drop` accepts the loss of
         the "ema" or the "plateau".
         """
-        run, report = rebuilding.rebuilt(self.__run__, params, rename, rows, config, buffers, drop)
+        run, report = rebuilt(self.__run__, params, rename, rows, config, buffers, drop)
         return over(run, Optimizer), report
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -301,8 +297,8 @@ def load(path: PathLike, *, mmap: bool = False, storage_options: Options = None)
     """The optimizer in a checkpoint, from the file alone. `mmap` maps it copy-on-write."""
     with Source.open(place := locate(path, storage_options)) as source:
         note_opened(place, source.files[0].checksum)
-        run = restoring.load_run(source, mmap)
-        restoring.warn_if_diverged(source, run)
+        run = load_run(source, mmap)
+        warn_if_diverged(source, run)
     return over(run, Optimizer)
 
 
@@ -313,6 +309,6 @@ def over(run: Run, kind: type[Kind]) -> Kind:
 
 
 def _from_snapshot(snapshot: Snapshot, grads: Array | Mapping[str, Array]) -> Optimizer:
-    optimizer = over(restoring.load_run(Source.of(snapshot)), Optimizer)
+    optimizer = over(load_run(Source.of(snapshot)), Optimizer)
     upgrade.put_gradients(grads, optimizer.grads)
     return optimizer

@@ -29,7 +29,7 @@ from updaters.training.base_weights import BaseWeights
 from updaters.training.intake import named
 from updaters.training.report import StepReport
 from updaters.training.starting import Starter
-from updaters.training.stepper import Stepper
+from updaters.training.step import Stepper
 from updaters.training.team import ALONE, Batch, Team
 from updaters.training.tuning import Tuning
 from updaters.training.window import Window

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from updaters.arrays import Array, home_of
+from updaters.arrays import Array, device_of
 from updaters.checkpoint import extras
 from updaters.checkpoint.records import dtype_name
 from updaters.checkpoint.snapshot import Joined, Snapshot
@@ -168,7 +168,7 @@ def _buffers(
 
 def _fewest(pieces: list[Array], whole: Array | None) -> list[Array]:
     """`whole`, if the pieces are just that: one large copy is much faster than many small ones."""
-    if whole is None or home_of(whole) or whole.size != sum(x.size for x in pieces):
+    if whole is None or device_of(whole) or whole.size != sum(x.size for x in pieces):
         return pieces
     return [whole] if all(np.may_share_memory(x, whole) for x in pieces) else pieces
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from updaters.arrays import Array, home_of, where
+from updaters.arrays import Array, device_of, where
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Parameter
@@ -43,7 +43,7 @@ class Starter:
             rows = np.equal(history.counts, 0)[history.row_clocks]
             whole = np.broadcast_to(rows.reshape(-1, *[1] * (len(entry.shape) - 1)), entry.shape)
             fresh = entry.geometry.flatten(whole)[part.piece.start : part.piece.stop]
-        elif (not home_of(part.held) and is_used(entry, part.slots)) or (
+        elif (not device_of(part.held) and is_used(entry, part.slots)) or (
             "state" in self._buffers.given and len(following) == len(entry.slots)
         ):
             return  # another process or an updater has stepped it, or may have

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from updaters.arrays import home_of, widened
+from updaters.arrays import device_of, widened
 from updaters.config.settings import Settings
 from updaters.rules.sgd import Sgd
 from updaters.step.plan import Counters, Plan, Target
@@ -48,7 +48,7 @@ def update_plan(run: "Run", cohorts: list[int]) -> Plan:
                 if run.team.cuts(entry)
                 else None,
                 speaks=run.team.writes(name),
-                device=home_of(part.held) or run.device,
+                device=device_of(part.held) or run.device,
             )
         )
     counters = Counters(clocks.counts, clocks.scalars, run.iteration)
@@ -73,7 +73,7 @@ def adding_plan(run: "Run") -> Plan:
                 if run.team.cuts(entry)
                 else None,
                 speaks=run.team.writes(name),
-                device=home_of(part.held) or run.device,
+                device=device_of(part.held) or run.device,
                 weights=None
                 if entry.idle
                 else run.device.from_host(part.per_weight["accumulator"]),

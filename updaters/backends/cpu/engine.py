@@ -8,7 +8,7 @@ import numpy as np
 from updaters.arrays import Array
 from updaters.backends.cpu import driver, spans, threads
 from updaters.backends.cpu.driver import APPLY, CALL, CHECK, MEASURE, SYNC_SIZE, ZERO_GRADIENTS
-from updaters.backends.cpu.rest import Rest, Sparse
+from updaters.backends.cpu.non_elementwise import NonElementwise, Sparse
 from updaters.backends.cpu.rows import summed
 from updaters.backends.cpu.tables import Address, Tables
 from updaters.config.settings import Settings
@@ -37,15 +37,17 @@ class CpuEngine:
         self._flags = APPLY | MEASURE * measures | CHECK * plan.checks
         self._largest = plan.largest()
         self._remembered: Gradients | None = None
-        self._rest: Rest | None = None
+        self._others: NonElementwise | None = None
         self.indivisible = False
 
     def ready(self, settings: Sequence[Settings]) -> None:
         if settings is not self._tables.settings:
             others = self._tables.compile(settings)
             self._dense_index = self._tables.index(self._dense_work)
-            self._rest = (
-                Rest(self._plan, self._device, self._tables, others, self._rest) if others else None
+            self._others = (
+                NonElementwise(self._plan, self._device, self._tables, others, self._others)
+                if others
+                else None
             )
             self.indivisible = not others
 
@@ -83,8 +85,8 @@ class CpuEngine:
             tables.squares[:] = reduce(self._plan.counted(tables.squares))
             flags &= ~MEASURE
         norm, applied = self._drive(flags, values, index, work.most_helpers)
-        if applied and self._rest is not None:
-            self._rest.step(gradients, sparse, values, reduce, partial(self._drive, CALL, values))
+        if applied and self._others is not None:
+            self._others.step(gradients, sparse, values, reduce, partial(self._drive, CALL, values))
         return Outcome(norm if self._flags & MEASURE else None, applied, tables.squares)
 
     def _point_at(self, gradients: Gradients) -> tuple[spans.Work, Sparse]:

@@ -17,10 +17,10 @@ from updaters.config.settings import Settings
 from updaters.config.slots import slots_of
 from updaters.config.updater import gets_arrays
 from updaters.step.judge import scopes_of
-from updaters.step.plan import FIRST_SLOT, DeviceArray, Plan, Recipe, Target
+from updaters.step.plan import FIRST_SLOT, AnyArray, Plan, Recipe, Target
 from updaters.step.trace import Trace, trace
 
-Address = Callable[[DeviceArray], int]
+Address = Callable[[AnyArray], int]
 
 
 class Traced(NamedTuple):

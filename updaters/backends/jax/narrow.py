@@ -10,22 +10,22 @@ import numpy as np
 from updaters.arrays import FLOAT32, Geometry, Shape
 from updaters.config.blocks import BLOCK, Blocks
 from updaters.step import encoding, rounding
-from updaters.step.plan import DeviceArray
+from updaters.step.plan import AnyArray
 
 
 class Coded(NamedTuple):
-    codes: DeviceArray
-    scales: DeviceArray
+    codes: AnyArray
+    scales: AnyArray
     """One for each block of each row."""
 
 
-def encoded(values: DeviceArray, kind: str) -> Coded:
+def encoded(values: AnyArray, kind: str) -> Coded:
     """Of float32 values that have been rounded already."""
     codes, scales = encoding.codes_of(jnp, _in_blocks(values), kind)
     return Coded(_shaped(codes, values.shape).astype(jnp.uint8), scales[..., 0].astype(jnp.int16))
 
 
-def decoded(stored: Coded, kind: str) -> DeviceArray:
+def decoded(stored: Coded, kind: str) -> AnyArray:
     codes, scales = (x.astype(jnp.int32) for x in (_in_blocks(stored.codes), stored.scales))
     return _shaped(encoding.values_of(jnp, codes, scales[..., None], kind), stored.codes.shape)
 
@@ -45,26 +45,26 @@ def _grid(shape: Shape) -> tuple[int, int]:
     return Blocks.of(Geometry.ordered(shape)).grid(math.prod(shape))
 
 
-def _in_blocks(x: DeviceArray) -> DeviceArray:
+def _in_blocks(x: AnyArray) -> AnyArray:
     """Zeros fill a row's last block, and leave its scale alone."""
     rows, width = _grid(x.shape)
     size = min(width, BLOCK)
     return jnp.pad(x.reshape(rows, width), ((0, 0), (0, -width % size))).reshape(rows, -1, size)
 
 
-def _shaped(blocks: DeviceArray, shape: Shape) -> DeviceArray:
+def _shaped(blocks: AnyArray, shape: Shape) -> AnyArray:
     rows, width = _grid(shape)
     return blocks.reshape(rows, -1)[:, :width].reshape(shape)
 
 
-def rounded(values: DeviceArray, key: DeviceArray, kind: str) -> DeviceArray:
+def rounded(values: AnyArray, key: AnyArray, kind: str) -> AnyArray:
     """Stochastically, to float32 values that this kind of stream can hold."""
     positions = jnp.arange(values.size, dtype=jnp.int32).reshape(values.shape)
     cut = encoding.cut_bits(kind)
     return rounding.rounded(jnp, values.astype(FLOAT32), rounding.noise(positions, key, cut), cut)
 
 
-def keys_of(seeds: Sequence[Any], offsets: Sequence[int], counts: DeviceArray) -> DeviceArray:
+def keys_of(seeds: Sequence[Any], offsets: Sequence[int], counts: AnyArray) -> AnyArray:
     """`rounding.key_of` for each sum, as int32. A seed is given as its upper 32 bits."""
     upper, lower = (
         np.array(x, np.uint32) for x in zip(*(divmod(x, 2**32) for x in offsets), strict=True)
@@ -77,7 +77,7 @@ def keys_of(seeds: Sequence[Any], offsets: Sequence[int], counts: DeviceArray) -
 class _Wide:
     """Numbers of 64 bits, which JAX lacks by default, with the operators that `key_of` uses."""
 
-    def __init__(self, high: DeviceArray, low: DeviceArray) -> None:
+    def __init__(self, high: AnyArray, low: AnyArray) -> None:
         self.high, self.low = high, low
 
     def __mod__(self, modulus: int) -> "_Wide":

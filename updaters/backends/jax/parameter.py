@@ -17,7 +17,7 @@ from updaters.config.updater import FROM_WEIGHTS, Clock, RuleState, UpdaterConfi
 from updaters.errors import ConfigError
 from updaters.step import maths
 from updaters.step.axes import broadcast
-from updaters.step.plan import AVERAGE, FIRST_SLOT, GRADIENT, WEIGHTS, DeviceArray, Recipe
+from updaters.step.plan import AVERAGE, FIRST_SLOT, GRADIENT, WEIGHTS, AnyArray, Recipe
 
 
 class Parameter(NamedTuple):
@@ -25,34 +25,34 @@ class Parameter(NamedTuple):
 
     arrays: dict[int, Any]
     """By stream. A step gives the update in place of the gradient, and leaves the weights out."""
-    counts: list[DeviceArray]
+    counts: list[AnyArray]
     """The updates so far on each of its clocks."""
-    scalars: list[list[DeviceArray]]
+    scalars: list[list[AnyArray]]
     """The rule's, on each clock."""
-    row_clocks: DeviceArray = None
+    row_clocks: AnyArray = None
 
 
 class Now(NamedTuple):
-    verdict: DeviceArray
+    verdict: AnyArray
     """Where it is false, nothing changes."""
-    iteration: DeviceArray
-    is_first: DeviceArray
+    iteration: AnyArray
+    is_first: AnyArray
     """Whether no parameter has had an update."""
-    scheduled: Sequence[DeviceArray]
-    scale: DeviceArray
-    norm: DeviceArray
-    keys: list[dict[int, DeviceArray]]
+    scheduled: Sequence[AnyArray]
+    scale: AnyArray
+    norm: AnyArray
+    keys: list[dict[int, AnyArray]]
     """Of the rounding noise, on each clock and by stream."""
 
 
 class Waiting(NamedTuple):
     """The parameter's part of a sum that it shares with others, which it cannot go on without."""
 
-    part: DeviceArray
+    part: AnyArray
 
 
 def stepped(
-    recipe: Recipe, shape: Shape, old: Parameter, now: Now, shared: Sequence[DeviceArray]
+    recipe: Recipe, shape: Shape, old: Parameter, now: Now, shared: Sequence[AnyArray]
 ) -> Parameter | Waiting:
     held = {
         stream: narrow.decoded(x, kind) if (kind := recipe.roundings[stream] or "") in CODES else x
@@ -85,7 +85,7 @@ def stepped(
 
 def _on_clock(
     recipe: Recipe, frame: Call, held: dict[int, Any], old: Parameter, now: Now, clock: int
-) -> tuple[dict[int, Any], list[DeviceArray]]:
+) -> tuple[dict[int, Any], list[AnyArray]]:
     rule, count, verdict = recipe.settings.updater, old.counts[clock], now.verdict
     work, axes = TRACED.dtype(recipe.work_dtype), recipe.axes(frame.shape)
     values = {
@@ -106,7 +106,7 @@ def _on_clock(
     )
     stores, scalars = maths.step(recipe, loaded, [*map(number, before)], moment, call)
 
-    def stored(stream: int) -> DeviceArray:
+    def stored(stream: int) -> AnyArray:
         new = stores[stream].on_device()
         dtype, kind = recipe.dtypes[stream], recipe.roundings[stream]
         assert dtype is not None
@@ -134,7 +134,7 @@ def _on_clock(
 
 
 def _started(
-    recipe: Recipe, held: dict[int, Any], is_new: DeviceArray, is_first: DeviceArray
+    recipe: Recipe, held: dict[int, Any], is_new: AnyArray, is_first: AnyArray
 ) -> dict[int, Any]:
     """What starts at the weights takes them at the first update, as they may have been loaded since."""
     initial = recipe.settings.updater.slots()
@@ -152,7 +152,7 @@ def _started(
 
 
 def _holding(
-    verdict: DeviceArray,
+    verdict: AnyArray,
     rule: UpdaterConfig,
     w: Computed,
     g: Computed,

@@ -13,30 +13,30 @@ from updaters.backends.jax import narrow
 from updaters.backends.jax.device import TRACED
 from updaters.backends.jax.parameter import Now, Parameter, Waiting, stepped
 from updaters.step.judge import judge, scopes_of
-from updaters.step.plan import DeviceArray, Plan, Recipe
+from updaters.step.plan import AnyArray, Plan, Recipe
 
 
 class Measured(NamedTuple):
-    squares: DeviceArray
+    squares: AnyArray
     """Each raw gradient's sum of squares."""
-    norms: list[DeviceArray]
+    norms: list[AnyArray]
     """Each target's, of the scaled gradients that are clipped together with its own."""
-    scales: list[DeviceArray]
-    verdict: DeviceArray
+    scales: list[AnyArray]
+    verdict: AnyArray
 
 
 class Given(NamedTuple):
     """What a step is given beside its parameters. The lists are by target."""
 
-    iteration: DeviceArray
-    is_first: DeviceArray
-    scheduled: Sequence[Sequence[DeviceArray]]
+    iteration: AnyArray
+    is_first: AnyArray
+    scheduled: Sequence[Sequence[AnyArray]]
     seeds: Sequence[Any]
     """The upper half of `rounding.seed_of`."""
 
 
 def measured(
-    plan: Plan, gradients: Sequence[DeviceArray], divided: DeviceArray, undivided: DeviceArray
+    plan: Plan, gradients: Sequence[AnyArray], divided: AnyArray, undivided: AnyArray
 ) -> Measured:
     """XLA drops what is not used."""
     divides = [target.settings.divide_by_batch for target in plan.targets]
@@ -44,7 +44,7 @@ def measured(
     scaled = squares * jnp.where(np.array(divides), divided, undivided) ** 2
     scopes = scopes_of(plan.targets)
 
-    def by_scope(scaled: DeviceArray) -> DeviceArray:
+    def by_scope(scaled: AnyArray) -> AnyArray:
         return jnp.stack([jnp.sum(scaled[np.equal(scopes, x)]) for x in range(max(scopes) + 1)])
 
     largest = min(plan.largest(), float(jnp.finfo(scaled.dtype).max)) if plan.checks else None
@@ -56,7 +56,7 @@ def measured(
 
 
 @jax.jit  # so that it is traced once for each shape
-def _squared_norm(gradient: DeviceArray) -> DeviceArray:
+def _squared_norm(gradient: AnyArray) -> AnyArray:
     return jnp.sum(jnp.square(TRACED.in_float64(gradient)))
 
 
@@ -66,7 +66,7 @@ def step(
     recipes = [plan.recipe(target, target.settings) for target in plan.targets]
     keys, parameters = _rounding_keys(recipes, parameters, given.seeds), list(parameters)
     functions: dict[object, Any] = {}
-    shared: dict[str, list[DeviceArray]] = {}
+    shared: dict[str, list[AnyArray]] = {}
 
     def attempt(index: int) -> Any:
         """Parameters that are alike share a function, which is then traced once."""
@@ -109,9 +109,9 @@ def _hand_to_newcomers(parameters: list[Parameter], indices: Sequence[int]) -> N
 
 def _rounding_keys(
     recipes: Sequence[Recipe], parameters: Sequence[Parameter], seeds: Sequence[Any]
-) -> list[list[dict[int, DeviceArray]]]:
+) -> list[list[dict[int, AnyArray]]]:
     """All in one vector, as scalar arithmetic for each would be slow to compile."""
-    keys: list[list[dict[int, DeviceArray]]] = [[{} for _ in x.counts] for x in parameters]
+    keys: list[list[dict[int, AnyArray]]] = [[{} for _ in x.counts] for x in parameters]
     wanted = [
         (keys[index][clock], stream, seeds[index], recipe.noise_offset(stream), count)
         for index, recipe in enumerate(recipes)

@@ -15,11 +15,11 @@ from updaters.backends.reference.targets import Live, Step
 from updaters.config.settings import Settings
 from updaters.step.gradients import Gradients
 from updaters.step.judge import Verdict, goes_ahead, judge, scopes_of
-from updaters.step.plan import DeviceArray, Outcome, Plan, Values
+from updaters.step.plan import AnyArray, Outcome, Plan, Values
 from updaters.step.protocols import Device, Engine, Reduce
 
 # Begins a copy to the host, and returns a function that waits for it.
-Fetch = Callable[[DeviceArray], Callable[[], Array]]
+Fetch = Callable[[AnyArray], Callable[[], Array]]
 
 
 class ReferenceEngine:
@@ -44,17 +44,17 @@ class ReferenceEngine:
         self._trains = np.array([not target.settings.frozen for target in plan.targets])
         self._divided = np.array([target.settings.divide_by_batch for target in plan.targets])
         self._largest = plan.largest() if plan.checks else None
-        self._scalars: DeviceArray = None
+        self._scalars: AnyArray = None
         """The device's copy of the rules' scalars, from a deferred step until its outcome is read."""
 
     def ready(self, settings: Sequence[Settings]) -> None:
         """There is nothing to compile."""
 
     @np.errstate(all="ignore")  # a NaN is the verdict's to report
-    def measure(self, gradients: Gradients, values: Values) -> DeviceArray:
+    def measure(self, gradients: Gradients, values: Values) -> AnyArray:
         xp, count = self._device.namespace, len(self._plan.targets)
         squares = self._device.zeros(count, FLOAT64) if self._fetch else np.zeros(count)
-        by_device: defaultdict[Device, dict[int, DeviceArray]] = defaultdict(dict)
+        by_device: defaultdict[Device, dict[int, AnyArray]] = defaultdict(dict)
         for index, (flat, _) in self.live(gradients, self.present(gradients)).items():
             device = self._device_of(index)
             by_device[device][index] = xp.sum(xp.square(device.in_float64(flat)))
@@ -79,7 +79,7 @@ class ReferenceEngine:
     def step_with(
         self,
         halves: Engine,
-        by_scope: Callable[[DeviceArray], DeviceArray],
+        by_scope: Callable[[AnyArray], AnyArray],
         gradients: Gradients,
         values: Values,
         reduce: Reduce | None,
@@ -115,7 +115,7 @@ class ReferenceEngine:
         return Outcome(float(norm) if self.measures else None, bool(passed), squares)
 
     def _deferred(
-        self, verdict: Verdict, squares: DeviceArray, values: Values, present: Array
+        self, verdict: Verdict, squares: AnyArray, values: Values, present: Array
     ) -> Outcome:
         plan, xp, scalars = self._plan, self._device.namespace, self._plan.counters.scalars
         assert self._fetch is not None
@@ -134,7 +134,7 @@ class ReferenceEngine:
         must_wait = not values.may_defer and (self.measures or scalars.size)
         return wait() if must_wait else Outcome(None, True, np.empty(0), wait)
 
-    def by_scope(self, scaled: DeviceArray) -> DeviceArray:
+    def by_scope(self, scaled: AnyArray) -> AnyArray:
         if self._fetch is None:
             return np.bincount(self.scopes, scaled)
         xp, ordered = self._device.namespace, scaled[self.scope_order]
@@ -185,8 +185,8 @@ class ReferenceEngine:
         }
 
     def _flat(
-        self, index: int, gradient: DeviceArray, rows: Array | None
-    ) -> tuple[DeviceArray, Array | None]:
+        self, index: int, gradient: AnyArray, rows: Array | None
+    ) -> tuple[AnyArray, Array | None]:
         """A sparse gradient comes back with distinct rows, each with the sum of its values."""
         device = self._device_of(index)
         if rows is None:

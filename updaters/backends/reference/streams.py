@@ -11,7 +11,7 @@ from updaters.backends.reference.computed import narrowed
 from updaters.config.blocks import Blocks
 from updaters.config.slots import CODES
 from updaters.step import encoding, rounding
-from updaters.step.plan import FIRST_SLOT, GRADIENT, WEIGHTS, DeviceArray, Recipe, Target
+from updaters.step.plan import FIRST_SLOT, GRADIENT, WEIGHTS, AnyArray, Recipe, Target
 from updaters.step.protocols import Device
 
 
@@ -23,9 +23,9 @@ class Streams:
         target: Target,
         recipe: Recipe,
         device: Device,
-        gradient: DeviceArray,
+        gradient: AnyArray,
         rows: Array | None,
-        weights: DeviceArray,
+        weights: AnyArray,
         geometries: list[Geometry],
     ) -> None:
         self.target, self.recipe, self.device, self.rows = target, recipe, device, rows
@@ -40,7 +40,7 @@ class Streams:
         geometry = self.geometries[stream]
         return self.target.piece if geometry == self.target.geometry else range(geometry.size)
 
-    def load(self, stream: int) -> DeviceArray:
+    def load(self, stream: int) -> AnyArray:
         device, array, geometry = self.device, self.arrays[stream], self.geometries[stream]
         if self.rows is not None:
             if stream == GRADIENT:
@@ -61,7 +61,7 @@ class Streams:
             array = device.from_host(self.target.gather(device.to_host(array)))
         return shaped(array, geometry, device)
 
-    def store(self, stream: int, values: DeviceArray, count: Any) -> None:
+    def store(self, stream: int, values: AnyArray, count: Any) -> None:
         """`count` is the step's number, or each value's."""
         device, array, geometry = self.device, self.arrays[stream], self.geometries[stream]
         xp = device.namespace
@@ -97,19 +97,19 @@ class Streams:
         is_coded = self.recipe.roundings[stream] in CODES
         return is_coded and encoding.rows_have_own_blocks(self.geometries[stream])
 
-    def _grid(self, stream: int) -> DeviceArray:
+    def _grid(self, stream: int) -> AnyArray:
         return self.device.namespace.reshape(
             self.arrays[stream], (self.geometries[stream].shape[0], -1)
         )
 
-    def _decoded(self, stream: int, stored: DeviceArray, count: int) -> DeviceArray:
+    def _decoded(self, stream: int, stored: AnyArray, count: int) -> AnyArray:
         if (code := self.recipe.roundings[stream]) not in CODES:
             return stored
         return encoding.decoded(
             self.device.namespace, stored, count, Blocks.of(self.geometries[stream]), str(code)
         )
 
-    def _encoded(self, stream: int, values: DeviceArray) -> DeviceArray:
+    def _encoded(self, stream: int, values: AnyArray) -> AnyArray:
         if (code := self.recipe.roundings[stream]) not in CODES:
             return values
         return encoding.encoded(
@@ -117,8 +117,8 @@ class Streams:
         )
 
     def _rounded(
-        self, stream: int, values: DeviceArray, positions: range | Array, count: Any
-    ) -> DeviceArray:
+        self, stream: int, values: AnyArray, positions: range | Array, count: Any
+    ) -> AnyArray:
         """To values that the stream can hold."""
         device, dtype, kind = self.device, self.recipe.dtypes[stream], self.recipe.roundings[stream]
         assert dtype is not None
@@ -143,7 +143,7 @@ class Streams:
         return values if kind in CODES else narrowed(values, dtype, device)
 
 
-def load_batch(batch: Sequence[Streams], stream: int) -> DeviceArray:
+def load_batch(batch: Sequence[Streams], stream: int) -> AnyArray:
     """The values of parameters that are alike, along a first axis."""
     first, xp = batch[0], batch[0].device.namespace
     if len(batch) == 1:
@@ -156,7 +156,7 @@ def load_batch(batch: Sequence[Streams], stream: int) -> DeviceArray:
     return xp.reshape(joined, (len(batch), *first.geometries[stream].shape))
 
 
-def store_batch(batch: Sequence[Streams], stream: int, values: DeviceArray, count: int) -> None:
+def store_batch(batch: Sequence[Streams], stream: int, values: AnyArray, count: int) -> None:
     first, dtype = batch[0], batch[0].recipe.dtypes[stream]
     if (
         dtype is not None
@@ -181,7 +181,7 @@ def _moves_at_once(streams: Streams, stream: int) -> bool:
     return is_plain and axes == tuple(sorted(axes))
 
 
-def shaped(flat: DeviceArray, geometry: Geometry, device: Device) -> DeviceArray:
+def shaped(flat: AnyArray, geometry: Geometry, device: Device) -> AnyArray:
     """A view, as `Geometry.view` gives on the host."""
     xp, (shape, axes) = device.namespace, geometry
     stored = xp.reshape(flat, tuple(shape[axis] for axis in axes))
@@ -192,7 +192,7 @@ def shaped(flat: DeviceArray, geometry: Geometry, device: Device) -> DeviceArray
     )
 
 
-def flattened(array: DeviceArray, geometry: Geometry, device: Device) -> DeviceArray:
+def flattened(array: AnyArray, geometry: Geometry, device: Device) -> AnyArray:
     """In the order of the target's arrays: a view, if it lies so."""
     xp = device.namespace
     array = array.detach() if getattr(array, "requires_grad", False) else array

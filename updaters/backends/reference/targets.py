@@ -17,11 +17,11 @@ from updaters.config.updater import Clock, TensorRule, gets_arrays
 from updaters.errors import ConfigError
 from updaters.step import maths, sharing
 from updaters.step.axes import axes_of
-from updaters.step.plan import FIRST_SLOT, GRADIENT, WEIGHTS, DeviceArray, Plan, Values
+from updaters.step.plan import FIRST_SLOT, GRADIENT, WEIGHTS, AnyArray, Plan, Values
 from updaters.step.protocols import Device, Reduce
 
 # By target. A dense gradient is flat. A sparse one is shaped, and comes with its distinct rows.
-Live: TypeAlias = Mapping[int, tuple[DeviceArray, Array | None]]
+Live: TypeAlias = Mapping[int, tuple[AnyArray, Array | None]]
 
 _BATCH = 2**19  # values. More would leave the cache, and cost fresh pages for each temporary.
 
@@ -34,11 +34,11 @@ class Step:
     device: Device
     values: Values
     scopes: Sequence[int]
-    norms: DeviceArray
+    norms: AnyArray
     """Of each scope."""
     is_deferred: bool = False
     """Whether sums stay on the device, where the scalars then are too."""
-    verdict: DeviceArray = None
+    verdict: AnyArray = None
     """If only the device knows it. Where it is false, all values are stored as they were."""
     has_stored: bool = False
 
@@ -153,7 +153,7 @@ class Step:
 
         number, scalars = loaded[GRADIENT].number, counters.scalars[:, : len(rule.scalars())]
         call = (whole.on_batch,) if batched else (whole.on_host,) if gets_arrays(rule) else ()
-        results: dict[int, DeviceArray] = {}
+        results: dict[int, AnyArray] = {}
         new_scalars = {}
         for own, clock in enumerate(target.clocks):
             frame.shared_sums = 0  # each clock reads the same ones

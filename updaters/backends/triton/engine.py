@@ -20,7 +20,7 @@ from updaters.errors import warn
 from updaters.step import sharing
 from updaters.step.gradients import Gradients
 from updaters.step.judge import Verdict
-from updaters.step.plan import DeviceArray, Outcome, Plan, Recipe, Values, cells_of
+from updaters.step.plan import AnyArray, Outcome, Plan, Recipe, Values, cells_of
 from updaters.step.protocols import Reduce
 from updaters.step.trace import Trace, trace
 
@@ -50,7 +50,7 @@ class TritonEngine:
         self._one = device.zeros(1, FLOAT64) + 1
         self._measuring = layout.measuring(plan, device) if self._plain.measures else None
         self._adding_up = layout.adding_up(self._plain.scope_starts, device)
-        self._uploaded: tuple[Gradients, Values, list[DeviceArray]] | None = None
+        self._uploaded: tuple[Gradients, Values, list[AnyArray]] | None = None
         """The step that the device's table is for, and the gradients that it points to."""
 
     def ready(self, settings: Sequence[Settings]) -> None:
@@ -130,7 +130,7 @@ class TritonEngine:
             _trusted.update((self._device, x.source) for x in new)
 
     def _launch(
-        self, launches: Sequence[layout.Launch], *arrays: DeviceArray, only_compile: bool = False
+        self, launches: Sequence[layout.Launch], *arrays: AnyArray, only_compile: bool = False
     ) -> None:
         """`arrays` are the norms, the scalars and the verdict."""
         from updaters.backends.triton import kernels
@@ -142,7 +142,7 @@ class TritonEngine:
                 programs = 0 if only_compile else len(tiles)
                 kernels.launch(source, programs, tiles, jobs, *tables, *arrays)
 
-    def _run(self, launches: Launches, *arrays: DeviceArray) -> DeviceArray:
+    def _run(self, launches: Launches, *arrays: AnyArray) -> AnyArray:
         self._launch(launches.all, *(arrays or [self._one] * 3))
         return launches.room
 
@@ -152,7 +152,7 @@ class TritonEngine:
             return self._plain.step(gradients, values, reduce)
         return self._plain.step_with(self, self._by_scope, gradients, values, reduce)
 
-    def measure(self, gradients: Gradients, values: Values) -> DeviceArray:
+    def measure(self, gradients: Gradients, values: Values) -> AnyArray:
         if not self.is_fused or self._measuring is None:
             return self._plain.measure(gradients, values)
         self._upload(gradients, values)
@@ -163,7 +163,7 @@ class TritonEngine:
         sparse = [x if i in gradients.rows else None for i, x in enumerate(gradients.arrays)]
         return squares + self._plain.measure(Gradients(sparse, gradients.rows), values)
 
-    def _by_scope(self, scaled: DeviceArray) -> DeviceArray:
+    def _by_scope(self, scaled: AnyArray) -> AnyArray:
         torch.index_select(
             scaled, 0, self._plain.scope_order, out=self._adding_up.room[: len(scaled)]
         )

@@ -13,7 +13,7 @@ from updaters.backends.triton.source import KEPT, SUMMED_PER_PART, Access, Loop
 from updaters.backends.triton.writer import Source
 from updaters.config.blocks import BLOCK, Blocks, bytes_for
 from updaters.step.axes import size_of
-from updaters.step.plan import GRADIENT, DeviceArray, Plan, Recipe, Target
+from updaters.step.plan import GRADIENT, AnyArray, Plan, Recipe, Target
 from updaters.step.protocols import Device
 from updaters.step.trace import Code, Pass, Phase, Trace
 
@@ -26,9 +26,9 @@ _PRELUDES, _BODIES, _MERGES = range(3)
 
 class Launch(NamedTuple):
     source: Source
-    tiles: DeviceArray
+    tiles: AnyArray
     """For each program, its job and which tile of that."""
-    jobs: DeviceArray
+    jobs: AnyArray
 
 
 class Fused(NamedTuple):

@@ -24,9 +24,9 @@ from updaters.interop.dl4j.legacy import updater_key
 from updaters.interop.dl4j.network import Layer, Network, Parameter
 from updaters.interop.named import left_behind
 from updaters.rules.sgd import Sgd
-from updaters.training import saving
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import run_of
+from updaters.training.save import check_export
 
 _SETTINGS = ("updater", "regularization", "clip", "divide_by_batch", "maximize")
 
@@ -98,7 +98,7 @@ def save(optimizer: Optimizer, path: PathLike, *, drop: Drop = ()) -> None:
     if added := [note for note in written.notes if note not in network.notes]:
         raise CheckpointError(f"cannot write {path}: DL4J would train it wrongly:{bullets(added)}")
     drops.check(f"writing {path}")
-    saving.check_export(locate(path), run)
+    check_export(locate(path), run)
     archive.write(path, text, params, state, carried["entries"])
 
 

@@ -18,7 +18,7 @@ from updaters.interop.optax.state import check_config
 from updaters.interop.optax.trees import boxed_like, by_name, copied
 from updaters.state.catalog import ConfigLike
 from updaters.state.values import InitialValues
-from updaters.training import creating
+from updaters.training.create import from_values
 from updaters.training.optimizer import Optimizer, over
 from updaters.training.run import run_of
 from updaters.training.team import ALONE
@@ -42,7 +42,7 @@ def from_optax(
     arrays = {name: _on_host(name, x) for name, x in by_name(params).items()}
     model = Model(TrainingConfig.parse(config), arrays)
     model.catalog.check_patterns()
-    run = creating.from_values(InitialValues(model.catalog, arrays), ALONE)
+    run = from_values(InitialValues(model.catalog, arrays), ALONE)
     iteration = None if iteration is None else to_whole_number(iteration, "iteration", least=0)
     drops = Drops(drop)
     if (own := own_state(state)) is None:

@@ -25,7 +25,7 @@ from updaters.interop.optax.updating import Update, Verdict, error_of
 from updaters.state.catalog import ConfigLike
 from updaters.step.plan import with_scheduled
 from updaters.step.trace import reads_weights
-from updaters.training.evaluation import trains_elsewhere
+from updaters.training.evaluate import trains_elsewhere
 from updaters.training.intake import positive
 from updaters.training.plateau import monitored
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from updaters.distributed.sharing import Sharing
+from updaters.distributed.zero import Zero
 from updaters.errors import ConfigError, LayoutError
 from updaters.interop.torch import following
 from updaters.interop.torch.edits import GradientEdits
@@ -16,7 +16,7 @@ from updaters.interop.torch.gradients import Reader
 from updaters.interop.torch.groups import Groups
 from updaters.interop.torch.holding import Held
 from updaters.interop.torch.loan import Loan, needs_gradient
-from updaters.interop.torch.naming import Model
+from updaters.interop.torch.names import Model
 from updaters.interop.torch.states import States, assignment
 from updaters.process import uninterrupted
 from updaters.training.report import StepReport
@@ -33,9 +33,7 @@ class Binding:
         self.state_was_seen = False
         """Until it is, nobody can have edited it, and a step need not look."""
         self.in_eval = False
-        self.edits = (
-            GradientEdits() if isinstance(run.team, Sharing) and run.team.size > 1 else None
-        )
+        self.edits = GradientEdits() if isinstance(run.team, Zero) and run.team.size > 1 else None
         self._config, self._paused = run.catalog.config, False
         self._with_gradients: list[Tensor] = []
         self.groups.given = [list(values["params"]) for values in model.groups]

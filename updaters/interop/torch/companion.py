@@ -12,10 +12,10 @@ from updaters.checkpoint.records import ByName, List, Record, validated
 from updaters.errors import CheckpointError, listed
 from updaters.interop.torch import generators, regrouping
 from updaters.interop.torch.binding import Binding
-from updaters.interop.torch.equivalents import other_values
 from updaters.interop.torch.model_state import LEAVE_THEM_OUT, ModelState, revived, stored
-from updaters.interop.torch.naming import plain_name
+from updaters.interop.torch.names import plain_name
 from updaters.interop.torch.tensors import local_of, obstacle
+from updaters.interop.torch.twins import other_values
 from updaters.training.run import run_of
 
 NAME = "torch"

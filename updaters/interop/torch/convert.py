@@ -7,15 +7,15 @@ import torch
 
 from updaters.config.schedule import Schedule, evaluate
 from updaters.config.settings import Settings
-from updaters.distributed.sharing import Sharing
+from updaters.distributed.zero import Zero
 from updaters.drops import Drop, Drops
 from updaters.errors import ConfigError, LayoutError, listed
 from updaters.interop.named import config_for, left_behind
-from updaters.interop.torch import equivalents
+from updaters.interop.torch import twins
 from updaters.interop.torch.companion import binding_of
 from updaters.interop.torch.lent import Lent
 from updaters.interop.torch.moving_schedulers import move_schedulers, schedulers_to_move
-from updaters.interop.torch.naming import Model, ModelLike
+from updaters.interop.torch.names import Model, ModelLike
 from updaters.interop.torch.optimizer import Optimizer
 from updaters.interop.torch.scheduler import Reporter
 from updaters.interop.torch.states import PER_WEIGHT_KEYS, tensors_of
@@ -42,7 +42,7 @@ def from_torch(
     settings: dict[str, Settings] = {}
     states: dict[str, Mapping[str, Any]] = {}
     for number, (source, group) in enumerate(groups):
-        own = equivalents.read(type(source), group, number)
+        own = twins.read(type(source), group, number)
         for parameter in group["params"]:
             name = found.names.get(parameter)
             if name is None or name in settings:
@@ -80,7 +80,7 @@ def from_torch(
         run.attachments["from SparseAdam"] = True
     for group in result.param_groups:
         if own_groups := settings[found.names[group["params"][0]]].groups:
-            group.update(equivalents.other_values(groups[own_groups[0]][1]))
+            group.update(twins.other_values(groups[own_groups[0]][1]))
     binding.groups.show()
     binding.show()
     move_schedulers(moving, result, {})
@@ -108,7 +108,7 @@ def to_torch(
     """
     inner = optimizer.inner
     run = run_of(optimizer)
-    if isinstance(run.team, Sharing):
+    if isinstance(run.team, Zero):
         run.check_whole()
     run.sync()
     binding = binding_of(optimizer)
@@ -125,15 +125,12 @@ def to_torch(
         if not entries or entries[0].frozen:
             continue
         is_sparse = "from SparseAdam" in run.attachments or all(p.name in sparse for p in entries)
-        if (
-            only in (None, equivalents.twin_of(entries[0].updater))
-            or only is torch.optim.SparseAdam
-        ):
+        if only in (None, twins.twin_of(entries[0].updater)) or only is torch.optim.SparseAdam:
             settings = _present(optimizer, entries[0], drops)
-            kind, values = equivalents.write(settings, is_sparse, entries[0].name, drops)
+            kind, values = twins.write(settings, is_sparse, entries[0].name, drops)
             if only not in (None, kind):
                 continue
-            notes = equivalents.other_values(group)
+            notes = twins.other_values(group)
             wanted.append((kind, {**notes, **values, "params": list(group["params"])}))
     kinds = {kind for kind, _ in wanted}
     if len(kinds) != 1:
@@ -146,7 +143,7 @@ def to_torch(
         drops.add("master_weights", "the float32 copy of 16-bit weights")
     drops.check("to_torch")
     groups = [group for _, group in wanted]
-    result = equivalents.construct(kinds.pop(), groups)
+    result = twins.construct(kinds.pop(), groups)
     for kind, group in wanted:
         for parameter in group["params"]:
             if state := _torch_state(run, binding.loan.lent[names[parameter]], kind):

@@ -8,13 +8,13 @@ import torch.distributed as dist
 
 from updaters.backends.torch import TORCH_CPU
 from updaters.checkpoint import replicas
+from updaters.distributed.ddp import Ddp, FirstForward
+from updaters.distributed.fsdp import Fsdp
 from updaters.distributed.ranks import Ranks
-from updaters.distributed.replicas import FirstForward, Replicas
-from updaters.distributed.scattering import Scattering
-from updaters.distributed.sharing import Sharing
+from updaters.distributed.zero import Zero
 from updaters.errors import LayoutError
 from updaters.interop.torch.loan import Loan
-from updaters.interop.torch.naming import Model
+from updaters.interop.torch.names import Model
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Catalog, ConfigLike
 from updaters.training import rearranging
@@ -43,7 +43,7 @@ def started(
             )
         return loan, loan.catalog(config, awake)
 
-    team: Team = Sharing(group) if sharded else Replicas(model.process_group)
+    team: Team = Zero(group) if sharded else Ddp(model.process_group)
     loan, catalog = team.together(survey)
     catalog.check_patterns(before)
     # Every rank makes a wrapped model's first optimizer, whatever others one of them has made.
@@ -53,7 +53,7 @@ def started(
     if is_first and not sharded:
         _replicated.add(wrapper)
         FirstForward(wrapper, name)
-        team = Replicas(model.process_group, name)
+        team = Ddp(model.process_group, name)
     team = _scattering(loan, catalog, group) or team
     team.check_agreement(catalog, loan.dtypes)
     run = Run(Buffers(catalog, loan.dtypes, None, team.pieces(catalog), loan.flats), team)
@@ -66,14 +66,14 @@ def started(
     return run, loan
 
 
-def _scattering(loan: Loan, catalog: Catalog, group: Any) -> Scattering | None:
+def _scattering(loan: Loan, catalog: Catalog, group: Any) -> Fsdp | None:
     if (mesh := loan.mesh()) is None:
         return None
     if group is None and mesh.ndim == 1:
         group = mesh.get_group()
     elif group is None and mesh.size() < dist.get_world_size():
         group = dist.new_group(mesh.mesh.flatten().tolist(), use_local_synchronization=True)
-    return Scattering(group, catalog, {name: x.piece for name, x in loan.lent.items()})
+    return Fsdp(group, catalog, {name: x.piece for name, x in loan.lent.items()})
 
 
 def gathered(run: Run, model: Model, loan: Loan) -> Loan:
@@ -102,14 +102,14 @@ def follow(run: Run, model: Model, old: Loan, new: Loan, awake: Collection[str])
         before.config, {*awake, *(x for x in before if not before[x].idle)}, before.aliases
     )
     same_model = _outline(before) == _outline(catalog) and not reshaped(old, new)
-    if isinstance(run.team, Sharing) and not (same_model and new.dtypes == old.dtypes):
+    if isinstance(run.team, Zero) and not (same_model and new.dtypes == old.dtypes):
         raise LayoutError(
             "the model's parameters have changed, and with them each rank's share. "
             "Use optimizer.rebuild(model), which keeps the state."
         )
     if not same_model:
         group = run.team.group if isinstance(run.team, Ranks) else None
-        run.team = _scattering(new, catalog, group) or Replicas(model.process_group)
+        run.team = _scattering(new, catalog, group) or Ddp(model.process_group)
     if same_model and (catalog.dormant, new.dtypes, new.homes) == (
         before.dormant,
         old.dtypes,
@@ -120,7 +120,7 @@ def follow(run: Run, model: Model, old: Loan, new: Loan, awake: Collection[str])
             run.set_buffers(run.buffers)
     else:
         rearranging.rearrange(run, catalog, new.dtypes, new.flats)
-    if isinstance(run.team, Sharing) and run.buffers.gathered is None:
+    if isinstance(run.team, Zero) and run.buffers.gathered is None:
         return gathered(run, model, new)
     return new
 

@@ -11,7 +11,7 @@ from updaters.config.schedule import Schedule
 from updaters.config.settings import Settings, exactly, has_rate
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError, brief
-from updaters.interop.torch import equivalents
+from updaters.interop.torch import twins
 from updaters.state.catalog import Parameter
 from updaters.training.run import Run
 from updaters.training.tuning import fields_in, with_fields
@@ -41,7 +41,7 @@ class Group:
 
     def edited(self) -> set[str]:
         """The keys whose values are not the config's."""
-        configured = equivalents.hyperparameters(self._first.settings)
+        configured = twins.hyperparameters(self._first.settings)
         keys = {key for key, x in configured.items() if plain(self.values.get(key)) != x}
         is_set = self._run.tuning.rates.of(self._first.name) is not None
         return keys | {"lr"} if is_set or plain(self.values.get("lr")) != self.shown["lr"] else keys
@@ -64,7 +64,7 @@ class Group:
 
     def show(self) -> None:
         settings = self._run.tuning.settings_of(self._first.name)
-        self.shown = {"lr": self.rate(), **equivalents.hyperparameters(settings)}
+        self.shown = {"lr": self.rate(), **twins.hyperparameters(settings)}
         for key, value in self.shown.items():
             if key != "lr" and (key not in self.values or plain(self.values[key]) != value):
                 self.values[key] = value
@@ -142,7 +142,7 @@ def check_given(entry: Parameter, values: Mapping[str, Any]) -> None:
     """For the values of a group that is about to be added or loaded."""
     if entry.frozen:
         return
-    shown = equivalents.hyperparameters(entry.settings)
+    shown = twins.hyperparameters(entry.settings)
     with_fields(entry, changed_fields(entry.settings, entry.name, shown, values))
 
 
@@ -157,10 +157,10 @@ def changed_fields(
             raise ConfigError(
                 f"the param_group of {name!r} is differentiable, and our step is not."
             )
-        if key == "lr" or not (key in equivalents.all_keys() or key in fields):
+        if key == "lr" or not (key in twins.all_keys() or key in fields):
             continue
         value = plain(given)
-        keys = {"maximize": ("maximize",), **equivalents.fields_by_key(rule)}
+        keys = {"maximize": ("maximize",), **twins.fields_by_key(rule)}
         if key in keys and key not in shown:
             raise ConfigError(
                 f"{key!r} of {name!r} follows the config's schedule, but was set in its param_group "

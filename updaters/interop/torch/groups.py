@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from updaters.errors import LayoutError
-from updaters.interop.torch.equivalents import RECORD, all_keys, hyperparameters, other_values
 from updaters.interop.torch.group import Group
-from updaters.interop.torch.naming import Model
+from updaters.interop.torch.names import Model
+from updaters.interop.torch.twins import RECORD, all_keys, hyperparameters, other_values
 from updaters.training.run import Run
 
 

@@ -11,16 +11,15 @@ from updaters.checkpoint import upgrade
 from updaters.config.fields import to_number
 from updaters.config.training import TrainingConfig
 from updaters.errors import CheckpointError, ConfigError, LayoutError, brief, listed, warn
-from updaters.interop.torch import equivalents, record, regrouping
+from updaters.interop.torch import record, regrouping, twins
 from updaters.interop.torch.binding import Binding
-from updaters.interop.torch.equivalents import RECORD
 from updaters.interop.torch.group import check_given, plain
-from updaters.interop.torch.naming import plain_name
+from updaters.interop.torch.names import plain_name
 from updaters.interop.torch.state_dict import TRAINING_WEIGHTS, record_of, share_of
 from updaters.interop.torch.states import CODES, PER_WEIGHT_KEYS, arrays_of, assignment, state_keys
+from updaters.interop.torch.twins import RECORD
 from updaters.state.catalog import Parameter
-from updaters.training import restoring
-from updaters.training.restoring import Restoration, Winner
+from updaters.training.restore import WITHOUT_WEIGHTS, Restoration, Winner, restore
 from updaters.training.run import Run
 from updaters.training.window import Window
 
@@ -30,7 +29,7 @@ def load(binding: Binding, state_dict: Mapping[str, Any], winner: Winner) -> Non
     match state_dict:
         case {"updaters": saved, "param_groups": [*groups]}:
             source = record.first_form(saved)
-            restoring.restore(run, source, winner, restoring.WITHOUT_WEIGHTS)
+            restore(run, source, winner, WITHOUT_WEIGHTS)
             binding.show()
             regrouping.resume(
                 binding,
@@ -48,9 +47,7 @@ def load(binding: Binding, state_dict: Mapping[str, Any], winner: Winner) -> Non
                 loader = run.team.together(lambda: _Loader(binding, state, groups, winner))
                 if binding.in_eval:  # the model's weights are the caller's to load
                     run.training_weights = None
-                restoring.restore(
-                    run, loader.record.source, winner, (), loader.prepare, loader.used
-                )
+                restore(run, loader.record.source, winner, (), loader.prepare, loader.used)
             except BaseException:
                 run.training_weights = evaluation
                 raise
@@ -157,7 +154,7 @@ class _Loader:
         is_radam = "decoupled_weight_decay" in theirs and not {"amsgrad", "momentum_decay"} & {
             *theirs
         }
-        wants_radam = equivalents.twin_of(entry.updater) is torch.optim.RAdam
+        wants_radam = twins.twin_of(entry.updater) is torch.optim.RAdam
         differs = "amsgrad" in theirs if wants_radam else is_radam
         if differs and self._is_torchs and self._winner != "current":
             raise ConfigError(
@@ -235,7 +232,7 @@ class _Loader:
             shown = self.record.shown[number]
         edited = {
             key
-            for key in equivalents.all_keys() & values.keys()
+            for key in twins.all_keys() & values.keys()
             if plain(values[key]) != plain(shown.get(key))
         }
         if "decoupled_weight_decay" in edited:  # which means nothing without it
@@ -251,7 +248,7 @@ class _Loader:
         pairs = regrouping.adopt(binding, saved)
         scheduled = {id(group.values) for group in binding.groups.live if group.follows_config}
         for values, number in pairs:
-            values.update(equivalents.other_values(self._groups[number]) if same_config else {})
+            values.update(twins.other_values(self._groups[number]) if same_config else {})
             edits = self._edits(number, config).items()
             values.update(
                 {key: x for key, x in edits if key != "lr" or id(values) not in scheduled}

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from updaters.arrays import Array, DType, address, allocate, home_of
+from updaters.arrays import Array, DType, address, allocate, device_of
 from updaters.backends.torch import is_fake
 from updaters.errors import LayoutError
 from updaters.interop.torch.lent import Lent, look_of
-from updaters.interop.torch.naming import Model
+from updaters.interop.torch.names import Model
 from updaters.interop.torch.tensors import as_tensor, guard, is_dtensor
 from updaters.state.catalog import Catalog, ConfigLike
 
@@ -52,7 +52,7 @@ class Loan:
 
     @property
     def homes(self) -> dict[str, Any]:
-        return {name: home_of(x.flat) for name, x in self.lent.items()}
+        return {name: device_of(x.flat) for name, x in self.lent.items()}
 
     def has_moved(self) -> bool:
         doubtful = self._unusual if self._are_alike(*self._ordinary) else self._all
@@ -134,7 +134,7 @@ def _first_of_each_memory(each: list[Lent]) -> dict[str, str]:
 
 def _located(memory: Array) -> tuple[object, Array]:
     """The space that its addresses are in, and a numpy array at those, which must never be read."""
-    if not home_of(memory):
+    if not device_of(memory):
         return None, memory
     tensor = as_tensor(memory)
     interface = {

@@ -10,7 +10,7 @@ from torch import Tensor
 from updaters.checkpoint import extras
 from updaters.config.base import differences
 from updaters.errors import CheckpointError, LayoutError, listed, warn
-from updaters.interop.torch.naming import Model, clean_names, plain_name
+from updaters.interop.torch.names import Model, clean_names, plain_name
 from updaters.interop.torch.tensors import as_array, as_tensor, is_dtensor, local_of, obstacle
 
 # The keys of dicts that stand for a tensor.

@@ -15,7 +15,7 @@ from updaters.checkpoint.storage import PathLike
 from updaters.config.training import Stored, TrainingConfig, as_stored, stored_as
 from updaters.distributed.optimizer import ShardedOptimizer, carry_across
 from updaters.distributed.ranks import Ranks
-from updaters.distributed.sharing import Sharing
+from updaters.distributed.zero import Zero
 from updaters.drops import Drop, Drops
 from updaters.errors import CheckpointError, ConfigError, brief
 from updaters.interop.torch import following, loading, regrouping
@@ -23,22 +23,23 @@ from updaters.interop.torch import state_dict as state_dicts
 from updaters.interop.torch.binding import Binding
 from updaters.interop.torch.companion import NAME, TorchCompanion
 from updaters.interop.torch.edits import INSTEAD
-from updaters.interop.torch.equivalents import other_values
 from updaters.interop.torch.loan import Loan
 from updaters.interop.torch.moving_schedulers import (
     configured_rates,
     move_schedulers,
     schedulers_to_move,
 )
-from updaters.interop.torch.naming import Model, ModelLike
+from updaters.interop.torch.names import Model, ModelLike
 from updaters.interop.torch.scheduler import Interval, Reporter, check_epochs_end
+from updaters.interop.torch.twins import other_values
 from updaters.state.catalog import ConfigLike, layer_of
-from updaters.training import evaluation, rebuilding, saving
 from updaters.training import optimizer as core
-from updaters.training.rebuilding import RebuildReport
+from updaters.training.evaluate import swap_in, swap_out, trains_elsewhere
+from updaters.training.rebuild import RebuildReport, carried, check_drops
 from updaters.training.report import StepReport
-from updaters.training.restoring import Winner
+from updaters.training.restore import Winner
 from updaters.training.run import Run
+from updaters.training.save import save_run
 
 try:  # private names, which only let a step go round torch's wrapper
     from torch._C._autograd import _profiler_enabled
@@ -104,13 +105,13 @@ class Optimizer(torch.optim.Optimizer):
     def _bind(self, model: Model, run: Run, loan: Loan, on_config_change: Winner) -> None:
         super().__init__([{"params": []}], {})
         self._hooks: defaultdict[str, OrderedDict[int, Any]] = defaultdict(OrderedDict)
-        sharded = isinstance(run.team, Sharing)
+        sharded = isinstance(run.team, Zero)
         self.__run__, run.default_winner = run, on_config_change
         self.inner = core.over(run, ShardedOptimizer if sharded else core.Optimizer)
         self._binding = Binding(self, run, model, loan)
         run.companions[NAME] = TorchCompanion(self._binding)
         self.defaults.update(self._binding.groups.defaults)
-        if isinstance(run.team, Sharing):
+        if isinstance(run.team, Zero):
             for buffer in [] if model.module is None else model.module.buffers():
                 run.team.broadcast(buffer)
 
@@ -198,14 +199,14 @@ class Optimizer(torch.optim.Optimizer):
     def eval(self) -> None:
         """Put a schedule-free rule's evaluation weights into the model. Other rules have none."""
         run, binding = self.__run__, self._binding
-        if not run.evaluating and any(map(evaluation.trains_elsewhere, run.catalog.values())):
+        if not run.evaluating and any(map(trains_elsewhere, run.catalog.values())):
             binding.in_eval = True
-            evaluation.swap_in(run, by_rule=True)
+            swap_in(run, by_rule=True)
 
     def train(self) -> None:
         """Put the training weights back, after `eval`."""
         if self._binding.in_eval:
-            evaluation.swap_out(self.__run__)
+            swap_out(self.__run__)
             self._binding.in_eval = False
 
     def scheduler(self, interval: Interval = None) -> torch.optim.lr_scheduler.LRScheduler:
@@ -228,7 +229,7 @@ class Optimizer(torch.optim.Optimizer):
 
         Without `frozen`, weights that do not train are left out, and only their checksums kept.
         """
-        saving.save(self.__run__, locate(path, storage_options), extra, frozen)
+        save_run(self.__run__, locate(path, storage_options), extra, frozen)
 
     def restore(
         self, path: PathLike, config: Winner = None, *, storage_options: Options = None
@@ -284,7 +285,7 @@ class Optimizer(torch.optim.Optimizer):
         old, changed = self.__run__, _model(params, model)
         wanted = self.inner.config if config is None else TrainingConfig.parse(config)
         moving = schedulers_to_move([self], scheduler, drops := Drops(drop))
-        rebuilding.check_drops(old, wanted, drops)
+        check_drops(old, wanted, drops)
         rename = self._renamed_in(changed, rename or {})
         group = old.team.group if isinstance(old.team, Ranks) else None
         with self._binding.as_it_was():
@@ -292,12 +293,12 @@ class Optimizer(torch.optim.Optimizer):
                 (rename or {}).get(x, x) for x, entry in old.catalog.items() if not entry.idle
             }
             run, loan = following.started(
-                changed, wanted, isinstance(old.team, Sharing), group, renamed, old.catalog
+                changed, wanted, isinstance(old.team, Zero), group, renamed, old.catalog
             )
             if isinstance(old.team, Ranks) or isinstance(run.team, Ranks):
                 report = carry_across(old, run, rename, rows)
             else:
-                report = rebuilding.carried(old, run.catalog, rename, rows, lambda: run)[1]
+                report = carried(old, run.catalog, rename, rows, lambda: run)[1]
         new: Optimizer = Optimizer.__new__(Optimizer)
         new._bind(changed, run, loan, old.default_winner)
         new._inherit(self._binding, rename or {})
@@ -340,7 +341,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """As with torch's, a copy has the parameters, but neither the module nor the hooks."""
-        if isinstance(self.__run__.team, Sharing):
+        if isinstance(self.__run__.team, Zero):
             raise TypeError("a sharded optimizer cannot be copied or pickled. Use save.")
         state = self.__run__.occupied("copy", lambda: state_dicts.taken(self._binding))
         stored = stored_as(self.inner.config) or Stored(names=(*self.__run__.catalog,))

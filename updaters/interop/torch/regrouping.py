@@ -8,10 +8,10 @@ from torch import Tensor
 
 from updaters.errors import LayoutError
 from updaters.interop.torch.binding import Binding
-from updaters.interop.torch.equivalents import RECORD, all_keys
 from updaters.interop.torch.group import check_given, check_given_rate
 from updaters.interop.torch.loan import Loan
-from updaters.interop.torch.naming import plain_name
+from updaters.interop.torch.names import plain_name
+from updaters.interop.torch.twins import RECORD, all_keys
 from updaters.process import uninterrupted
 
 

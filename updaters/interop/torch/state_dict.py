@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from updaters.arrays import Array
-from updaters.distributed.sharing import Sharing
+from updaters.distributed.zero import Zero
 from updaters.interop.torch import record
 from updaters.interop.torch.binding import Binding
-from updaters.interop.torch.equivalents import RECORD
 from updaters.interop.torch.holding import COPIED_BELOW
 from updaters.interop.torch.states import tensors_of
-from updaters.training.evaluation import trains_elsewhere
+from updaters.interop.torch.twins import RECORD
+from updaters.training.evaluate import trains_elsewhere
 from updaters.training.run import Run
 
 TRAINING_WEIGHTS = "training_weights"
@@ -64,7 +64,7 @@ def record_of(binding: Binding) -> str:
 
 
 def share_of(run: Run) -> list[int]:
-    is_share = isinstance(run.team, Sharing) and run.team.size > 1
+    is_share = isinstance(run.team, Zero) and run.team.size > 1
     return [run.team.rank, run.team.size] if is_share else []
 
 

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from updaters.arrays import Array, home_of
+from updaters.arrays import Array, device_of
 from updaters.config.fields import to_number, to_whole_number
 from updaters.config.problems import located
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import LayoutError, brief
-from updaters.interop.torch.equivalents import slot_keys
 from updaters.interop.torch.groups import same
 from updaters.interop.torch.holding import unshare
 from updaters.interop.torch.lent import Lent
 from updaters.interop.torch.loan import Loan
 from updaters.interop.torch.tensors import as_array, as_tensor, is_dtensor
+from updaters.interop.torch.twins import slot_keys
 from updaters.state import coding
 from updaters.state.buffers import Buffers
 from updaters.state.catalog import Parameter
@@ -143,7 +143,11 @@ def assignment(
             entry.slots, fresh, part.precise_weights if fresh else None, len(part.piece)
         )
         for flat, new in copies:
-            if home_of(flat) or home_of(new) or flat.__array_interface__ != new.__array_interface__:
+            if (
+                device_of(flat)
+                or device_of(new)
+                or flat.__array_interface__ != new.__array_interface__
+            ):
                 flat[:] = new
         clocks = run.clocks.ranges[lent.name]
         for column, key in enumerate(initial, start=-1):

@@ -11,7 +11,7 @@ from updaters.backends.cpu.tables import Tables, Traced
 from updaters.backends.reference.streams import flattened
 from updaters.backends.reference.targets import Step
 from updaters.step.gradients import Gradients
-from updaters.step.plan import GRADIENT, DeviceArray, Plan, Target, Values
+from updaters.step.plan import GRADIENT, AnyArray, Plan, Target, Values
 from updaters.step.protocols import Device, Reduce
 from updaters.step.trace import Trace
 
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from updaters.backends.cpu.passes import Passes
 
 # For each sparse gradient: its distinct rows, their values, and those as the kernels read them.
-Sparse: TypeAlias = dict[int, tuple[Array, Array, DeviceArray]]
+Sparse: TypeAlias = dict[int, tuple[Array, Array, AnyArray]]
 
 
-class Rest:
+class NonElementwise:
     """It keeps the `earlier` one's passes if only numbers have changed, as under a scheduler."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Rest:
         device: Device,
         tables: Tables,
         others: list[Traced],
-        earlier: "Rest | None",
+        earlier: "NonElementwise | None",
     ) -> None:
         self._plan, self._device, self._tables = plan, device, tables
         self._indices = sorted(index for each in others for index in each.indices)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from updaters.arrays import Array, DType, Far, Shape, float_dtype
+from updaters.arrays import Array, DType, OnDevice, Shape, float_dtype
 
 if TYPE_CHECKING:
     from updaters.backends.torch import TorchDevice
@@ -21,27 +21,27 @@ class _Flags(NamedTuple):
     aligned: bool = True
 
 
-class FarArray(Far, NDArrayOperatorsMixin):
+class DeviceArray(OnDevice, NDArrayOperatorsMixin):
     """Views, copies and assignments stay on its device. All else works on a copy on the host."""
 
-    def __init__(self, tensor: torch.Tensor, home: "TorchDevice") -> None:
+    def __init__(self, tensor: torch.Tensor, device: "TorchDevice") -> None:
         self.tensor = tensor
-        self.home: TorchDevice = home
+        self.device: TorchDevice = device
         self.dtype: DType = float_dtype(str(tensor.dtype).removeprefix("torch."))
         self.shape: Shape = tuple(tensor.shape)
         self.size, self.ndim, self.itemsize = tensor.numel(), tensor.ndim, tensor.itemsize
         self.nbytes = self.size * self.itemsize
 
-    def _over(self, tensor: torch.Tensor) -> "FarArray":
-        return FarArray(tensor, self.home)
+    def _over(self, tensor: torch.Tensor) -> "DeviceArray":
+        return DeviceArray(tensor, self.device)
 
     def _here(self, values: Any) -> torch.Tensor:
-        if isinstance(values, FarArray):
+        if isinstance(values, DeviceArray):
             return values.tensor.to(self.tensor.device)
         array = np.asarray(values)
         if array.dtype.kind == "f":  # the device may have no float64
             array = array.astype(self.dtype, copy=False)
-        return self.home.from_host(array)
+        return self.device.from_host(array)
 
     @property
     def address(self) -> int:
@@ -61,33 +61,33 @@ class FarArray(Far, NDArrayOperatorsMixin):
         """To assign slices of its row-major order to."""
         return self.ravel() if self.tensor.is_contiguous() else _Scattered(self)
 
-    def reshape(self, *shape: Any) -> "FarArray":
+    def reshape(self, *shape: Any) -> "DeviceArray":
         return self._over(self.tensor.reshape(*shape))
 
-    def ravel(self) -> "FarArray":
+    def ravel(self) -> "DeviceArray":
         # torch calls one value or none contiguous whatever its stride, yet cannot view it as bytes.
         return self._over(self.tensor.contiguous().as_strided((self.size,), (1,)))
 
-    def transpose(self, axes: Any) -> "FarArray":
+    def transpose(self, axes: Any) -> "DeviceArray":
         return self._over(self.tensor.permute(tuple(axes)))
 
-    def view(self, dtype: Any) -> "FarArray":
-        return self._over(self.tensor.view(self.home.dtype(np.dtype(dtype))))
+    def view(self, dtype: Any) -> "DeviceArray":
+        return self._over(self.tensor.view(self.device.dtype(np.dtype(dtype))))
 
-    def astype(self, dtype: DType) -> "FarArray":
+    def astype(self, dtype: DType) -> "DeviceArray":
         with torch.inference_mode(False):
-            return self._over(self.tensor.to(self.home.dtype(dtype), copy=True))
+            return self._over(self.tensor.to(self.device.dtype(dtype), copy=True))
 
-    def copy(self) -> "FarArray":
+    def copy(self) -> "DeviceArray":
         return self.astype(self.dtype)
 
-    def zeros(self, size: int, dtype: DType) -> "FarArray":
-        return self._over(self.home.zeros(size, dtype))
+    def zeros(self, size: int, dtype: DType) -> "DeviceArray":
+        return self._over(self.device.zeros(size, dtype))
 
-    def where(self, condition: Any, first: Any) -> "FarArray":
+    def where(self, condition: Any, first: Any) -> "DeviceArray":
         return self._over(torch.where(self._here(condition), self._here(first), self.tensor))
 
-    def __getitem__(self, key: Any) -> "FarArray":
+    def __getitem__(self, key: Any) -> "DeviceArray":
         return self._over(self.tensor[key])
 
     def __setitem__(self, key: Any, values: Any) -> None:
@@ -105,18 +105,18 @@ class FarArray(Far, NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """Read-only unless a copy is asked for, since a write would never reach the device."""
         if copy is False:
-            raise ValueError(f"this array is on {self.home}, so numpy can only have a copy.")
-        array = np.asarray(self.home.to_host(self.tensor), dtype)
+            raise ValueError(f"this array is on {self.device}, so numpy can only have a copy.")
+        array = np.asarray(self.device.to_host(self.tensor), dtype)
         array.flags.writeable = bool(copy)
         return array
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         (out,) = options.pop("out", [None])
-        if ufunc in _ON_THE_DEVICE and all(isinstance(x, FarArray) for x in inputs):
-            dtype = self.home.dtype(options.get("dtype") or np.result_type(*inputs))
+        if ufunc in _ON_THE_DEVICE and all(isinstance(x, DeviceArray) for x in inputs):
+            dtype = self.device.dtype(options.get("dtype") or np.result_type(*inputs))
             result = self._over(_ON_THE_DEVICE[ufunc](*(self._here(x).to(dtype) for x in inputs)))
         else:
-            on_host = [np.asarray(x) if isinstance(x, FarArray) else x for x in inputs]
+            on_host = [np.asarray(x) if isinstance(x, DeviceArray) else x for x in inputs]
             result = getattr(ufunc, method)(*on_host, **options)
         if out is None:
             return result
@@ -124,12 +124,12 @@ class FarArray(Far, NDArrayOperatorsMixin):
         return out
 
     def __repr__(self) -> str:
-        return f"<{self.dtype} values of the shape {self.shape}, on {self.home}>"
+        return f"<{self.dtype} values of the shape {self.shape}, on {self.device}>"
 
 
 @dataclass
 class _Scattered:
-    array: FarArray
+    array: DeviceArray
 
     def __setitem__(self, key: slice, values: Array) -> None:
         places = np.arange(*key.indices(self.array.size))

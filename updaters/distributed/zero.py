@@ -18,7 +18,7 @@ from updaters.training.run import Run
 from updaters.training.team import Batch
 
 
-class Sharing(Ranks):
+class Zero(Ranks):
     def __init__(self, group: Any) -> None:
         super().__init__(group)
         self._cut: tuple[Catalog, list[range]] | None = None

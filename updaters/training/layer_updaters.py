@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from updaters.arrays import Array, home_of
+from updaters.arrays import Array, device_of
 from updaters.config.settings import Settings
 from updaters.errors import ConfigError, LayoutError
 from updaters.standalone.layer import LayerUpdater, check_can_stand_alone
@@ -14,7 +14,7 @@ from updaters.training import rearranging
 from updaters.training.run import Run
 
 
-class _Leader:
+class _Owner:
     """The run, as its updaters see it."""
 
     def __init__(self, run: Run, names: list[str], counts: Array) -> None:
@@ -44,14 +44,14 @@ def updater_of(run: Run, name: str) -> GradientUpdater:
     entries = _entries(catalog, name)
     if any(len(parts[entry.name].piece) < entry.geometry.size for entry in entries):
         raise LayoutError(f"{name!r} has no updater: some of its state is on another rank.")
-    if home := next(filter(None, (home_of(parts[x.name].held) for x in entries)), None):
-        raise LayoutError(f"{name!r} is on {home}, and an updater steps numpy arrays. Use step.")
+    if device := next(filter(None, (device_of(parts[x.name].held) for x in entries)), None):
+        raise LayoutError(f"{name!r} is on {device}, and an updater steps numpy arrays. Use step.")
     first = clocks.ranges[entries[0].name].start
     rows, entry = slice(first, first + len(entries)), entries[0]
     run.starter.follow()
     run.check_can_step()
     run.claim_state()
-    leader = _Leader(run, [x.name for x in entries], clocks.counts[rows])
+    owner = _Owner(run, [x.name for x in entries], clocks.counts[rows])
     if name in catalog:
         if entry.frozen:
             raise LayoutError(f"{name!r} has no updater: it is frozen.")
@@ -65,14 +65,14 @@ def updater_of(run: Run, name: str) -> GradientUpdater:
                 "Take its layer's updater, from opt.updater or layout.instantiate."
             )
         slots = parts[entry.name].slots
-        return GradientUpdater(entry.updater, slots, clocks.scalars[rows], entry.geometry, leader)
+        return GradientUpdater(entry.updater, slots, clocks.scalars[rows], entry.geometry, owner)
     if any(clocks.row_clocks[entry.name] is not None for entry in entries):
         raise LayoutError(
             f"the layer {name!r} has added rows with step counts of their own, and an updater has "
             "only the iteration. Use opt.step."
         )
     view = run.state.flat[layer_slices(run.buffers, name)[1]]
-    return LayerUpdater(catalog, name, view, clocks.scalars[rows], leader)
+    return LayerUpdater(catalog, name, view, clocks.scalars[rows], owner)
 
 
 def _entries(catalog: Catalog, name: str) -> list[Parameter]:

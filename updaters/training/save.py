@@ -39,11 +39,11 @@ class Save(NamedTuple):
     """What a scan of the trained weights would miss."""
 
 
-def save(run: Run, place: Place, extra: Any = None, frozen: bool = True) -> None:
+def save_run(run: Run, place: Place, extra: Any = None, frozen: bool = True) -> None:
     def work() -> None:
         run.team.first(lambda: _check_target(place))
         taken = take(run, extra, frozen)
-        action = partial(write, place, taken)
+        action = partial(write_save, place, taken)
         is_shared = "replica" in taken.snapshot.run
         warn_of_nonfinite(place, in_turn(place, run, action) if is_shared else action())
 
@@ -133,7 +133,7 @@ def _check_counts(run: Run) -> None:
         )
 
 
-def write(place: Place, taken: Save) -> list[str]:
+def write_save(place: Place, taken: Save) -> list[str]:
     """Raises, before anything is written, if it could not be loaded. Returns `health.scanned`."""
     snapshot, team, generators, diverged = taken
     record = snapshot.run

@@ -8,8 +8,7 @@ from pathlib import Path
 from updaters.checkpoint.directory import Directory, Position
 from updaters.checkpoint.local import LocalPlace
 from updaters.errors import CheckpointError, DamagedCheckpointError, bullets, listed, warn
-from updaters.training import restoring
-from updaters.training.restoring import Winner
+from updaters.training.restore import Winner, restore_file
 from updaters.training.run import Run
 from updaters.training.team import Team
 
@@ -46,7 +45,7 @@ def _restore(directory: Directory, run: Run, config: Winner, topic: str | None) 
 
     for name in candidates():
         try:
-            restoring.restore_file(run, directory.place / name, config, topic)
+            restore_file(run, directory.place / name, config, topic)
         except DamagedCheckpointError as error:
             damage.append(str(error))
             directory.set_aside.add(name)
@@ -93,7 +92,7 @@ def _catch_up(
 
             def restore() -> None:
                 if own != furthest:
-                    restoring.restore_file(run, LocalPlace(copy), config, None)
+                    restore_file(run, LocalPlace(copy), config, None)
                     directory.note(run.writer, None)
 
             replicas.together(restore)

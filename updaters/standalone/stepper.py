@@ -19,7 +19,7 @@ from updaters.step.plan import Plan, Values
 from updaters.step.trace import reads_weights
 
 
-class Leader(Protocol):
+class Owner(Protocol):
     """The run that an updater belongs to."""
 
     counts: Array
@@ -31,11 +31,11 @@ class Leader(Protocol):
         """Of each parameter, with its overrides and the plateau's cuts."""
 
 
-class Bare:
-    """With a leader, each target is a cohort of its own."""
+class StandaloneStepper:
+    """With an owner, each target is a cohort of its own."""
 
-    def __init__(self, plan: Plan, leader: Leader | None = None) -> None:
-        self.plan, self._engine, self._leader = plan, HOST.engine(plan), leader
+    def __init__(self, plan: Plan, owner: Owner | None = None) -> None:
+        self.plan, self._engine, self._owner = plan, HOST.engine(plan), owner
         by_cohort = {target.cohort: target.settings for target in plan.targets}
         self._settings = [by_cohort[cohort] for cohort in range(len(by_cohort))]
         self._numbers = Numbers(self._settings, [partial(_rate, x) for x in self._settings])
@@ -56,14 +56,14 @@ class Bare:
         weights: Sequence[Array] | None = None,
     ) -> None:
         """Every target's step number is `iteration + 1`. Raises if a gradient is not finite."""
-        leader, counters = self._leader, self.plan.counters
-        settings, numbers = leader.settings() if leader else (self._settings, self._numbers)
-        if epoch is None and leader is None and self._reads_epoch:
+        owner, counters = self._owner, self.plan.counters
+        settings, numbers = owner.settings() if owner else (self._settings, self._numbers)
+        if epoch is None and owner is None and self._reads_epoch:
             raise ConfigError(
                 "a schedule goes by the epoch, and would stay at the first. Pass epoch=."
             )
         if epoch is None:
-            epoch = leader.epoch() if leader else 0
+            epoch = owner.epoch() if owner else 0
         iteration = to_whole_number(iteration, "iteration", least=0)
         scheduled = numbers.at(iteration, to_whole_number(epoch, "epoch", least=0))
         counters.counts[:] = counters.iteration[0] = iteration
@@ -72,9 +72,9 @@ class Bare:
             outcome = self._engine.step(gradients, Values(settings, scheduled, weights=weights))
         if not outcome.applied:
             raise refusal(self.plan.targets, outcome.squares)
-        if leader:
+        if owner:
             stepped = counters.counts > iteration
-            leader.counts[stepped] = leader.counts[stepped].clip(min=iteration + 1)
+            owner.counts[stepped] = owner.counts[stepped].clip(min=iteration + 1)
 
 
 def _rate(settings: Settings, iteration: int, epoch: int) -> float:

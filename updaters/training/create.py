@@ -50,7 +50,7 @@ def _is_in_the_way(array: Array, run: Run, name: str) -> bool:
     return not in_place and np.may_share_memory(array, run.params.flat)
 
 
-def from_buffers(
+def on_buffers(
     layout: Layout, given: dict[str, Array | None], initialize: bool, resumed: Resumed, team: Team
 ) -> Run:
     run = team.together(lambda: _checked_run(layout, given, initialize, resumed, team))

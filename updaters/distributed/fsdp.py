@@ -12,7 +12,7 @@ from updaters.training.run import Run
 from updaters.training.team import Batch
 
 
-class Scattering(Ranks):
+class Fsdp(Ranks):
     """Gradients arrive reduced. Of the ranks that hold the same piece, the first speaks for it."""
 
     def __init__(self, group: Any, catalog: Catalog, pieces: Mapping[str, range]) -> None:

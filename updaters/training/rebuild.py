@@ -18,7 +18,7 @@ from updaters.state.catalog import Catalog, ConfigLike, Parameter
 from updaters.state.clocks import History
 from updaters.state.nesting import Nested, dotted
 from updaters.state.values import initial_values
-from updaters.training.creating import from_values
+from updaters.training.create import from_values
 from updaters.training.run import Run
 from updaters.training.team import ALONE
 

@@ -21,12 +21,13 @@ from updaters.errors import (
     warn,
 )
 from updaters.process import Turns, uninterrupted
-from updaters.training import background, saving, snapshots
+from updaters.training import background, snapshots
 from updaters.training.background import BackgroundSave
-from updaters.training.restoring import Winner
-from updaters.training.resuming import restore_latest
+from updaters.training.latest import restore_latest
+from updaters.training.restore import Winner
 from updaters.training.run import HasRun, Run, run_of
-from updaters.training.stopping import StopRequest
+from updaters.training.save import Save, in_turn, take, warn_of_nonfinite, write_save
+from updaters.training.stop_signals import StopRequest
 
 Metrics: TypeAlias = Mapping[str, float] | None
 
@@ -324,7 +325,7 @@ class Checkpoints:
             with uninterrupted():  # so that the order of the names is that of the snapshots
                 team.meet("save")
                 run.lineage.is_stored = True
-                taken = saving.take(run, extra, self._frozen)
+                taken = take(run, extra, self._frozen)
                 name, for_best = team.first(
                     partial(directory.reserve, names, taken.snapshot.run, for_best)
                 )
@@ -349,7 +350,7 @@ class Checkpoints:
                 directory.in_flight.discard(name)
         return name
 
-    def _write(self, run: Run, name: str, taken: saving.Save) -> Callable[[], None]:
+    def _write(self, run: Run, name: str, taken: Save) -> Callable[[], None]:
         directory, team = self._directory, taken.team
 
         def begin() -> list[str]:
@@ -364,7 +365,7 @@ class Checkpoints:
 
         def write() -> list[str]:
             foreign = team.first(begin)
-            nonfinite = saving.write(directory.place / name, taken)
+            nonfinite = write_save(directory.place / name, taken)
             directory.note(taken.snapshot.run["lineage"][-1], name)
             self._overwrite = False
             team.first(lambda: tidy(foreign))
@@ -372,10 +373,10 @@ class Checkpoints:
 
         try:
             team.first(directory.place.make_directory)
-            nonfinite = saving.in_turn(directory.place / "save", run, write)
+            nonfinite = in_turn(directory.place / "save", run, write)
         except BaseException:
             self._to_beat = None
             raise
         finally:
             directory.in_flight.discard(name)
-        return partial(saving.warn_of_nonfinite, directory.place / name, nonfinite)
+        return partial(warn_of_nonfinite, directory.place / name, nonfinite)

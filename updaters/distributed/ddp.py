@@ -49,7 +49,7 @@ class FirstForward:
         announce(self._name, "trains")
 
 
-class Replicas(Team):
+class Ddp(Team):
     """`group` is that of the DistributedDataParallel, if the model is known to be in one.
 
     `name` is given if that model had no optimizer before, so that every rank is making this one.
