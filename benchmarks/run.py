@@ -8,6 +8,7 @@ import adapter
 import files
 import loops
 import memory
+import overhead
 import scaling
 import sharding
 import steps
@@ -35,7 +36,7 @@ def adamw():
 
 
 SECTIONS = [
-    adapter.adapter, adapter.lora, adamw, under_jit.under_jit, steps.rules,
+    adapter.adapter, overhead.overhead, adapter.lora, adamw, under_jit.under_jit, steps.rules,
     tensor_rules.tensor_rules,
     steps.zero_gradients, steps.sparse, loops.whole_loop, loops.precision,
     memory.bytes_per_weight, memory.narrow_steps, memory.transformer_loss,

@@ -26,7 +26,7 @@ sample.check = lambda *arguments: None
 def sources_of(config, dtype=torch.float32):
     launched.clear()
     _, opt = started(config, {"w": (70, 80)}, dtype)
-    run_of(opt)._stepping()._ready()
+    run_of(opt).stepper.ready(run_of(opt))
     return list(launched)
 
 

@@ -95,18 +95,14 @@ def train(opt, steps, start=0):
 def fingerprint(opt):
     """Everything that later steps depend on, by name, and whatever the order in memory."""
     run = run_of(opt)
-    run.sync()
-    waiting_rows = run.window.sparse_rows()
+    run.pull()
+    waiting_rows = run.progress.accumulation.sparse_rows()
 
     def of_parameter(name, entry):
-        history, part = run.clocks.history(name), run.buffers.parts[name]
+        history = run.progress.history(name)
         # Until the first update, the average is made anew from the weights.
-        kinds = part.per_weight.keys() - (() if run.clocks.counts.any() else {"average"})
-        per_weight = {
-            kind: entry.geometry.view(flat) if flat.size == entry.geometry.size else flat
-            for kind, flat in part.per_weight.items()
-            if kind in kinds
-        }
+        kinds = ["master", "accumulator", *["average"] * bool(run.progress.counts.any())]
+        per_weight = {key: x.shaped() for key, x in run.memory.parts[name].items() if key in kinds}
         return {
             "weights": np.asarray(opt.params[name]).tobytes(),
             "slots": {slot: np.asarray(x).tobytes() for slot, x in opt.state[name].items()},
@@ -114,18 +110,21 @@ def fingerprint(opt):
             "counts": (history.counts, np.asarray(history.row_clocks).tolist()),
             "scalars": repr(history.scalars),
             "waiting": (
-                bool(run.window.dense[entry.number]) and not entry.idle,
+                bool(run.progress.accumulation.dense[entry.number]) and not entry.idle,
                 np.asarray(waiting_rows.get(entry.number)).tolist(),
             ),
-            "rate": (repr(opt.learning_rate(name)), repr(run.tuning.source_of(name))),
-            "changed fields": run.tuning.fields.of(name),
+            "rate": (
+                repr(opt.learning_rate(name)),
+                repr(run.progress.hyperparameters.source_of(name)),
+            ),
+            "changed fields": run.progress.hyperparameters.fields.of(name),
         }
 
     return {
         "counters": (opt.iteration, opt.epoch, opt.skipped_steps),
-        "accumulation": run.window.totals(),
-        "plateau": repr(run.tuning.plateau),
-        **{name: of_parameter(name, entry) for name, entry in run.catalog.items()},
+        "accumulation": run.progress.accumulation.totals(),
+        "plateau": repr(run.progress.hyperparameters.plateau),
+        **{name: of_parameter(name, entry) for name, entry in run.layout.items()},
     }
 
 

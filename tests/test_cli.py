@@ -7,7 +7,6 @@ from helpers import RECORDED, ROOT, fingerprint, python, random_arrays, train
 import updaters as up
 from updaters.cli import plotting
 from updaters.config import registry
-from updaters.state.catalog import Catalog
 
 DIGITS = ROOT / "config" / "digits.json"
 ZIP = RECORDED / "dl4j-runs" / "mlp_float32.zip"
@@ -141,7 +140,7 @@ def test_plot_stacks_groups_as_a_model_would(run, opt, path):
         {"match": "fc.bias", "learning_rate_scale": 0.1},
     ]
     config = up.TrainingConfig(updater=up.Adam(), groups=groups)
-    for layout, expected in ((None, [1e-3, 0.5, 0.05]), (Catalog(config, SHAPES), [0.5, 0.05])):
+    for layout, expected in ((None, [1e-3, 0.5, 0.05]), (up.Layout(config, SHAPES), [0.5, 0.05])):
         found = plotting.curves(config, layout).values()
         assert [s.updater.learning_rate * s.learning_rate_scale for s in found] == expected
     assert "wrote" in run("plot", DIGITS, "--model", path, "--log")

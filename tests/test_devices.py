@@ -106,7 +106,7 @@ def test_a_model_may_span_devices_and_move(monkeypatch):
         for each, optimizer in ((expected, peer), (params, opt)):
             fill(each, step)
             optimizer.step()
-    assert len(run_of(opt).buffers.of_kind("state")) == 2
+    assert len(run_of(opt).memory.blocks["state"]) == 2
     torch.testing.assert_close(params, expected, rtol=0, atol=1e-13, check_device=False)
 
 
@@ -124,7 +124,7 @@ def test_a_refused_step_changes_nothing_and_a_skipped_one_is_heard_of_late(way, 
                 opt.step()
         else:
             opt.step()
-            assert run_of(opt).skipped_steps == 0
+            assert run_of(opt).progress.skipped_steps == 0
             assert opt.report.skipped
             before["counters"] = (1, 0, 1)
         assert fingerprint(opt.inner) == before

@@ -91,7 +91,7 @@ def test_a_file_from_dl4js_authors_matches_and_round_trips(name, tmp_path):
         assert opt.params[place.name].flags[parameter["order"].upper()]
         assert place.updater.type == parameter["updater"]
         assert opt.learning_rate(place.name) == parameter["learning_rate"]
-        settings = run_of(opt).catalog[place.name].settings
+        settings = run_of(opt).layout[place.name].settings
         penalties = [
             (p.type, p.coefficient, getattr(p, "apply_lr", None)) for p in settings.regularization
         ]

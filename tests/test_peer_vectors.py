@@ -135,7 +135,7 @@ def states_of(opt):
     return {
         **opt.state["w"],
         **{f"-{name}": -values for name, values in opt.state["w"].items()},
-        **run_of(opt).clocks.history("w").scalars,
+        **run_of(opt).progress.history("w").scalars,
         **dict.fromkeys(["step", "count", "count_m2", "t", "iteration"], t),
         **{beta: value for beta, value in rule if beta == "beta1"},
         # TensorFlow's powers and optax's step_count are those of the next step.

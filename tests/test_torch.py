@@ -332,4 +332,4 @@ def test_new_betas_reach_schedule_frees_evaluation_weights_until_a_config_change
             assert opt.evaluation_params()["bias"] == pytest.approx(z + (y - z) / beta1)
     optimizer.param_groups[0]["betas"] = (0.9, 0.999)
     optimizer.save(path)
-    assert not run_of(up.load(path)).tuning.fields.entries
+    assert not run_of(up.load(path)).progress.hyperparameters.fields.entries

@@ -157,6 +157,7 @@ def test_a_state_dict_resumes_every_rule_exactly(config, monkeypatch):
     fit(model := Net().bfloat16(), optimizer := ut.Optimizer(model, config), range(5))
     torch.save(optimizer.state_dict(), file := io.BytesIO())
     second = ut.Optimizer(resumed := copy.deepcopy(model), config)
+    assert not second.state_dict()["state"] and second.state  # as get_state_dict asks
     assert {*second.state_dict()["state"][0]} == {*optimizer.state_dict()["state"][0]}
     second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert_same(fit(resumed, second, range(5, 8)), fit(model, optimizer, range(5, 8)), 0)
@@ -167,8 +168,8 @@ def test_a_state_dict_resumes_every_rule_exactly(config, monkeypatch):
 def test_a_held_state_dict_keeps_its_moment(limit, monkeypatch):
     monkeypatch.setattr("updaters.interop.torch.state_dict.COPIED_BELOW", limit)
     optimizer = ut.Optimizer(model := Net(), up.Adam())
-    fresh, weights = optimizer.state_dict(), copy.deepcopy(model.state_dict())
     live = optimizer.state[model.conv.weight]["exp_avg"]
+    fresh, weights = optimizer.state_dict(), copy.deepcopy(model.state_dict())
     assert (fresh["state"][0]["exp_avg"].data_ptr() == live.data_ptr()) == (limit == 0)
     first = copy.deepcopy(fit(model, optimizer, range(3)))
     for _ in range(2):

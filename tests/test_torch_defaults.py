@@ -203,7 +203,7 @@ def test_a_step_is_refused_while_a_graph_is_captured(monkeypatch):
     moved(optimizer := one_weight(up.Sgd()))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     assert moved(optimizer)  # a model on the host is no part of the graph
-    monkeypatch.setattr(optimizer._binding, "_is_on_cuda", True)
+    monkeypatch.setattr(optimizer._adapter, "_is_on_cuda", True)
     with pytest.raises(up.ConfigError, match="outside the graph"):
         optimizer.step()
     assert optimizer.inner.iteration == 2

@@ -75,7 +75,7 @@ from updaters.step.sparse import SparseRows
 from updaters.training.checkpoints import Checkpoints
 from updaters.training.optimizer import Optimizer, load
 from updaters.training.rebuild import RebuildReport
-from updaters.training.report import StepReport
+from updaters.training.step import StepReport
 
 __version__ = "0.1.0"
 

@@ -91,9 +91,9 @@ def address(array: Any) -> int:
 
 
 def spacing(addresses: Sequence[int]) -> int | None:
-    """The distance from each to the next, if that is always the same."""
+    """The distance from each to the next, if that is always the same and forwards."""
     distances = {second - first for first, second in pairwise(addresses)}
-    return distances.pop() if len(distances) == 1 else None
+    return distances.pop() if len(distances) == 1 and min(distances) > 0 else None
 
 
 def as_shape(shape: int | Sequence[int], where: str) -> Shape:

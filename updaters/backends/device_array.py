@@ -1,6 +1,5 @@
 """A tensor that numpy cannot reach, with as much of an array's manners as a run's buffers need."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -55,11 +54,6 @@ class DeviceArray(OnDevice, NDArrayOperatorsMixin):
     def flags(self) -> _Flags:
         backwards = self.tensor.permute(tuple(range(self.ndim))[::-1])
         return _Flags(self.tensor.is_contiguous(), backwards.is_contiguous())
-
-    @property
-    def flat(self) -> Any:
-        """To assign slices of its row-major order to."""
-        return self.ravel() if self.tensor.is_contiguous() else _Scattered(self)
 
     def reshape(self, *shape: Any) -> "DeviceArray":
         return self._over(self.tensor.reshape(*shape))
@@ -125,12 +119,3 @@ class DeviceArray(OnDevice, NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"<{self.dtype} values of the shape {self.shape}, on {self.device}>"
-
-
-@dataclass
-class _Scattered:
-    array: DeviceArray
-
-    def __setitem__(self, key: slice, values: Array) -> None:
-        places = np.arange(*key.indices(self.array.size))
-        self.array[np.unravel_index(places, self.array.shape)] = values

@@ -142,7 +142,8 @@ class TorchDevice(_Torch):
         return (array if self.has_float64 else array.cpu()).double()
 
     def as_rows(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor | None:
-        if (distance := spacing([int(x.storage_offset()) for x in arrays])) is None:
+        distance = spacing([int(x.storage_offset()) for x in arrays])
+        if distance is None or len({id(x.untyped_storage()) for x in arrays}) > 1:
             return None
         return arrays[0].as_strided((len(arrays), len(arrays[0])), (distance, 1))
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from updaters.process import get_num_threads
 
 T = TypeVar("T")
-Progress = Callable[[int, int], None]
+Reporter = Callable[[int, int], None]
 
 _BATCH = 16 * 2**20  # bytes that a thread takes on at a time
 
@@ -16,7 +16,7 @@ _BATCH = 16 * 2**20  # bytes that a thread takes on at a time
 def in_batches(
     work: Callable[[Sequence[T]], None],
     jobs: Sequence[tuple[T, int]],
-    progress: Progress | None = None,
+    progress: Reporter | None = None,
 ) -> None:
     """Each job comes with its size in bytes. Unlike an executor, this works while Python exits."""
     batches: list[list[T]] = [[]]
@@ -30,7 +30,7 @@ def in_batches(
     queue = iter(enumerate(batches, start=1))
     failures: list[BaseException] = []
 
-    def serve(report: Progress | None = None) -> None:
+    def serve(report: Reporter | None = None) -> None:
         try:
             for number, batch in queue:
                 if failures:

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from updaters.arrays import Array, DType
+from updaters.checkpoint.contents import Flat, read
 from updaters.checkpoint.records import (
     VERSIONS,
     Manifest,
@@ -18,7 +19,6 @@ from updaters.checkpoint.records import (
     named_dtype,
     validated,
 )
-from updaters.checkpoint.snapshot import Flat, read
 from updaters.checkpoint.storage import Place, failing_as
 from updaters.errors import CheckpointError, DamagedCheckpointError
 from updaters.file_kinds import MAGIC, kind_by
@@ -49,9 +49,12 @@ def _chunk_count(length: int) -> int:
 
 def pack(manifest: Mapping[str, Any]) -> bytes:
     try:
-        packed: bytes = msgpack.packb(manifest)
+        return _within_limit(msgpack.packb(manifest))
     except (ValueError, OverflowError) as error:
         raise CheckpointError(f"cannot save: {error}. Nothing was written.") from None
+
+
+def _within_limit(packed: bytes) -> bytes:
     if len(packed) > MAX_MANIFEST:
         raise CheckpointError(
             f"cannot save: the manifest would pass its limit of {MAX_MANIFEST // 2**20} MiB. "
@@ -85,13 +88,19 @@ def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Flat]) 
             "dtype": dtype_name(flat.dtype), "size": flat.size, "offset": end, "checksums": blank
         }  # fmt: skip
         end = _aligned(end + flat.nbytes)
-    manifest = {"buffers": table, **fields}
-    blank_manifest = pack(manifest)
     with refusing_to_save():
-        validated(Manifest, unpack(blank_manifest, str(place)) | {"run": None}, str(place))
+        small = pack({"buffers": table, **fields, "run": None})
+        validated(Manifest, unpack(small, str(place)), str(place))
+    # The fields are packed once. A map of under 16 keys has one byte before them, which counts them.
+    rest = pack(fields)[1:]
+
+    def manifest() -> bytes:
+        return _within_limit(bytes([0x81 + len(fields)]) + pack({"buffers": table})[1:] + rest)
+
+    manifest()
 
     def front() -> bytes:
-        packed = pack(manifest)
+        packed = manifest()
         header = _HEADER.pack(MAGIC, VERSIONS[-1], len(packed), checksum(packed))
         whole = header + checksum(header).to_bytes(8, "little") + packed
         return whole.ljust(_aligned(len(whole)), b"\0")
@@ -114,7 +123,7 @@ def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Flat]) 
         if place.seeks:
             file.seek(0)
             file.write(front())
-    return checksum(pack(manifest))
+    return checksum(manifest())
 
 
 @contextmanager

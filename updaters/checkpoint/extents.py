@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeAlias
 
 from updaters.arrays import Array
 from updaters.checkpoint.container import Container
-from updaters.checkpoint.snapshot import Flat, read
+from updaters.checkpoint.contents import Flat, read
 from updaters.errors import CheckpointError
 
 
-class Memory:
+class InMemory:
     """Reads like a `Container`."""
 
     def __init__(self, arrays: Mapping[str, Flat]) -> None:
@@ -22,7 +22,7 @@ class Memory:
         read(self._arrays[name], start, out)
 
 
-Holder: TypeAlias = Container | Memory
+Holder: TypeAlias = Container | InMemory
 
 
 class Extent(NamedTuple):

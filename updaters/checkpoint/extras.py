@@ -1,6 +1,7 @@
 """Encodes the user's `extra` as msgpack data, with its arrays set aside as buffers."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from msgpack import ExtType
 
 from updaters.arrays import MAX_RANK, Array
 from updaters.checkpoint.container import MAX_MANIFEST
-from updaters.checkpoint.records import count_of, dtype_name
+from updaters.checkpoint.records import MAX_ELEMENTS, count_of, dtype_name
 from updaters.errors import CheckpointError, brief
 
 MAX_DEPTH = 64
@@ -72,6 +73,8 @@ def encode(value: object, where: str, buffers: dict[str, Array]) -> Any:
             array = np.asarray(item)
             if dtype_name(array.dtype) is None or array.ndim > MAX_RANK:
                 raise refusal(path, f"cannot store {array.ndim} axes of the dtype {array.dtype}")
+            if math.prod(size or 1 for size in array.shape) > MAX_ELEMENTS:
+                raise refusal(path, f"the shape {array.shape} could not be loaded")
             name = f"array/{len(buffers)}"
             buffers[name] = np.ravel(array)
             code = _SCALAR if isinstance(item, np.generic) else _ARRAY

@@ -5,10 +5,14 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from updaters.arrays import is_finite
+import numpy as np
+
+from updaters.arrays import is_finite, is_float
+from updaters.checkpoint.contents import Contents, read
 from updaters.checkpoint.records import RunRecord
 from updaters.checkpoint.source import Source
 from updaters.errors import MOST_LISTED
+from updaters.state.parameter import kind_of
 
 ATTACHMENT = "nonfinite weights"
 
@@ -27,19 +31,32 @@ def hinted(run: RunRecord) -> list[str] | None:
 
 def scanned(source: Source) -> list[str]:
     """The trained parameters that hold a NaN or an infinity. Another may be a mask, which means to."""
-    parameters, spots = source.run.parameters, source.run.spots
+    parameters, locations = source.run.parameters, source.run.locations
 
     def trained_in(name: str) -> str | None:
-        spot, parameter = spots[name].get("params"), parameters[name]
-        return None if spot is None or parameter.frozen or parameter.dormant else spot.buffer
+        location, parameter = locations[name].get("params"), parameters[name]
+        return (
+            None if location is None or parameter.frozen or parameter.dormant else location.buffer
+        )
 
     def are_finite(neighbours: list[str]) -> bool:
         size = sum(math.prod(parameters[name].shape) for name in neighbours)
-        return all(map(is_finite, source.blocks(*spots[neighbours[0]]["params"], size)))
+        return all(map(is_finite, source.blocks(*locations[neighbours[0]]["params"], size)))
 
     # Neighbours are read as one, since a read costs more than the scan of a small tensor.
     stretches = [list(names) for buffer, names in groupby(parameters, trained_in) if buffer]
     return [x for names in stretches if not are_finite(names) for x in names if not are_finite([x])]
+
+
+def nonfinite_among(contents: Contents) -> list[str]:
+    """As `scanned`. It is quick if all the weights are finite, the frozen ones too."""
+    for name, flat in contents.buffers.items():
+        if kind_of(name) == "params" and is_float(flat.dtype):
+            staging = np.empty(min(flat.size, 2**18), flat.dtype)
+            for at in range(0, flat.size, 2**18):
+                if not np.isfinite(read(flat, at, staging[: flat.size - at])).all():
+                    return scanned(Source.of(contents, copies=False))
+    return []
 
 
 def nonfinite_in(source: Source) -> list[str]:

@@ -43,5 +43,11 @@ class Lineage:
         own = [self.writer(job)] if self.is_stored else []
         return [x for x in self.earlier if x not in own] + own
 
+    def note_stored(self) -> None:
+        self.is_stored = True
+
+    def began_at(self, iteration: int) -> None:
+        self.start = iteration
+
     def resumed(self, iteration: int, earlier: list[str], source: int | None) -> None:
         self.start, self.earlier, self.source = iteration, earlier, source

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from pydantic import (
@@ -24,16 +24,18 @@ from updaters.config.slots import Slot
 from updaters.config.text import check_limits
 from updaters.errors import MOST_LISTED, DamagedCheckpointError, bullets
 from updaters.process import no_fork
-from updaters.state.shelves import KINDS, Spot, kind_of
+from updaters.state.parameter import KINDS, kind_of
 
 VERSIONS = (1, 2, 3)
 STORE_NAME = re.compile(r"save-([0-9]{6,})-iteration-([0-9]+)\.ckpt")
 SHARD_NAME = r"[0-9a-f]{16}-[0-9]{1,6}-of-[0-9]{1,6}\.shard"
-_MAX_ELEMENTS = 2**48
+MAX_ELEMENTS = 2**48
 _PLAIN_DTYPE = re.compile(r"[<>|]([biufc]\d\d?|[SU][1-9]\d{0,5}|[mM]8(\[\d{0,6}[a-zA-Z]{1,2}\])?)")
 
+LARGEST_COUNT = 2**53
+
 T = TypeVar("T")
-Whole = Annotated[int, Field(ge=0, le=2**53)]
+Whole = Annotated[int, Field(ge=0, le=LARGEST_COUNT)]
 # These stop at their first fault, since a manifest has room for millions.
 List = Annotated[list[T], Field(fail_fast=True)]
 ByName = Annotated[
@@ -56,6 +58,13 @@ Json = Annotated[Any, AfterValidator(_plain_json)]
 JsonObject = Annotated[ByName[Any], AfterValidator(_plain_json)]
 
 
+class Location(NamedTuple):
+    """Where an array begins in a checkpoint, however its buffer is cut into files."""
+
+    buffer: str
+    start: int
+
+
 def dtype_name(dtype: DType) -> str | None:
     """How the manifest spells a dtype, or None for one that it cannot hold."""
     if is_bfloat16(dtype):
@@ -75,7 +84,7 @@ def named_dtype(name: str) -> DType:
 
 
 def count_of(shape: list[int]) -> int:
-    if math.prod(size or 1 for size in shape) > _MAX_ELEMENTS:
+    if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
         raise ValueError(f"the shape {shape} is impossibly large.")
     return math.prod(shape)
 
@@ -192,7 +201,7 @@ class FieldsRecord(Record):
     fields: JsonObject
 
 
-class WindowRecord(Record):
+class AccumulationRecord(Record):
     calls: Whole
     gradients: Whole
     examples: Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -213,20 +222,25 @@ class ReplicaRecord(Record):
     digest: Annotated[int, Field(ge=0)]
 
 
-class RunRecord(Record):
-    config: JsonObject
-    parameters: Annotated[ByName[ParameterRecord], Field(min_length=1)]
-    tied: ByName[str]
+class ProgressRecord(Record):
+    """The fields of a run that change while its layout stays."""
+
     iteration: Whole
     epoch: Whole
     skipped_steps: Whole
     learning_rates: List[OverrideRecord]
     plateau: JsonObject | None
-    accumulation: WindowRecord
-    extra: Any
-    attachments: ByName[Any]
+    accumulation: AccumulationRecord
     store: StoreRecord | None = None
     fields: List[FieldsRecord] = []
+
+
+class RunRecord(ProgressRecord):
+    config: JsonObject
+    parameters: Annotated[ByName[ParameterRecord], Field(min_length=1)]
+    tied: ByName[str]
+    extra: Any
+    attachments: ByName[Any]
     aliases: ByName[str] = {}
     # From version 3.
     lineage: List[str] = []
@@ -238,41 +252,41 @@ class RunRecord(Record):
     @model_validator(mode="after")
     def _offsets_follow_on(self) -> Self:
         for name, parameter in self.parameters.items():
-            spots = self.spots[name]
-            if "params" in spots and parameter.offset != spots["params"].start:
+            locations = self.locations[name]
+            if "params" in locations and parameter.offset != locations["params"].start:
                 raise ValueError(
-                    f"{name!r} is at offset {parameter.offset}, not {spots['params'].start}."
+                    f"{name!r} is at offset {parameter.offset}, not {locations['params'].start}."
                 )
-            state = spots["state"].start if "state" in spots else 0
+            state = locations["state"].start if "state" in locations else 0
             for slot_name, slot in parameter.slots.items():
-                if slot.offset != state or "state" not in spots:
+                if slot.offset != state or "state" not in locations:
                     raise ValueError(f"{slot_name!r} of {name!r} is at {slot.offset}, not {state}.")
                 state += parameter.length_of(slot_name)
         return self
 
     @cached_property
-    def _shelved(self) -> tuple[dict[str, dict[str, Spot]], dict[str, int]]:
-        spots: dict[str, dict[str, Spot]] = {}
+    def _located(self) -> tuple[dict[str, dict[str, Location]], dict[str, int]]:
+        locations: dict[str, dict[str, Location]] = {}
         plain = all(parameter.buffers is None for parameter in self.parameters.values())
         sizes = dict.fromkeys(KINDS if plain else (), 0)
         for name, parameter in self.parameters.items():
-            buffers, size, spots[name] = parameter.buffers, count_of(parameter.shape), {}
+            buffers, size, locations[name] = parameter.buffers, count_of(parameter.shape), {}
             if buffers is None:
                 buffers = {kind: kind for kind in (KINDS[:1] if parameter.frozen else KINDS)}
             for kind, buffer in buffers.items():
                 length = sum(map(parameter.length_of, parameter.slots)) if kind == "state" else size
-                spots[name][kind] = Spot(buffer, sizes.get(buffer, 0))
+                locations[name][kind] = Location(buffer, sizes.get(buffer, 0))
                 sizes[buffer] = sizes.get(buffer, 0) + length
-        return spots, sizes
+        return locations, sizes
 
     @property
-    def spots(self) -> Mapping[str, Mapping[str, Spot]]:
+    def locations(self) -> Mapping[str, Mapping[str, Location]]:
         """Where each parameter's arrays lie, by kind, in those buffers that are present."""
-        return self._shelved[0]
+        return self._located[0]
 
     def sizes(self) -> Mapping[str, int]:
         """The length that each of the run's flat buffers must have, if it is present."""
-        return self._shelved[1]
+        return self._located[1]
 
 
 class ShardRecord(Record):

@@ -1,6 +1,6 @@
 """Lets ranks that each hold a whole run save it to one place, without waiting for each other.
 
-Each rank takes the place's lock, and writes unless the file there is this very snapshot. Rank 0
+Each rank takes the place's lock, and writes unless the file there is this very contents. Rank 0
 also replaces another rank's copy, so that its buffers and metrics win.
 """
 
@@ -12,12 +12,12 @@ import xxhash
 
 from updaters.checkpoint import container, shards
 from updaters.checkpoint.container import Container
+from updaters.checkpoint.contents import Contents
 from updaters.checkpoint.lineage import Job
 from updaters.checkpoint.records import ReplicaRecord, RunRecord, validated
-from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.storage import Place
 from updaters.errors import CheckpointError
-from updaters.state.shelves import KINDS, kind_of
+from updaters.state.parameter import KINDS, kind_of
 
 _SHARED = ("config", "parameters", "iteration", "epoch", "learning_rates", "fields", "plateau")
 
@@ -35,14 +35,14 @@ def model_name(layout: object) -> str:
     return f"{digest}-{layouts[digest]}"
 
 
-def stamp(snapshot: Snapshot, job: Job, model: str) -> dict[str, Any]:
+def stamp(contents: Contents, job: Job, model: str) -> dict[str, Any]:
     """A `ReplicaRecord`. Its digests leave out what differs by rank, such as buffers and `extra`."""
-    run = snapshot.run
+    run = contents.run
     weights = xxhash.xxh3_64(
         container.pack({x: y.get("checksum") for x, y in run["parameters"].items()})
     )
     rest = xxhash.xxh3_64(container.pack({key: run.get(key) for key in _SHARED}))
-    for name, flat in snapshot.buffers.items():
+    for name, flat in contents.buffers.items():
         for chunk in container.chunks(flat) if kind_of(name) in KINDS else ():
             (weights if kind_of(name) == "params" else rest).update(chunk.data)
     rest.update(weights.digest())

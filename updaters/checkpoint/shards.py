@@ -10,8 +10,8 @@ from contextlib import closing, suppress
 
 from updaters.checkpoint import container
 from updaters.checkpoint.container import Container
+from updaters.checkpoint.contents import Contents
 from updaters.checkpoint.records import SHARD_NAME, STORE_NAME, Manifest, ShardRecord
-from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.storage import TEMPORARY, Place
 from updaters.errors import CheckpointError, DamagedCheckpointError
 
@@ -33,14 +33,14 @@ def generators_file(place: Place, digest: int, rank: int) -> Place:
     return place.beside(SUFFIX) / f"{digest:016x}-{rank}{_GENERATORS}"
 
 
-def write_shard(file: Place, snapshot: Snapshot) -> dict[str, object]:
+def write_shard(file: Place, contents: Contents) -> dict[str, object]:
     file.sibling("").make_directory()
-    buffers = {buffer: snapshot.buffers[buffer] for buffer in snapshot.extents}
-    checksum = container.write(file, {"extents": snapshot.extents}, buffers)
+    buffers = {buffer: contents.buffers[buffer] for buffer in contents.extents}
+    checksum = container.write(file, {"extents": contents.extents}, buffers)
     return {"file": file.name, "checksum": checksum}
 
 
-def write_index(place: Place, snapshot: Snapshot, shards: Sequence[dict[str, object]]) -> None:
+def write_index(place: Place, contents: Contents, shards: Sequence[dict[str, object]]) -> None:
     for shard in shards:  # or a save to disks that are not shared would replace a good one
         try:
             open_shard(place, ShardRecord.model_validate(shard)).close()
@@ -48,8 +48,8 @@ def write_index(place: Place, snapshot: Snapshot, shards: Sequence[dict[str, obj
             raise CheckpointError(
                 f"cannot save: all ranks must write to one path on a shared file system. {error}"
             ) from None
-    shared = {name: flat for name, flat in snapshot.buffers.items() if name not in snapshot.extents}
-    container.write(place, {"run": snapshot.run, "shards": shards}, shared)
+    shared = {name: flat for name, flat in contents.buffers.items() if name not in contents.extents}
+    container.write(place, {"run": contents.run, "shards": shards}, shared)
 
 
 def loosen(place: Place, token: str | None = None) -> None:

@@ -1,34 +1,53 @@
-"""Reads a checkpoint as whole buffers, whether it is one file, shards, or a snapshot in memory."""
+"""Reads a checkpoint as whole buffers, whether it is one file, shards, or contents in memory."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from updaters.arrays import BYTE, Array, DType, device_of, is_float
+from updaters.arrays import BYTE, FLOAT32, Array, DType, OnDevice, is_float
 from updaters.checkpoint import extras, shards
-from updaters.checkpoint.batches import Progress, in_batches
+from updaters.checkpoint.batches import Reporter, in_batches
 from updaters.checkpoint.container import CHUNK, Container
-from updaters.checkpoint.extents import Extent, Extents, Holder, Memory
+from updaters.checkpoint.contents import Contents
+from updaters.checkpoint.extents import Extent, Extents, Holder, InMemory
 from updaters.checkpoint.records import RunRecord, named_dtype, validated
-from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.storage import Place
 from updaters.checkpoint.verifying import verify_ranges
 from updaters.config.blocks import Blocks
+from updaters.config.slots import Slot
 from updaters.errors import CheckpointError, DamagedCheckpointError
-from updaters.state.coding import values_of
-from updaters.state.shelves import kind_of
+from updaters.state.parameter import kind_of
+from updaters.state.part import Part
 
 _BLOCK = 2**18
 
 
-class Transfer(NamedTuple):
-    """Fill `out`, in its row-major order, from the elements of a buffer that begin at `start`."""
+@dataclass(slots=True)
+class Range:
+    """A flat array that is still in a checkpoint. It can be sliced without being read."""
 
+    source: "Source"
     buffer: str
     start: int
-    out: Array
+    size: int
+    """Like `start`, in the buffer's own values."""
+    dtype: DType
+    """The buffer's, except that a buffer of bytes may hold float32."""
+
+    @classmethod
+    def of(cls, source: "Source", buffer: str, start: int, slot: Slot) -> "Range":
+        dtype = FLOAT32 if slot.encoding == "float32" else source.buffers[buffer][0]
+        return cls(source, buffer, start, slot.length, dtype)
+
+    def __getitem__(self, at: slice) -> "Range":
+        width = self.dtype.itemsize // self.source.buffers[self.buffer][0].itemsize
+        return replace(self, start=self.start + at.start * width, size=(at.stop - at.start) * width)
+
+    def read(self) -> Array:
+        return self.source.read(self.buffer, self.start, self.size).view(self.dtype)
 
 
 class Source:
@@ -42,11 +61,11 @@ class Source:
         self._arrays: dict[str, Array] = {}
 
     @classmethod
-    def of(cls, snapshot: Snapshot, name: str = "the snapshot", *, copies: bool = True) -> "Source":
-        """Without `copies`, the arrays in its extras are the snapshot's own."""
-        source: Source = cls(name, validated(RunRecord, snapshot.run, name))
-        source._arrays = {} if copies else dict(snapshot.buffers)
-        source._add(Memory(snapshot.buffers), snapshot.extents)
+    def of(cls, contents: Contents, name: str = "the copy", *, copies: bool = True) -> "Source":
+        """Without `copies`, the arrays in its extras are not copied."""
+        source: Source = cls(name, validated(RunRecord, contents.run, name))
+        source._arrays = {} if copies else dict(contents.buffers)
+        source._add(InMemory(contents.buffers), contents.extents)
         return source
 
     @classmethod
@@ -101,35 +120,33 @@ class Source:
             if not self._extents.cover(name, size):
                 raise self.invalid(f"the buffer {name!r} does not hold exactly its {size} values")
 
-    def verify(
-        self, only: Iterable[Transfer] | None = None, progress: Progress | None = None
-    ) -> None:
-        """Check every chunk, or only those that some transfers will read."""
+    def verify(self, only: Iterable[Range] | None = None, progress: Reporter | None = None) -> None:
+        """Check every chunk, or only those that some ranges lie in."""
         ranges = [(name, 0, size) for name, (_, size) in self.buffers.items()]
         if only is not None:
-            ranges = [(name, start, out.size) for name, start, out in only]
+            ranges = [(x.buffer, x.start, x.size) for x in only]
         verify_ranges(self.run, self._extents, ranges, progress)
 
-    def copy(self, transfers: Iterable[Transfer]) -> None:
-        def fill(batch: Sequence[tuple[Transfer, int, int]]) -> None:
-            for (name, start, out), begin, end in batch:
-                direct = out.flags.c_contiguous and not device_of(out)
-                flat = out.reshape(-1)[begin:end] if direct else np.empty(end - begin, out.dtype)
-                done = 0
-                for holder, at, length in self._extents.locate(name, start + begin, end - begin):
+    def copy(self, reads: Iterable[tuple[Range, Array]]) -> None:
+        """Fill each flat array from its range."""
+
+        def fill(batch: Sequence[tuple[str, int, Array]]) -> None:
+            for name, start, out in batch:
+                flat, done = out if type(out) is np.ndarray else np.empty(out.size, out.dtype), 0
+                for holder, at, length in self._extents.locate(name, start, out.size):
                     holder.read(name, at, flat[done : done + length])
                     done += length
-                if not direct:
-                    out.flat[begin:end] = flat
+                if flat is not out:
+                    out[:] = flat
 
         jobs = []
-        for transfer in transfers:
-            size, itemsize = transfer.out.size, transfer.out.itemsize
-            step = max(CHUNK // itemsize, 1)
-            for begin in range(0, size, step):
-                end = min(begin + step, size)
-                jobs.append(((transfer, begin, end), (end - begin) * itemsize))
-        if any(device_of(transfer.out) for (transfer, _, _), _ in jobs):
+        for wanted, target in reads:
+            out = target if target.size == wanted.size else target.view(BYTE)
+            step = max(CHUNK // out.itemsize, 1)
+            for at in range(0, out.size, step):
+                chunk = out[at : at + step]
+                jobs.append(((wanted.buffer, wanted.start + at, chunk), chunk.nbytes))
+        if any(isinstance(job[2], OnDevice) for job, _ in jobs):
             fill([job for job, _ in jobs])  # another thread would not be on the caller's stream
         else:
             in_batches(fill, jobs)
@@ -150,7 +167,7 @@ class Source:
 
     def slot_values(self, name: str, slot: str) -> Iterator[Array]:
         """A slot's values in their stored order, decoded, and a little at a time."""
-        parameter, buffer = self.run.parameters[name], self.run.spots[name]["state"].buffer
+        parameter, buffer = self.run.parameters[name], self.run.locations[name]["state"].buffer
         about, start = parameter.slot(slot), parameter.slots[slot].offset
         if (about.encoding is not None) != (self.buffers[buffer][0] == BYTE):
             raise self.invalid(f"the encoding of {slot!r} of {name!r} is not its buffer's")
@@ -159,10 +176,11 @@ class Source:
         for at in range(0, size, step):
             first, last = about.offset(at), about.offset(min(at + step, size))
             stored = about.typed(self.read(buffer, start + first, last - first))
-            yield values_of(about, stored, min(step, size - at))
+            yield Part(about, range(at, min(at + step, size)), stored).values()
 
     def read(self, buffer: str, start: int, size: int) -> Array:
-        self.copy([Transfer(buffer, start, out := np.empty(size, self.buffers[buffer][0]))])
+        out = np.empty(size, self.buffers[buffer][0])
+        self.copy([(Range(self, buffer, start, size, out.dtype), out)])
         return out
 
     def array(self, name: str) -> Array:
@@ -170,10 +188,9 @@ class Source:
         if name not in self.buffers:
             raise self.invalid(f"it refers to the buffer {name!r}, which is not there")
         if name not in self._arrays:
-            transfer = Transfer(name, 0, np.empty(self.buffers[name][1], self.buffers[name][0]))
-            self.verify([transfer])
-            self.copy([transfer])
-            self._arrays[name] = transfer.out
+            dtype, size = self.buffers[name]
+            self.verify([whole := Range(self, name, 0, size, dtype)])
+            self._arrays[name] = whole.read()
         return self._arrays[name]
 
     def extras(self) -> tuple[Any, dict[str, Any]]:

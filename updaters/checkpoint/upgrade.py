@@ -5,23 +5,26 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from itertools import accumulate
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
+from updaters.arrays import Geometry
 from updaters.checkpoint import container
+from updaters.checkpoint.contents import Contents
 from updaters.checkpoint.records import RunRecord, named_dtype
-from updaters.checkpoint.snapshot import Snapshot
 from updaters.config import registry
 from updaters.config.base import Config, tagged_in
+from updaters.config.settings import Settings
 from updaters.config.training import Stored, TrainingConfig, as_stored, stored_as
 from updaters.errors import ConfigError
 from updaters.standalone.layer import LayerUpdater
-from updaters.state import catalog
-from updaters.state.catalog import Catalog
-from updaters.state.layout import Layout, Placement
+from updaters.state.layout import Layout
+from updaters.state.parameter import Parameter, Spec, arrays_of
+from updaters.state.part import Part
 from updaters.state.views import StateViews, Views
 
 _BOX = ".value"  # ended the name of each NNX parameter in the first release
@@ -63,21 +66,21 @@ def is_config(stored: Any, config: TrainingConfig) -> bool:
     return False
 
 
-def first_state_dict(saved: Mapping[str, Any], name: str) -> Snapshot:
+def first_state_dict(saved: Mapping[str, Any], name: str) -> Contents:
     """The first release kept the whole run in a torch state dict as bytes, under a key of its own."""
     manifest = container.unpack(saved["manifest"].cpu().numpy().tobytes(), name)
     buffers = {
         buffer: np.frombuffer(saved["buffers"][buffer].cpu().numpy(), named_dtype(dtype))
         for buffer, dtype in manifest["dtypes"].items()
     }
-    return Snapshot(manifest["run"], buffers, manifest["extents"])
+    return Contents(manifest["run"], buffers, manifest["extents"])
 
 
 # Pickles. They name a class by its module, and hold its attributes as they were then.
 
 
 def pickled_config(config: TrainingConfig) -> TrainingConfig:
-    """That of a torch optimizer, which earlier releases did not mark as stored."""
+    """That of a layout or a torch optimizer, which earlier releases did not mark as stored."""
     return as_stored(config, stored_as(config) or Stored(narrow_starts=True))
 
 
@@ -96,66 +99,122 @@ def _config(self: Config, state: dict[str, Any]) -> None:
     BaseModel.__setstate__(self, state | {"__dict__": state["__dict__"] | added})
 
 
-def _layout(self: Layout, state: dict[str, Any]) -> None:
-    vars(self).update(state)
-    if places := vars(self).pop("_placements", None):
-        shapes = {name: place.shape for name, place in places.items()}
-        order = {name: place.axes for name, place in places.items()}
-        vars(self)["_catalog"] = Catalog(self.config, shapes, order, self.tied)
+class _Record(tuple[Any, ...]):
+    """Stands in for a named tuple that is gone."""
+
+    def __new__(cls, *fields: Any) -> Any:
+        return fields
 
 
-def _placement(self: Placement, state: dict[str, Any]) -> None:
-    if "_geometry" in state:
-        shape, axes = state["_geometry"]
-        rule = {"updater": state["_settings"].updater, "frozen": state["_settings"].frozen}
-        public = {key: x for key, x in state.items() if not key.startswith("_")}
-        state = public | rule | {"shape": shape, "axes": axes}
-    vars(self).update(state)
+class _Object:
+    """Stands in for another class that is gone."""
 
 
-def _views(self: Views, state: dict[str, Any]) -> None:
-    vars(self).update(state)
-    if "_layout" in state:
-        vars(self)["_catalog"] = Catalog.like(state["_layout"])
+def _parameter_of(
+    name: str, geometry: Geometry, settings: Settings, params: slice, state: slice, number: int
+) -> Parameter:
+    """Pickles kept no dtype, which only a run's own layout needs."""
+    config = as_stored(TrainingConfig(updater=settings.updater), Stored())
+    arrays, dtypes = arrays_of(
+        config,
+        Spec(
+            name,
+            geometry,
+            unallocated=not settings.frozen and state.start == state.stop and geometry.size > 0,
+        ),
+        settings,
+    )
+    lengths = {key[6:]: x.length for key, x in arrays.items() if key.startswith("state/")}
+    ends = zip(lengths.items(), accumulate(lengths.values()), strict=True)
+    slots = {x: slice(state.start + end - n, state.start + end) for (x, n), end in ends}
+    return Parameter(
+        name, geometry, params=params, state=state, slots=slots, number=number, settings=settings,
+        idle=settings.frozen, arrays=arrays, dtypes=dtypes,
+    )  # fmt: skip
 
 
 class _Entry(tuple[Any, ...]):
-    """It had one more field than a `Parameter`."""
+    """What a layout and a layer's updater had for a parameter."""
 
-    def __new__(cls, *fields: Any) -> Any:
-        return catalog.Parameter(*fields[:8], *fields[9:])
+    def __new__(cls, name: str, number: int, geometry: Any, settings: Any, *rest: Any) -> Any:
+        return _parameter_of(name, geometry, settings, rest[0], rest[1], number)
+
+
+def _parameter(self: Parameter, state: dict[str, Any]) -> None:
+    if "_geometry" in state:
+        keys = "name", "_geometry", "_settings", "params", "state", "_index"
+        state = vars(_parameter_of(*(state[key] for key in keys)))
+    vars(self).update(state)
+
+
+def _layout(self: Layout, state: dict[str, Any]) -> None:
+    if "_catalog" in state:
+        state = state["_catalog"].__getstate__()
+    elif "specs" not in state:
+        places, idle = state.get("entries") or state["_placements"], state.get("dormant", ())
+        wide = state.get("wide", ())
+        specs = [(x, *y.geometry, "float32", x in idle, x in wide) for x, y in places.items()]
+        state = {"aliases": {}, **state, "specs": specs, "config": pickled_config(state["config"])}
+    _set_layout(self, state)
+
+
+_set_layout = Layout.__setstate__
+
+
+def _views(self: Views | StateViews, state: dict[str, Any]) -> None:
+    layout = state.pop("_catalog", None) or state["_layout"]
+    vars(self).update(state, _layout=layout)
+    if isinstance(self, StateViews) and "_parts" not in state:
+        held = vars(self).pop("_buffers", None)
+        vars(self)["_parts"] = {
+            name: {
+                f"state/{slot}": Part.whole(
+                    x.slot_specs[slot], held.parts[name][4][slot] if held else state["_flat"][at]
+                )
+                for slot, at in x.slots.items()
+            }
+            for name, x in layout.items()
+        }
 
 
 def _layer_updater(self: LayerUpdater, state: dict[str, Any]) -> None:
     vars(self).update(state, _steppers={})
+    if "_entries" in state:
+        vars(self)["_members"] = vars(self).pop("_entries")
 
 
-# Each module that is gone, with the present module of each class that it had.
-_MOVED = {
+# Each module that is gone, with the present path of each class that it had.
+_MOVED: dict[str, dict[str, Any]] = {
     "kernels": {},
     "kernels.sparse": {"SparseRows": "step.sparse"},
     "kernels.updater": {"GradientUpdater": "standalone.updater"},
     "rules.legacy_adagrad": {"LegacyAdaGrad": "standalone.legacy_adagrad"},
     "training.rebuilding": {"RebuildReport": "training.rebuild"},
+    "training.report": {"StepReport": "training.step"},
     "interop.torch.naming": {"Model": "interop.torch.names"},
+    "checkpoint.snapshot": {"Snapshot": _Record},
+    "state.catalog": {"Catalog": Layout, "Entry": _Entry},
+    "state.buffers": {"Buffers": _Object, "Part": _Record},
+    "state.shelves": {"Shelves": _Object, "Spot": _Record},
 }
 
 
-def _moved(classes: Mapping[str, str], name: str) -> Any:
+def _moved(classes: Mapping[str, Any], name: str) -> Any:
     if name not in classes:
         raise AttributeError(name)
-    return getattr(import_module(f"updaters.{classes[name]}"), name)
+    found = classes[name]
+    return getattr(import_module(f"updaters.{found}"), name) if isinstance(found, str) else found
 
 
 def _read_old_pickles() -> None:
     for old, classes in _MOVED.items():
         module = sys.modules[f"updaters.{old}"] = ModuleType(f"updaters.{old}")
         vars(module)["__getattr__"] = partial(_moved, classes)
-    vars(catalog)["Entry"] = _Entry
+    vars(sys.modules[Layout.__module__])["Placement"] = Parameter
     readers = {
         Config: _config,
         Layout: _layout,
-        Placement: _placement,
+        Parameter: _parameter,
         LayerUpdater: _layer_updater,
         Views: _views,
         StateViews: _views,

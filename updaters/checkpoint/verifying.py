@@ -6,19 +6,19 @@ from itertools import groupby
 
 import numpy as np
 
-from updaters.checkpoint.batches import Progress, in_batches
+from updaters.checkpoint.batches import Reporter, in_batches
 from updaters.checkpoint.container import CHUNK, Container
 from updaters.checkpoint.extents import Extents
 from updaters.checkpoint.records import ParameterRecord, RunRecord
 from updaters.errors import DamagedCheckpointError, listed
-from updaters.state.shelves import kind_of
+from updaters.state.parameter import kind_of
 
 
 def verify_ranges(
     run: RunRecord,
     extents: Extents,
     ranges: Iterable[tuple[str, int, int]],
-    progress: Progress | None,
+    progress: Reporter | None,
 ) -> None:
     """Each range is a buffer, a start and a size."""
     chunks: dict[tuple[Container, str, int], None] = {}
@@ -62,7 +62,7 @@ def _owners(run: RunRecord, extents: Extents, file: Container, buffer: str, chun
     names = [
         name
         for name, parameter in run.parameters.items()
-        if run.spots[name].get(kind, ("",))[0] == buffer
+        if run.locations[name].get(kind, ("",))[0] == buffer
         and any(
             max(start, offset) < min(stop, offset + length)
             for offset, length in _ranges(parameter, kind)

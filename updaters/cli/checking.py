@@ -3,58 +3,51 @@
 from collections.abc import Sequence
 from typing import Any
 
-from updaters.arrays import DType
 from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
 from updaters.cli.files import WITHOUT_STATE, kind_of, open_optimizer
 from updaters.cli.output import say, size_text, table
 from updaters.config.training import TrainingConfig
 from updaters.file_kinds import Kind
-from updaters.state.catalog import Catalog
-from updaters.state.shelves import Shelves
+from updaters.state.layout import Layout
+from updaters.state.parameter import Spec
+from updaters.state.patterns import check_patterns
+from updaters.training.manifest import outline_of
 from updaters.training.run import run_of
 
 
-def catalog_of(
-    config: TrainingConfig, model: str, layers: Sequence[str]
-) -> tuple[Catalog, dict[str, DType]]:
+def layout_of(config: TrainingConfig, model: str, layers: Sequence[str]) -> Layout:
     if kind_of(model) in (Kind.ZIP, Kind.SAFETENSORS):
-        run = run_of(open_optimizer(model, layers, WITHOUT_STATE))
-        return Catalog.like(run.catalog, config), run.buffers.dtypes
+        return run_of(open_optimizer(model, layers, WITHOUT_STATE)).layout.changed(config)
     with Source.open(locate(model)) as source:
         saved = source.run
-        shapes = {name: parameter.shape for name, parameter in saved.parameters.items()}
-        dormant = [name for name, parameter in saved.parameters.items() if parameter.dormant]
-        catalog = Catalog(config, shapes, tied=saved.tied, aliases=saved.aliases, dormant=dormant)
-        return catalog, {name: source.dtype_of(name) for name in shapes}
+        specs = [
+            Spec(name, x.geometry, source.dtype_of(name), x.dormant)
+            for name, x in saved.parameters.items()
+        ]
+        return Layout.of(config, specs, saved.tied, saved.aliases)
 
 
 def report(config: TrainingConfig, model: str, layers: Sequence[str]) -> dict[str, Any]:
-    catalog, dtypes = catalog_of(config, model, layers)
-    catalog.check_patterns()
-    shelves = Shelves(catalog, dtypes)
-    sizes = {name: kind.itemsize * n for name, (kind, n) in shelves.sizes.items()}
-    grads = sum(
-        dtypes[name].itemsize * x.geometry.size for name, x in catalog.items() if not x.dormant
-    )
+    check_patterns(layout := layout_of(config, model, layers))
+    sizes = {name: kind.itemsize * n for name, (kind, n) in outline_of(layout).sizes.items()}
+    grads = sum(x.dtype.itemsize * x.geometry.size for x in layout.values() if not x.unallocated)
     return {
         "config": config.to_dict(),
         "bytes": sizes | {"grads": grads},
         "parameters": [
             {
                 "name": name,
-                "shape": entry.shape,
-                "groups": entry.settings.groups,
-                "frozen": entry.frozen,
-                "trained": not entry.idle,
-                "updater": entry.updater.to_dict(),
-                "state_size": sum(slot.geometry.size for slot in entry.slots.values()),
-                "state_bytes": sum(
-                    slot.length * shelves.sizes[shelves.spots[name]["state"].buffer][0].itemsize
-                    for slot in entry.slots.values()
-                ),
+                "shape": parameter.shape,
+                "groups": parameter.settings.groups,
+                "frozen": parameter.frozen,
+                "trained": not parameter.idle,
+                "updater": parameter.updater.to_dict(),
+                "state_size": sum(slot.geometry.size for slot in parameter.slot_specs.values()),
+                "state_bytes": (parameter.state.stop - parameter.state.start)
+                * parameter.dtypes["state"].itemsize,
             }
-            for name, entry in catalog.items()
+            for name, parameter in layout.items()
         ],
     }
 

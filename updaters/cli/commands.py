@@ -244,8 +244,8 @@ def plot(
     """Draw a config's rates, or a directory's history."""
     if not files.is_directory(config):
         parsed = files.changed(files.open_config(config, layers or ()), settings)
-        catalog = None if model is None else checking.catalog_of(parsed, model, layers or ())[0]
-        plotting.plot(parsed, output, steps, steps_per_epoch, catalog, log)
+        layout = None if model is None else checking.layout_of(parsed, model, layers or ())
+        plotting.plot(parsed, output, steps, steps_per_epoch, layout, log)
     elif steps or model or settings:
         raise ConfigError(
             f"--steps, --model and --set are for a config, but {config} is a directory."

@@ -14,15 +14,16 @@ from updaters.cli.output import progress, say, tracked
 from updaters.cli.scanning import arrays_of, buffers_in, model_buffers, values_of
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS
-from updaters.drops import Drop
+from updaters.drops import Drop, Drops
 from updaters.errors import CheckpointError, ConfigError, bullets, listed, warn
 from updaters.file_kinds import Kind
 from updaters.interop import dl4j
-from updaters.state import coding
-from updaters.state.buffers import precise
-from updaters.training.optimizer import Optimizer
+from updaters.state.layout import Layout
+from updaters.state.memory import precise
+from updaters.training.create import from_values, laid_out
+from updaters.training.optimizer import Optimizer, over
+from updaters.training.rebuild import carried, check_drops
 from updaters.training.run import Run, run_of
-from updaters.training.window import Window
 
 
 def checked_suffix(target: str, force: bool, average: bool) -> str:
@@ -52,17 +53,22 @@ def write(optimizer: Optimizer, target: str, suffix: str, average: bool, drop: D
 def under(config: TrainingConfig, optimizer: Optimizer, drop: Drop) -> Optimizer:
     """The run with another config, and all the state that this can use."""
     old = run_of(optimizer)
-    if config == old.catalog.config:
+    if config == old.layout.config:
         return optimizer
-    window, old.window = old.window, Window.empty(len(old.catalog))
-    new, report = optimizer.rebuild(old.params, config=config, drop=drop)
-    _finish(old, run_of(new), window)
-    if lost := [name for name in report.dropped if not old.catalog[name].idle]:
+    layout, arrays = laid_out(config, old.params, old.layout)
+    check_drops(old, config, Drops(drop))
+    _check_same_training(old, layout)
+    new, report = carried(
+        old, layout, None, None, lambda: from_values(layout, arrays, old.team), True
+    )
+    new.set_absent(old.absent)
+    if lost := [name for name in report.dropped if not old.layout[name].idle]:
         which = "any parameter" if not report.kept else listed(lost)
         say(f"the new config has no use for the state of {which}")
-    same = {name: name for name in old.catalog}
-    old.tuning.warn_of_jump(run_of(new).tuning, same, optimizer.iteration, optimizer.epoch)
-    return new
+    same = {name: name for name in old.layout}
+    before, after = old.progress.hyperparameters, new.progress.hyperparameters
+    before.warn_of_jump(after, same, optimizer.iteration, optimizer.epoch)
+    return over(new, Optimizer)
 
 
 def latest(paths: Sequence[str], count: int, layers: Sequence[str]) -> list[str]:
@@ -77,25 +83,21 @@ def latest(paths: Sequence[str], count: int, layers: Sequence[str]) -> list[str]
     return sorted(paths, key=iteration)[-count:]
 
 
-def _finish(old: Run, new: Run, window: Window) -> None:
-    """Carry over what a rebuild does not, since the model is the same."""
-    if trained := [name for name in old.absent if not new.catalog[name].idle]:
+def _check_same_training(old: Run, layout: Layout) -> None:
+    """Absent weights and accumulated gradients go over too, since the model is the same."""
+    if trained := [name for name in old.absent if not layout[name].idle]:
         raise ConfigError(
             f"the file lacks the weights of {listed(trained)}, so they must stay frozen."
         )
-    new.absent = old.absent
-    if not window.calls:
-        return
-    if window.calls >= new.catalog.config.accumulate or any(
-        entry.idle != old.catalog[name].idle for name, entry in new.catalog.items()
+    calls = old.progress.accumulation.calls
+    if calls and (
+        calls >= layout.config.accumulate
+        or any(x.idle != old.layout[x.name].idle for x in layout.values())
     ):
         raise ConfigError(
-            f"the file has {window.calls} accumulated gradients, so accumulate must stay above that, "
+            f"the file has {calls} accumulated gradients, so accumulate must stay above that, "
             "and the same parameters frozen. Or convert one that was saved right after an update."
         )
-    new.window = window
-    for sums, before in zip(*(x.buffers.of_kind("accumulator") for x in (new, old)), strict=True):
-        sums[:] = before
 
 
 def averaged(paths: Sequence[str], layers: Sequence[str]) -> Optimizer:
@@ -109,8 +111,8 @@ def averaged(paths: Sequence[str], layers: Sequence[str]) -> Optimizer:
         _check_alike(sources, sources[last])
         optimizer = open_optimizer(paths[last], layers, WITHOUT_STATE)
         run = run_of(optimizer)
-        for name in tracked(run.catalog, "averaging"):
-            if is_float(run.buffers.dtypes[name]) and name not in run.absent:
+        for name in tracked(run.layout, "averaging"):
+            if is_float(run.layout[name].dtype) and name not in run.absent:
                 _average_parameter(run, name, sources)
         each = [model_buffers(source) for source in sources]
         for attachment in run.attachments.values():
@@ -146,7 +148,7 @@ def _check_alike(sources: Sequence[Source], last: Source) -> None:
 
 def _average_parameter(run: Run, name: str, sources: Sequence[Source]) -> None:
     """A master, a moving average and a slot that starts at the weights are weights too."""
-    entry, part = run.catalog[name], run.buffers.parts[name]
+    parameter, weights, parts = run.layout[name], run.memory.weights(name), run.memory.parts[name]
 
     def mean_of(*arrays: str) -> Array:
         """Each file gives the first of these that it has, and else its weights."""
@@ -162,19 +164,17 @@ def _average_parameter(run: Run, name: str, sources: Sequence[Source]) -> None:
             weights = read("params")
             return precise(read("master"), weights) if "master" in known else weights
 
-        return entry.geometry.flatten(_mean(map(values, sources)))
+        return parameter.geometry.flatten(_mean(map(values, sources)))
 
-    if not entry.geometry.size:
+    if not parameter.geometry.size:
         return
-    part.weights[:] = mean = mean_of()
-    if "master" in part.per_weight:
-        part.per_weight["master"][:] = mean
-        part.weights[:] = part.per_weight["master"]
-    if "average" in part.per_weight:
-        part.per_weight["average"][:] = mean_of("average")
-    for slot, about in entry.slots.items():
-        if about.initial is FROM_WEIGHTS:
-            coding.assign(about, part.slots[slot], mean_of(slot))
+    weights[:] = mean = mean_of()
+    if "master" in parts:
+        parts["master"].assign(mean)
+        weights[:] = parts["master"].flat
+    for key, part in parts.items():
+        if key != "master" and part.slot.initial is FROM_WEIGHTS:
+            part.assign(mean_of(key.removeprefix("state/")))
 
 
 def _mean(arrays: Iterable[Array]) -> Array:

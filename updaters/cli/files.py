@@ -19,9 +19,9 @@ from updaters.errors import CheckpointError, ConfigError, brief
 from updaters.file_kinds import Kind
 from updaters.interop import dl4j
 from updaters.training.optimizer import Optimizer, over
-from updaters.training.restore import load_to_convert, warn_if_diverged
+from updaters.training.restore import load_run, warn_if_diverged
 from updaters.training.run import run_of
-from updaters.training.snapshots import snapshot
+from updaters.training.save import contents
 
 # For a safetensors file that is only read.
 WITHOUT_STATE = TrainingConfig.parse({"type": "Sgd"})
@@ -110,7 +110,7 @@ def open_optimizer(
 
                 return safetensors.load(path, config)
         with Source.open(locate(path)) as source:
-            run = load_to_convert(source)
+            run = load_run(source, may_lack_weights=True)
             warn_if_diverged(source, run)
         return over(run, Optimizer)
 
@@ -122,7 +122,7 @@ def open_source(
     """A verified checkpoint or DL4J zip. A checkpoint's rules need not be registered."""
     kind = kind_of(path)
     if kind is Kind.ZIP or (kind is Kind.SAFETENSORS and config):
-        yield Source.of(snapshot(run_of(open_optimizer(path, layers, config))), path)
+        yield Source.of(contents(run_of(open_optimizer(path, layers, config))), path)
         return
     with Source.open(locate(path)) as source:
         with progress("verifying") as report:

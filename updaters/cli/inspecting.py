@@ -11,7 +11,7 @@ from updaters.arrays import is_float
 from updaters.checkpoint.source import Source
 from updaters.cli.output import number, rate_text, say, size_text, table, tracked
 from updaters.cli.scanning import Measure, arrays_of, combined, measured, model_buffers, values_of
-from updaters.state.catalog import layer_of
+from updaters.state.parameter import layer_of
 
 _OF_THE_RUN = {"iteration", "epoch", "skipped_steps", "config", "learning_rates", "plateau", "tied"}
 _OF_A_PARAMETER = {"shape", "updater", "frozen", "learning_rate", "steps"}

@@ -14,7 +14,7 @@ from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.filesize import decimal
 
-from updaters.checkpoint.batches import Progress
+from updaters.checkpoint.batches import Reporter
 from updaters.config.base import plain
 from updaters.errors import printable
 from updaters.urls import without_secrets
@@ -105,7 +105,7 @@ def _bars() -> bars.Progress:
 
 
 @contextmanager
-def progress(label: str) -> Iterator[Progress]:
+def progress(label: str) -> Iterator[Reporter]:
     """A bar on a terminal, which only pulses until it gets a report. They may nest."""
     if not sys.stderr.isatty():
         yield lambda done, total: None

@@ -8,16 +8,21 @@ from updaters.config.settings import Settings, apply_groups, has_rate, matching
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError
-from updaters.state.catalog import Catalog
+from updaters.state.layout import Layout
 
 _POINTS, _DEFAULT_STEPS, _MOST_CURVES = 2000, 1000, 40
 
 
-def curves(config: TrainingConfig, catalog: Catalog | None = None) -> dict[str, Settings]:
+def curves(config: TrainingConfig, layout: Layout | None = None) -> dict[str, Settings]:
     """The settings to draw: those that a model's parameters get, or else each group's."""
-    if catalog is not None:
-        examples = {entry.settings.groups: entry for entry in reversed(list(catalog.values()))}
-        found = {f"like {entry.name[:60]}": entry.settings for _, entry in sorted(examples.items())}
+    if layout is not None:
+        examples = {
+            parameter.settings.groups: parameter for parameter in reversed(list(layout.values()))
+        }
+        found = {
+            f"like {parameter.name[:60]}": parameter.settings
+            for _, parameter in sorted(examples.items())
+        }
     else:
         found = {"default": apply_groups(config, ())}
         for index, group in enumerate(config.groups):
@@ -69,10 +74,10 @@ def plot(
     output: str,
     steps: int | None,
     steps_per_epoch: int,
-    catalog: Catalog | None,
+    layout: Layout | None,
     log: bool,
 ) -> None:
-    found = curves(config, catalog)
+    found = curves(config, layout)
     if not found or len(found) > _MOST_CURVES:
         raise ConfigError(
             f"expected from 1 to {_MOST_CURVES} learning rates to plot, got {len(found)}."

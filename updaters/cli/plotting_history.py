@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from updaters.cli import figures
 from updaters.errors import CheckpointError, warn
-from updaters.state.catalog import layer_of
+from updaters.state.parameter import layer_of
 
 # For each curve, its value by iteration.
 _Curves: TypeAlias = dict[str, dict[int, float]]

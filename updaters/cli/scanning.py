@@ -38,7 +38,7 @@ def arrays_of(source: Source, name: str) -> dict[str, Geometry]:
     """Each array that a parameter has: its slots by name, and the others by kind."""
     parameter = source.run.parameters[name]
     arrays: dict[str, Geometry] = {}
-    for kind, (buffer, _) in source.run.spots[name].items():
+    for kind, (buffer, _) in source.run.locations[name].items():
         if kind == "state":
             arrays |= {slot: parameter.slot(slot).geometry for slot in parameter.slots}
         elif buffer in source.buffers:
@@ -51,7 +51,7 @@ def values_of(source: Source, name: str, array: str) -> Iterator[Array]:
     parameter = source.run.parameters[name]
     if array in parameter.slots:
         return source.slot_values(name, array)
-    return source.blocks(*source.run.spots[name][array], parameter.geometry.size)
+    return source.blocks(*source.run.locations[name][array], parameter.geometry.size)
 
 
 def buffers_in(attachment: object) -> dict[str, Array]:

@@ -104,8 +104,12 @@ def resolve(
     ndims: Mapping[str, int],
     tied: Mapping[str, str],
     aliases: Mapping[str, str],
+    is_whole: bool = True,
 ) -> dict[str, Settings]:
-    """Each parameter's settings. Parameters that match the same groups share one object."""
+    """Each parameter's settings. Parameters that match the same groups share one object.
+
+    In a whole model, each group that is not optional must match something.
+    """
     problems: list[Problem] = []
     matched: defaultdict[str, tuple[int, ...]] = defaultdict(tuple)
     for index, group in enumerate(config.groups):
@@ -116,7 +120,7 @@ def resolve(
         ]
         for name in names:
             matched[name] += (index,)
-        if not names and not group.optional and len(problems) <= MOST_LISTED:
+        if is_whole and not names and not group.optional and len(problems) <= MOST_LISTED:
             problems.append(Problem(("groups", index), _unmatched(group, ndims, tied, aliases)))
     by_groups = {}
     for groups, name in {matched[name]: name for name in ndims}.items():

@@ -6,8 +6,9 @@ from typing import Any
 from updaters.arrays import Array
 from updaters.distributed.ranks import Ranks
 from updaters.errors import LayoutError
-from updaters.state.buffers import Part
-from updaters.state.catalog import Catalog, Parameter
+from updaters.state.layout import Layout
+from updaters.state.memory import Memory
+from updaters.state.parameter import Parameter
 from updaters.training.run import Run
 from updaters.training.team import Batch
 
@@ -15,7 +16,7 @@ from updaters.training.team import Batch
 class Fsdp(Ranks):
     """Gradients arrive reduced. Of the ranks that hold the same piece, the first speaks for it."""
 
-    def __init__(self, group: Any, catalog: Catalog, pieces: Mapping[str, range]) -> None:
+    def __init__(self, group: Any, layout: Layout, pieces: Mapping[str, range]) -> None:
         super().__init__(group)
         self._pieces = dict(pieces)
         everyone = self.each(lambda: {name: [x.start, x.stop] for name, x in pieces.items()})
@@ -24,8 +25,8 @@ class Fsdp(Ranks):
                 "the ranks hold different parameters. Pass group=, of those that share these."
             )
         self._speaks, self._scattered = {}, set()
-        for name, entry in catalog.items():
-            size = entry.geometry.size
+        for name, parameter in layout.items():
+            size = parameter.geometry.size
             held = [range(*theirs[name]) for theirs in everyone]
             if sum(map(len, set(held))) != size:
                 raise LayoutError(
@@ -35,17 +36,22 @@ class Fsdp(Ranks):
             if any(len(piece) < size for piece in held):
                 self._scattered.add(name)
 
-    def pieces(self, catalog: Catalog) -> dict[str, range]:
+    def pieces(self, layout: Layout) -> dict[str, range]:
         return self._pieces
 
     def writes(self, name: str) -> bool:
         return self._speaks[name]
 
-    def cuts(self, entry: Parameter) -> bool:
-        return entry.name in self._scattered
+    def cuts(self, parameter: Parameter) -> bool:
+        return parameter.name in self._scattered
 
-    def whole(self, entry: Parameter, part: Part) -> Array:
-        return self.gather(entry, part.piece, part.held) if self.cuts(entry) else part.held
+    def whole(self, memory: Memory, parameter: Parameter) -> Array:
+        held = memory.held[parameter.name]
+        return (
+            self.gather(parameter, memory.pieces[parameter.name], held)
+            if self.cuts(parameter)
+            else held
+        )
 
     def reduce(self, run: Run, prepare: Callable[..., Batch], *arguments: Any) -> Batch:
         return self.together(lambda: prepare(*arguments))

@@ -1,27 +1,16 @@
 """An Optimizer that holds only this rank's share of the state."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from updaters.arrays import Array
-from updaters.checkpoint.snapshot import read
-from updaters.checkpoint.source import Source
-from updaters.distributed.ranks import Ranks
 from updaters.distributed.zero import Zero
-from updaters.drops import Drop, Drops
-from updaters.state.catalog import ConfigLike
-from updaters.state.nesting import Nested
-from updaters.state.values import InitialValues, initial_values
-from updaters.training import snapshots
-from updaters.training.create import from_values
+from updaters.drops import Drop
+from updaters.state.inputs import Nested
+from updaters.state.layout import ConfigLike
+from updaters.training.create import from_values, laid_out
 from updaters.training.optimizer import Optimizer, over
-from updaters.training.rebuild import RebuildReport, carried, check_drops, checked_buffers
-from updaters.training.restore import load_run, restore
-from updaters.training.run import Run
-from updaters.training.team import ALONE
+from updaters.training.rebuild import RebuildReport, rebuilt
 
 
 class ShardedOptimizer(Optimizer):
@@ -33,7 +22,7 @@ class ShardedOptimizer(Optimizer):
 
     def __init__(self, config: ConfigLike, params: Nested, *, group: Any = None) -> None:
         team = Zero(group)
-        self.__run__ = from_values(team.together(lambda: initial_values(config, params)), team)
+        self.__run__ = from_values(*team.together(lambda: laid_out(config, params)), team)
 
     @classmethod
     def _default_team(cls) -> Zero:
@@ -52,44 +41,10 @@ class ShardedOptimizer(Optimizer):
         """As `Optimizer.rebuild`. For its duration, every rank holds the whole state."""
         old = self.__run__
         assert isinstance(old.team, Zero)
-        ranks, wanted = Zero(old.team.group), self.config if config is None else config
-        values = ranks.together(lambda: initial_values(wanted, params, old.buffers))
-        check_drops(old, values.catalog.config, Drops(drop))
-        given = ranks.together(lambda: checked_buffers(old, buffers))
-        new = over(from_values(values, ranks, given), ShardedOptimizer)
-        return new, carry_across(old, new.__run__, rename, rows)
+        run, report = rebuilt(
+            old, Zero(old.team.group), params, rename, rows, config, buffers, drop
+        )
+        return over(run, ShardedOptimizer), report
 
     def __reduce__(self) -> Any:
         raise TypeError("a ShardedOptimizer cannot be copied or pickled. Use save and restore.")
-
-
-def carry_across(
-    old: Run, new: Run, rename: Mapping[str, str] | None, rows: Mapping[str, Any] | None
-) -> RebuildReport:
-    """Fill a fresh run from one whose pieces are cut otherwise, by way of two whole ones."""
-    whole = _gathered(old, old.team) if isinstance(old.team, Ranks) else old
-    arrays = {
-        name: entry.geometry.view(new.team.whole(entry, new.buffers.parts[name]))
-        for name, entry in new.catalog.items()
-    }
-
-    def make() -> Run:
-        return from_values(InitialValues(new.catalog, arrays), ALONE)
-
-    rebuilt, report = old.team.together(lambda: carried(whole, new.catalog, rename, rows, make))
-    restore(new, Source.of(snapshots.snapshot(rebuilt)))
-    new.lineage = copy.copy(old.lineage)
-    return report
-
-
-def _gathered(run: Run, ranks: Ranks) -> Run:
-    snapshot = snapshots.snapshot(run)
-    sizes, buffers = Source.of(snapshot).buffers, dict(snapshot.buffers)
-    for name, extents in snapshot.extents.items():
-        whole, at = np.zeros(sizes[name][1], sizes[name][0]), 0
-        for start, count in extents:
-            whole[start : start + count] = read(buffers[name], at, np.empty(count, whole.dtype))
-            at += count
-        ranks.merge(whole)
-        buffers[name] = whole
-    return load_run(Source.of(snapshot._replace(buffers=buffers, extents={})))

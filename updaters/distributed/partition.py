@@ -7,34 +7,39 @@ from itertools import accumulate, pairwise
 from updaters.config.blocks import Blocks
 from updaters.config.updater import TensorRule
 from updaters.errors import LayoutError
-from updaters.state.catalog import Catalog, Parameter
+from updaters.state.layout import Layout
+from updaters.state.parameter import Parameter
 
 
-def partition(catalog: Catalog, ranks: int) -> list[range]:
+def partition(layout: Layout, ranks: int) -> list[range]:
     """Ranges with equal shares of the state. A rule of whole tensors gets whole tensors."""
-    entries = list(catalog.values())
-    costs = [0 if entry.frozen else _cost(entry) for entry in entries]
+    parameters = list(layout.values())
+    costs = [0 if parameter.frozen else _cost(parameter) for parameter in parameters]
     ends = list(accumulate(costs))
     cuts = [0]
     for rank in range(1, ranks):
         goal = ends[-1] * rank // ranks
         index = bisect_right(ends, goal)
-        if index == len(entries):
-            cuts.append(catalog.size)
+        if index == len(parameters):
+            cuts.append(layout.size)
             continue
-        entry, cost = entries[index], costs[index]
-        size, into = entry.geometry.size, goal - (ends[index] - cost)
-        if isinstance(entry.updater, TensorRule):
-            cuts.append(entry.params.stop if 2 * into > cost else entry.params.start)
+        parameter, cost = parameters[index], costs[index]
+        size, into = parameter.geometry.size, goal - (ends[index] - cost)
+        if isinstance(parameter.updater, TensorRule):
+            cuts.append(parameter.params.stop if 2 * into > cost else parameter.params.start)
         else:
-            unit = Blocks.of(entry.geometry).unit if entry.settings.state_dtype == "8bit" else 1
-            cuts.append(entry.params.start + size * into // cost // unit * unit)
-    return [range(start, stop) for start, stop in pairwise([*cuts, catalog.size])]
+            unit = (
+                Blocks.of(parameter.geometry).unit
+                if parameter.settings.state_dtype == "8bit"
+                else 1
+            )
+            cuts.append(parameter.params.start + size * into // cost // unit * unit)
+    return [range(start, stop) for start, stop in pairwise([*cuts, layout.size])]
 
 
-def _cost(entry: Parameter) -> int:
-    """A dormant parameter counts as awake, so that no share moves when it wakes."""
+def _cost(parameter: Parameter) -> int:
+    """A parameter counts even if it has no state yet, so that no share moves when it gets it."""
     with suppress(LayoutError):
         # A stateless rule still has its weights to step.
-        return max(entry.updater.state_size(entry.shape), entry.geometry.size)
-    return entry.geometry.size
+        return max(parameter.updater.state_size(parameter.shape), parameter.geometry.size)
+    return parameter.geometry.size

@@ -4,7 +4,7 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,13 +16,16 @@ import torch
 import torch.distributed as dist
 
 from updaters import errors
-from updaters.arrays import Array, DType
+from updaters.arrays import Array
 from updaters.backends.torch import TORCH_CPU
 from updaters.checkpoint.storage import Place, failing_as
 from updaters.config.base import differences
 from updaters.errors import ConfigError, LayoutError, UpdatersError, brief, bullets
 from updaters.process import let_signals_in, uninterrupted
-from updaters.state.catalog import Catalog, Parameter
+from updaters.state.layout import Layout
+from updaters.state.memory import Memory
+from updaters.state.parameter import Parameter, kind_of
+from updaters.state.part import Part
 from updaters.training.team import Team
 
 T = TypeVar("T")
@@ -57,7 +60,10 @@ class Ranks(Team):
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._kinds = [x.partition(":")[0] for x in dist.get_backend_config(group).split(",")]
         """Of the devices that the group can send from."""
-        self.sum = lambda values: self.stack(values).sum(axis=0)
+
+    def sum(self, values: Array) -> Array:
+        total: Array = self.stack(values).sum(axis=0)
+        return total
 
     def world_rank(self) -> int:
         return dist.get_rank()
@@ -95,16 +101,16 @@ class Ranks(Team):
         if carrier is not tensor:
             tensor.copy_(carrier)
 
-    def check_agreement(self, catalog: Catalog, dtypes: Mapping[str, DType]) -> None:
+    def check_agreement(self, layout: Layout) -> None:
         model = {
-            "tied": catalog.tied,
+            "tied": layout.tied,
             "parameters": {
-                name: f"number {entry.number}, shape {entry.shape}, axes {entry.axes}, {dtypes[name]}"
-                for name, entry in catalog.items()
+                name: f"number {x.number}, shape {x.shape}, axes {x.axes}, {x.dtype}"
+                for name, x in layout.items()
             },
         }
         for what, error, own in (
-            ("config", ConfigError, catalog.config.to_dict()),
+            ("config", ConfigError, layout.config.to_dict()),
             ("layout", LayoutError, model),
         ):
             first, *others = map(json.loads, self.each(partial(json.dumps, own)))
@@ -128,11 +134,20 @@ class Ranks(Team):
         with self.receiving(as_bytes(flat)) as carrier:
             dist.all_reduce(carrier, group=self.group)
 
-    def gather(self, entry: Parameter, piece: range, values: Array) -> Array:
-        whole = np.zeros(entry.geometry.size, values.dtype)
-        if self.writes(entry.name):
+    def gather(self, parameter: Parameter, piece: range, values: Array) -> Array:
+        whole = np.zeros(parameter.geometry.size, values.dtype)
+        if self.writes(parameter.name):
             whole[piece.start : piece.stop] = values
         self.merge(whole)
+        return whole
+
+    def whole_part(self, memory: Memory, parameter: Parameter, key: str) -> Part:
+        slot, piece, flat, _ = memory.parts[parameter.name][key]
+        stored = np.zeros(slot.length, parameter.dtypes[kind_of(key)])
+        whole = Part.whole(slot, slot.typed(stored))
+        if self.writes_part(memory, parameter, key):
+            whole.within(piece)[:] = flat
+        self.merge(stored)
         return whole
 
     def roll_call(self, purpose: str, *numbers: float) -> Array:
@@ -179,3 +194,11 @@ class Ranks(Team):
             if kind is not None:
                 raise getattr(errors, kind, UpdatersError)(f"on rank {rank}: {text}")
         return [result for _, result in outcomes]
+
+    def together(self, action: Callable[[], T]) -> T:
+        results: list[T] = []
+        self.each(lambda: results.append(action()), action)
+        return results[0]
+
+    def first(self, action: Callable[[], T]) -> T:
+        return self.each(lambda: None if self.rank else action(), action)[0]  # type: ignore[return-value]

@@ -20,79 +20,80 @@ _FAILED, _EXAMPLES, _HAS_ALL, _UNSCALE, _SETTINGS = range(5)
 
 
 class Reducer:
-    def __init__(self, run: Run, ranks: "Zero") -> None:
-        self.buffers, self._run, self._ranks = run.buffers, run, ranks
+    def __init__(self, run: Run, ranges: list[range], rank: int) -> None:
+        self.memory, self._ranges = run.memory, ranges
         weights = run.params.flat
-        dtype, owned = weights.dtype, ranks.owned(run.catalog)
+        dtype, owned = weights.dtype, ranges[rank]
         self._sum = allocate(len(owned), widened(dtype), weights)
         self._received = allocate(len(owned), dtype, weights)
-        self._staging = allocate(run.catalog.size, dtype, weights)  # untouched if `grads` is used
+        self._staging = allocate(run.layout.size, dtype, weights)  # untouched if `grads` is used
         pieces, at = [], 0
-        for part in run.buffers.parts.values():
-            pieces.append(run.device.from_host(self._sum[at : at + len(part.piece)]))
-            at += len(part.piece)
+        for piece in run.memory.pieces.values():
+            pieces.append(run.device.from_host(self._sum[at : at + len(piece)]))
+            at += len(piece)
         self._all = Gradients(pieces, buffer=self._sum)
 
-    def reduce(self, prepare: Callable[[], Batch]) -> Batch:
-        run, failure = self._run, None
+    def reduce(self, run: Run, ranks: "Zero", prepare: Callable[[], Batch]) -> Batch:
+        failure = None
         notice = np.zeros(5)
         try:
             batch = prepare()
             gradients, notice[_UNSCALE] = batch.gradients, batch.unscale
             notice[_EXAMPLES] = batch.examples or 1
-            now = run.iteration.item(), run.epoch
+            progress, hyperparameters = run.progress, run.progress.hyperparameters
+            now = progress.iteration.item(), progress.epoch
             rates, fields = (
-                run.tuning.resolved().numbers.at(*now).tolist(),
-                run.tuning.fields.entries,
+                hyperparameters.resolve().numbers.at(*now).tolist(),
+                hyperparameters.fields.entries,
             )
             shared = now, rates, [*fields.values()], batch.examples is None
             notice[_SETTINGS] = zlib.crc32(repr(shared).encode())
             has = np.array([array is not None for array in gradients.arrays], np.uint8)
             notice[_HAS_ALL] = has.all()
-            flat = self._staged(gradients) if gradients.buffer is None else gradients.buffer
+            flat = self._staged(run, gradients) if gradients.buffer is None else gradients.buffer
         except Exception as error:
             failure, notice[_FAILED] = error, 1
-        notices = self._ranks.roll_call("step", *notice)
+        notices = ranks.roll_call("step", *notice)
         if notices[:, _FAILED].any():
-            self._ranks.each(lambda: _raise(failure))
+            ranks.each(lambda: _raise(failure))
         if (notices[:, _UNSCALE:] != notices[0, _UNSCALE:]).any():
             raise ConfigError(
                 "the ranks disagree about the iteration, the epoch, a rate, a param group, grad_scale "
                 "or whether there is a batch_size. Make the same calls on every rank."
             )
 
-        self._reduce_scatter(flat)
+        self._reduce_scatter(ranks, flat)
         total = self._all
         if not notices[:, _HAS_ALL].any():
-            present = self._ranks.stack(has).max(axis=0)
+            present = ranks.stack(has).max(axis=0)
             total = Gradients(
                 [x if some else None for x, some in zip(total.arrays, present, strict=True)]
             )
         examples = float(notices[:, _EXAMPLES].sum())
-        return Batch(total, examples, batch.unscale, batch.to_clear, self._ranks.size)
+        return Batch(total, examples, batch.unscale, batch.to_clear, ranks.size)
 
-    def _staged(self, gradients: Gradients) -> Array:
+    def _staged(self, run: Run, gradients: Gradients) -> Array:
         """This rank's gradients as one array, with zeros for those that it lacks."""
-        for entry, array in zip(self._run.catalog.values(), gradients.arrays, strict=True):
-            if entry.number in gradients.rows:
+        for parameter, array in zip(run.layout.values(), gradients.arrays, strict=True):
+            if parameter.number in gradients.rows:
                 raise GradientError(
-                    f"the gradient of {entry.name!r}: a sharded step takes dense gradients only, got "
+                    f"the gradient of {parameter.name!r}: a sharded step takes dense gradients only, got "
                     "SparseRows. Scatter the rows into an array, or give the table an Optimizer of "
                     "its own."
                 )
-            view = entry.geometry.view(self._staging[entry.params])
-            view[...] = 0 if array is None else self._run.device.to_host(array)
+            view = parameter.geometry.view(self._staging[parameter.params])
+            view[...] = 0 if array is None else run.device.to_host(array)
         return self._staging
 
-    def _reduce_scatter(self, flat: Array) -> None:
-        owned, total = self._ranks.owned(self.buffers.catalog), self._sum
-        own, ranges = flat[owned.start : owned.stop], self._ranks.ranges(self.buffers.catalog)
-        if self._ranks.size == 1:
+    def _reduce_scatter(self, ranks: "Zero", flat: Array) -> None:
+        owned, total = self._ranges[ranks.rank], self._sum
+        own, ranges = flat[owned.start : owned.stop], self._ranges
+        if ranks.size == 1:
             total[:] = own
-        for shift in range(1, self._ranks.size):
+        for shift in range(1, ranks.size):
             # The first arrival can land in the sum itself, which saves a pass over memory.
             received = total if shift == 1 and total.dtype == own.dtype else self._received
-            self._ranks.pass_along(flat, ranges, shift, received)
+            ranks.pass_along(flat, ranges, shift, received)
             with np.errstate(all="ignore"):  # the step itself reports a NaN
                 np.add(own if shift == 1 else total, received, out=total, dtype=total.dtype)
 

@@ -12,7 +12,8 @@ from updaters.config.updater import TensorRule
 from updaters.distributed.partition import partition
 from updaters.distributed.ranks import Ranks, as_bytes
 from updaters.distributed.reducer import Reducer
-from updaters.state.catalog import Catalog, Parameter
+from updaters.state.layout import Layout
+from updaters.state.parameter import Parameter
 from updaters.state.views import Views
 from updaters.training.run import Run
 from updaters.training.team import Batch
@@ -21,27 +22,32 @@ from updaters.training.team import Batch
 class Zero(Ranks):
     def __init__(self, group: Any) -> None:
         super().__init__(group)
-        self._cut: tuple[Catalog, list[range]] | None = None
+        self._cut: tuple[Layout, list[range]] | None = None
         self._reducer: Reducer | None = None
 
-    def ranges(self, catalog: Catalog) -> list[range]:
+    def ranges(self, layout: Layout) -> list[range]:
         """Each rank's range of the flat parameters."""
-        if self._cut is None or self._cut[0] is not catalog:
-            self._cut = catalog, partition(catalog, self.size)
+        if self._cut is None or self._cut[0] is not layout:
+            self._cut = layout, partition(layout, self.size)
         return self._cut[1]
 
-    def owned(self, catalog: Catalog) -> range:
-        return self.ranges(catalog)[self.rank]
+    def owned(self, layout: Layout) -> range:
+        return self.ranges(layout)[self.rank]
 
-    def pieces(self, catalog: Catalog) -> dict[str, range]:
-        owned, pieces = self.owned(catalog), {}
-        for name, entry in catalog.items():
-            start, stop = max(owned.start, entry.params.start), min(owned.stop, entry.params.stop)
-            pieces[name] = range(start - entry.params.start, stop - entry.params.start) or range(0)
+    def pieces(self, layout: Layout) -> dict[str, range]:
+        owned, pieces = self.owned(layout), {}
+        for name, parameter in layout.items():
+            start, stop = (
+                max(owned.start, parameter.params.start),
+                min(owned.stop, parameter.params.stop),
+            )
+            pieces[name] = range(
+                start - parameter.params.start, stop - parameter.params.start
+            ) or range(0)
         return pieces
 
-    def cuts(self, entry: Parameter) -> bool:
-        return self.size > 1 and not isinstance(entry.updater, TensorRule)
+    def cuts(self, parameter: Parameter) -> bool:
+        return self.size > 1 and not isinstance(parameter.updater, TensorRule)
 
     def start_alike(self, weights: Views) -> None:
         self.all_gather(weights.flat, [range(weights.flat.size)])
@@ -58,12 +64,12 @@ class Zero(Ranks):
         return widened(dtype)
 
     def reduce(self, run: Run, prepare: Callable[..., Batch], *arguments: Any) -> Batch:
-        if self._reducer is None or self._reducer.buffers is not run.buffers:
-            self._reducer = Reducer(run, self)
-        return self._reducer.reduce(partial(prepare, *arguments))
+        if self._reducer is None or self._reducer.memory is not run.memory:
+            self._reducer = Reducer(run, self.ranges(run.layout), self.rank)
+        return self._reducer.reduce(run, self, partial(prepare, *arguments))
 
-    def publish(self, catalog: Catalog, weights: Views) -> None:
-        self.all_gather(weights.flat, self.ranges(catalog))
+    def publish(self, layout: Layout, weights: Views) -> None:
+        self.all_gather(weights.flat, self.ranges(layout))
 
     # gloo's own all-gather and reduce-scatter need equal shares and copy through a temporary,
     # which made them three to four times slower than these two.

@@ -12,7 +12,8 @@ from updaters.checkpoint.places import locate, replacing
 from updaters.checkpoint.records import ByName, Record, validated
 from updaters.checkpoint.storage import PathLike, failing_as
 from updaters.errors import CheckpointError, require
-from updaters.state.catalog import ConfigLike
+from updaters.state.layout import ConfigLike
+from updaters.training.attachment import all_attachments
 from updaters.training.evaluate import evaluation_weights, has_average, trains_elsewhere
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import HasRun, run_of
@@ -74,13 +75,13 @@ def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
     run = run_of(optimizer)
     if average and not has_average(run):
         raise CheckpointError('this run keeps no average of its weights. Add "ema" to its config.')
-    run.sync()
-    if any(run.buffers.parts[name].held.size < x.geometry.size for name, x in run.catalog.items()):
+    run.pull()
+    if any(run.memory.held[name].size < x.geometry.size for name, x in run.layout.items()):
         run.check_whole()
-    differ = average or any(map(trains_elsewhere, run.catalog.values()))
+    differ = average or any(map(trains_elsewhere, run.layout.values()))
     tensors = dict(evaluation_weights(run, by_rule=not average) if differ else run.params)
-    tensors = {name: x for name, x in tensors.items() if run.catalog[name].name not in run.absent}
-    attachments = run.all_attachments(frozen=not run.absent)
+    tensors = {name: x for name, x in tensors.items() if run.layout[name].name not in run.absent}
+    attachments = all_attachments(run, frozen=not run.absent)
     for adapter in ("safetensors", "torch"):
         tensors |= _carried(attachments, adapter).buffers
     # The format has no strides, and its writer does not look at them.

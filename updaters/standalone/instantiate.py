@@ -11,9 +11,9 @@ from updaters.config.slots import needs_shape, slots_of, starts_at_weights
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import LayoutError, listed
 from updaters.standalone.updater import GradientUpdater
-from updaters.state import coding
 from updaters.state.claims import claim
-from updaters.state.usage import check_possible
+from updaters.state.part import Part
+from updaters.state.resume import check_possible
 
 
 def instantiate(
@@ -75,10 +75,11 @@ def instantiate(
             )
     updater = GradientUpdater(rule, slots, row, geometry)
     claim(updater, slots.items(), is_layout=False, initialize=initialize)
-    if initialize:
-        coding.initialize(declared, slots, weights)
-    elif len(slots) > 1:
-        check_possible(rule, "its view", declared, slots)
+    parts = {name: Part(declared[name], range(flat.size), flat) for name, flat in slots.items()}
+    for part in parts.values() if initialize else ():
+        part.initialize(weights)
+    if not initialize and len(slots) > 1:
+        check_possible(rule, "its view", parts)
     return updater
 
 

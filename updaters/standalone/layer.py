@@ -13,11 +13,11 @@ from updaters.config.updater import FROM_WEIGHTS
 from updaters.errors import ConfigError, GradientError, LayoutError, brief, suggest
 from updaters.standalone.stepper import Owner, StandaloneStepper
 from updaters.standalone.updater import GradientUpdater
-from updaters.state import coding
-from updaters.state.catalog import Catalog, Parameter
 from updaters.state.claims import claim
-from updaters.state.resuming import scalars_by_name
-from updaters.state.usage import check_possible
+from updaters.state.layout import Layout
+from updaters.state.parameter import Parameter
+from updaters.state.part import Part
+from updaters.state.resume import check_possible, scalars_by_name
 from updaters.state.views import slot_views
 from updaters.step.gradients import Gradients, checked
 from updaters.step.plan import Counters, Plan, Target
@@ -33,18 +33,18 @@ class LayerUpdater(GradientUpdater):
 
     def __init__(
         self,
-        catalog: Catalog,
+        layout: Layout,
         layer: str,
         view: Array,
         scalars: Array,
         owner: Owner | None = None,
     ) -> None:
-        self._training, self._layer, self._entries = catalog.config, layer, catalog.layer(layer)
+        self._training, self._layer, self._members = layout.config, layer, layout.members(layer)
         self._view, self._scalars, self._owner = view, scalars, owner
-        self._size = self._entries[-1].params.stop - self._entries[0].params.start
+        self._size = self._members[-1].params.stop - self._members[0].params.start
         self._unstarted = False
         self._steppers: dict[tuple[DType, bool], StandaloneStepper] = {}
-        check_can_stand_alone(catalog, self._entries, follows_a_run=owner is not None)
+        check_can_stand_alone(layout, self._members, follows_a_run=owner is not None)
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_steppers": {}}
@@ -56,17 +56,15 @@ class LayerUpdater(GradientUpdater):
     @property
     def state(self) -> Mapping[str, Mapping[str, Array]]:  # type: ignore[override]
         """Each parameter's slots, under its name within the layer."""
-        return {
-            x.short_name: slot_views(x, self._slots_of(x), x.geometry.size) for x in self._entries
-        }
+        return {x.short_name: slot_views(self._slots_of(x)) for x in self._members}
 
     @property
     def scalars(self) -> dict[str, dict[str, float]]:  # type: ignore[override]
         """Those of each parameter that has any. Resuming needs them."""
         return {
-            entry.short_name: dict(zip(entry.updater.scalars(), row, strict=False))
-            for entry, row in zip(self._entries, self._scalars.tolist(), strict=True)
-            if entry.updater.scalars() and not entry.frozen
+            member.short_name: dict(zip(member.updater.scalars(), row, strict=False))
+            for member, row in zip(self._members, self._scalars.tolist(), strict=True)
+            if member.updater.scalars() and not member.frozen
         }
 
     def apply(
@@ -87,8 +85,8 @@ class LayerUpdater(GradientUpdater):
         elif stepper.reads_weights or self._unstarted:
             raise LayoutError(f"the layer {self._layer!r} reads the weights. Pass them as params=.")
         self._run(stepper, Gradients(self._cut(flat)), iteration, epoch, weights)
-        for entry, part in zip(self._entries, self._cut(flat), strict=True):
-            if entry.frozen:
+        for member, part in zip(self._members, self._cut(flat), strict=True):
+            if member.frozen:
                 part[:] = 0
 
     def step(
@@ -106,12 +104,12 @@ class LayerUpdater(GradientUpdater):
         arrays.check_disjoint({"params": flat, "the state": self._view})
         stepper, written = self._engine_for(flat.dtype, False), Footprint([flat, self._view])
         if isinstance(gradient, SparseRows):
-            if len(self._entries) > 1:
+            if len(self._members) > 1:
                 raise GradientError(
                     f"the layer {self._layer!r} has several parameters, so SparseRows go in a "
-                    f"mapping by name, such as {{{self._entries[0].short_name!r}: rows}}."
+                    f"mapping by name, such as {{{self._members[0].short_name!r}: rows}}."
                 )
-            gradient = {self._entries[0].short_name: gradient}
+            gradient = {self._members[0].short_name: gradient}
         if isinstance(gradient, Mapping):
             given = [(self._index_of(name), x) for name, x in gradient.items()]
             gradients = checked(stepper.plan, given, written)
@@ -137,10 +135,10 @@ class LayerUpdater(GradientUpdater):
         self._unstarted = False
 
     def _start_at(self, weights: list[Array]) -> None:
-        for entry, part in zip(self._entries, weights, strict=True):
-            for name, flat in self._slots_of(entry).items():
-                if entry.slots[name].initial is FROM_WEIGHTS:
-                    flat[:] = part
+        for member, part in zip(self._members, weights, strict=True):
+            for slot in self._slots_of(member).values():
+                if slot.slot.initial is FROM_WEIGHTS:
+                    slot.initialize(part)
 
     def _initialize(self, params: Array | None) -> None:
         """Slots that start at the weights wait for the first step's, unless they are given."""
@@ -149,16 +147,15 @@ class LayerUpdater(GradientUpdater):
             weights = self._cut(
                 as_gradient(params, np.asarray(params).dtype, (self._size,), "params")
             )
-        for entry in self._entries:
-            coding.initialize(entry.slots, self._slots_of(entry), np.zeros(()), entry.geometry.size)
+        slots = [part for member in self._members for part in self._slots_of(member).values()]
+        for part in slots:
+            part.initialize(np.zeros(()))
         if weights is not None:
             return self._start_at(weights)
-        self._unstarted = any(
-            x.initial is FROM_WEIGHTS for e in self._entries for x in e.slots.values()
-        )
+        self._unstarted = any(x.slot.initial is FROM_WEIGHTS for x in slots)
 
     def _index_of(self, name: object) -> int:
-        names = [entry.short_name for entry in self._entries]
+        names = [member.short_name for member in self._members]
         if name not in names:
             raise GradientError(
                 f"the layer {self._layer!r} has no parameter {brief(name)}. {suggest(name, names)}"
@@ -168,7 +165,7 @@ class LayerUpdater(GradientUpdater):
     def _flat(self, array: Array, what: str, error: type[Exception]) -> Array:
         flat, state = arrays.flat_view(array, what), self._view
         free = (
-            any(x.settings.state_dtype for x in self._entries)
+            any(x.settings.state_dtype for x in self._members)
             or not state.size
             or state.itemsize == 2
         )
@@ -183,27 +180,30 @@ class LayerUpdater(GradientUpdater):
         return flat
 
     def _cut(self, flat: Array) -> list[Array]:
-        start = self._entries[0].params.start
-        return [flat[x.params.start - start : x.params.stop - start] for x in self._entries]
+        start = self._members[0].params.start
+        return [flat[x.params.start - start : x.params.stop - start] for x in self._members]
 
-    def _slots_of(self, entry: Parameter) -> dict[str, Array]:
-        start = self._entries[0].state.start
+    def _slots_of(self, member: Parameter) -> dict[str, Part]:
+        start, specs = self._members[0].state.start, member.slot_specs
         return {
-            name: entry.slots[name].typed(self._view[at - start :][: entry.slots[name].length])
-            for name, at in entry.slot_starts.items()
+            name: Part.whole(
+                specs[name], specs[name].typed(self._view[at.start - start : at.stop - start])
+            )
+            for name, at in member.slots.items()
         }
 
     def _engine_for(self, dtype: DType, writes_update: bool) -> StandaloneStepper:
         if (dtype, writes_update) not in self._steppers:
             targets = [
                 Target(
-                    entry.name, entry.geometry, entry.settings, dtype, dtype,
-                    range(entry.geometry.size), index,
-                    entry.layer, range(index, index + 1), slots=self._slots_of(entry),
+                    member.name, member.geometry, member.settings, dtype, dtype,
+                    range(member.geometry.size), index,
+                    member.layer, range(index, index + 1),
+                    slots={name: x.flat for name, x in self._slots_of(member).items()},
                     state_dtype=self._view.dtype,
-                    encodings=tuple(slot.encoding for slot in entry.slots.values()),
+                    encodings=tuple(slot.encoding for slot in member.slot_specs.values()),
                 )
-                for index, entry in enumerate(self._entries)
+                for index, member in enumerate(self._members)
             ]  # fmt: skip
             counters = Counters(
                 np.zeros(len(targets), np.int64), self._scalars, np.zeros(1, np.int64)
@@ -215,14 +215,14 @@ class LayerUpdater(GradientUpdater):
         return self._steppers[dtype, writes_update]
 
     def __repr__(self) -> str:
-        parts = ", ".join(f"{x.short_name}: {x.shape} {x.rule_name}" for x in self._entries)
+        parts = ", ".join(f"{x.short_name}: {x.shape} {x.rule_name}" for x in self._members)
         size = f"{self._view.size:,} state values"
         return f"<GradientUpdater of the layer {self._layer!r}: {parts}; {size}>"
 
     @classmethod
     def instantiate(
         cls,
-        catalog: Catalog,
+        layout: Layout,
         layer: str,
         view: Array | None,
         initialize: bool,
@@ -230,14 +230,14 @@ class LayerUpdater(GradientUpdater):
         scalars: Any,
     ) -> "LayerUpdater":
         """Checks everything before it writes anything."""
-        entries = catalog.layer(layer)
-        stated, *others = {x.settings.state_dtype for x in entries if x.slots} or {None}
+        members = layout.members(layer)
+        stated, *others = {x.settings.state_dtype for x in members if x.slots} or {None}
         if others:
             raise LayoutError(
                 f"the layer {layer!r} has state of several dtypes, which no one view can hold."
             )
         stated = BYTE.name if stated == "8bit" else stated
-        size, where = entries[-1].state.stop - entries[0].state.start, f"the state of {layer!r}"
+        size, where = members[-1].state.stop - members[0].state.start, f"the state of {layer!r}"
         flat = (
             np.empty(0, stated and arrays.float_dtype(stated))
             if view is None
@@ -255,27 +255,27 @@ class LayerUpdater(GradientUpdater):
         ):
             wanted = stated or "float32, float64 or bfloat16"
             raise LayoutError(f"{where}: expected the dtype {wanted}, got {flat.dtype}.")
-        values = scalars_by_name(entries, scalars, within_layer=True, required=not initialize)
-        table = np.zeros((len(entries), max(map(len, values.values()))))
+        values = scalars_by_name(members, scalars, within_layer=True, required=not initialize)
+        table = np.zeros((len(members), max(map(len, values.values()))))
         for row, own in zip(table, values.values(), strict=True):
             row[: len(own)] = list(own.values())
-        self = cls(catalog, layer, flat, table)
-        slots = [slot for entry in entries for slot in self._slots_of(entry).items()]
+        self = cls(layout, layer, flat, table)
+        slots = [(x, y.flat) for member in members for x, y in self._slots_of(member).items()]
         claim(self, slots, is_layout=True, initialize=initialize)
         if initialize:
             self._initialize(params)
-        for entry in () if initialize else entries:
-            check_possible(entry.updater, repr(entry.name), entry.slots, self._slots_of(entry))
+        for member in () if initialize else members:
+            check_possible(member.updater, repr(member.name), self._slots_of(member))
         return self
 
 
-def check_can_stand_alone(catalog: Catalog, entries: list[Parameter], follows_a_run: bool) -> None:
+def check_can_stand_alone(layout: Layout, members: list[Parameter], follows_a_run: bool) -> None:
     """An updater sees only these parameters, and only one call."""
-    config, trained = catalog.config, [x for x in entries if not x.frozen]
+    config, trained = layout.config, [x for x in members if not x.frozen]
 
     def spans_others(key: Callable[[Parameter], object], members: list[Parameter]) -> bool:
-        keys, names = set(map(key, members)), {x.name for x in entries}
-        others = (x for x in catalog.values() if not (x.frozen or x.name in names))
+        keys, names = set(map(key, members)), {x.name for x in members}
+        others = (x for x in layout.values() if not (x.frozen or x.name in names))
         return bool(members) and any(key(x) in keys for x in others)
 
     parts = {

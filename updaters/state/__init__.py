@@ -1,1 +1,1 @@
-"""The layout, the flat buffers and their views, and the step counts."""
+"""Where a model's weights and its optimizer's state lie, and the memory that holds them."""

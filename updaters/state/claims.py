@@ -1,6 +1,7 @@
-"""Who has laid slots over the caller's memory, so that a bare rule and a `Layout` cannot disagree.
+"""Notes who has laid slots over the caller's memory, so that a rule and a `Layout` cannot disagree.
 
-On one layer's slice, a rule means [m(W,b) | v(W,b)], and a layout [m(W) | v(W) | m(b) | v(b)].
+On one layer's slice, a standalone rule means [m(W,b) | v(W,b)], and a layout means
+[m(W) | v(W) | m(b) | v(b)]. Mixing the two would train wrongly without any sign.
 """
 
 import gc
@@ -15,13 +16,15 @@ from updaters.errors import LayoutError
 
 
 class _Claim(NamedTuple):
+    """A range of addresses that holds one slot."""
+
     start: int
     stop: int
     slot: str
     holder: "weakref.ref[object]"
 
 
-# By the object that owns the memory: the claims of bare rules and those of layouts, each in order.
+# By the object that owns the memory: the claims of standalone rules and those of layouts, each in order.
 # They outlive their holders, since the values stay as they were laid out.
 _claims: dict[int, tuple[list[_Claim], list[_Claim]]] = {}
 
@@ -29,7 +32,7 @@ _claims: dict[int, tuple[list[_Claim], list[_Claim]]] = {}
 def claim(
     holder: object, slots: Iterable[tuple[str, Array]], *, is_layout: bool, initialize: bool
 ) -> None:
-    """Raises if the other kind means another slot there, and is in use or has values that count."""
+    """Note these slots. Raises if the other kind has another slot there, whose values still count."""
     wanted = [
         (claims, _Claim(address(flat), address(flat) + flat.nbytes, slot, weakref.ref(holder)))
         for slot, flat in slots
@@ -43,9 +46,9 @@ def claim(
         gc.collect()  # an optimizer that was deleted may not have been freed yet
     for rival, own in rivals:
         if rival.holder() or not initialize:
-            bare, laid_out = (rival, own) if is_layout else (own, rival)
+            alone, laid_out = (rival, own) if is_layout else (own, rival)
             raise LayoutError(
-                f"a rule's own instantiate has its slot {bare.slot!r} where a Layout has "
+                f"a rule's own instantiate has its slot {alone.slot!r} where a Layout has "
                 f"{laid_out.slot!r}, in the same memory. On a layer's slice, the rule means "
                 "[m(W,b) | v(W,b)], and the layout [m(W) | v(W) | m(b) | v(b)]. "
                 "Use layout.instantiate(layer, view) or opt.updater(layer) for a layer."

@@ -1,39 +1,36 @@
-"""What users see of a `Catalog`: sizes and slices."""
+"""A model's parameters under a config, and where each lies in the flat arrays."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from updaters.arrays import Array, Shape
+import numpy as np
+
+from updaters.arrays import Array, DType, Geometry, as_shape
+from updaters.config.settings import resolve
+from updaters.config.training import TrainingConfig, stored_as
 from updaters.config.updater import UpdaterConfig
-from updaters.errors import joined
-from updaters.state.catalog import Catalog, ConfigLike, layer_of
-from updaters.state.nesting import Nested, dotted
+from updaters.errors import LayoutError, brief, joined, suggest
+from updaters.state.inputs import Nested, check_names, dotted
+from updaters.state.parameter import Parameter, Spec, arrays_of, layer_of
+from updaters.state.patterns import check_patterns
 
 if TYPE_CHECKING:
     from updaters.standalone.layer import LayerUpdater
 
+ConfigLike = TrainingConfig | UpdaterConfig | Mapping[str, Any] | str
 
-@dataclass(frozen=True)
-class Placement:
-    """One parameter's place in a `Layout`."""
 
-    name: str
-    params: slice
-    """Its part of the flat parameters, and of the flat gradients."""
-    state: slice
-    """Its part of the flat state: all its slots, end to end."""
-    slots: Mapping[str, slice]
-    shape: Shape
-    axes: tuple[int, ...]
-    """Its axes in memory order, slowest first: (0, 1) is C order, and (1, 0) is F order."""
-    updater: UpdaterConfig
-    """Its rule, after all groups."""
-    frozen: bool
+class UnknownNameError(LayoutError, KeyError):
+    """A name that is not there. It is also a KeyError, so that `get` works on mappings by name."""
 
-    @property
-    def layer(self) -> str:
-        return layer_of(self.name)
+    def __init__(self, name: object, kind: str = "", known: Any = ()) -> None:
+        super().__init__(name)
+        self._kind, self._known = kind, known
+
+    def __str__(self) -> str:  # made late, as finding the nearest name takes time
+        name = self.args[0]
+        return f"there is no {self._kind} {brief(name)}. {suggest(name, self._known)}"
 
 
 class LayerSlices(NamedTuple):
@@ -43,8 +40,8 @@ class LayerSlices(NamedTuple):
     state: slice
 
 
-class Layout(Mapping[str, Placement]):
-    """Sizes and slices alone: a `Placement` by name, in the order of the flat arrays.
+class Layout(Mapping[str, Parameter]):
+    """Sizes and slices alone: a `Parameter` by name, in the order of the flat arrays.
 
     Nested mappings, and lists of them, give dotted names.
     `order` is "C", "F" or a tuple of axes, for all parameters or by name. `tied` maps each further
@@ -63,18 +60,125 @@ class Layout(Mapping[str, Placement]):
         order: str | Mapping[str, Any] = "C",
         tied: Mapping[str, str] | None = None,
     ) -> None:
-        if not isinstance(shapes, Catalog):
-            orders = dotted(order) if isinstance(order, Mapping) else order
-            shapes = Catalog(config, dotted(shapes), orders, tied)
-            shapes.check_patterns()
-        self._catalog = shapes
-        self.config, self.tied = self._catalog.config, self._catalog.tied
-        self.size, self.state_size = self._catalog.size, self._catalog.state_size
+        check_names(shapes := dotted(shapes))
+        orders = dotted(order) if isinstance(order, Mapping) else dict.fromkeys(shapes, order)
+        for name in orders.keys() - shapes.keys():
+            raise UnknownNameError(name, "parameter", shapes)
+        specs = [
+            Spec(name, Geometry.ordered(as_shape(x, f"parameter {name!r}"), orders.get(name, "C")))
+            for name, x in shapes.items()
+        ]
+        self._lay_out(config, specs, tied, None)
+        check_patterns(self)
+
+    @classmethod
+    def of(
+        cls,
+        config: ConfigLike,
+        specs: Iterable[Spec],
+        tied: Mapping[str, str] | None = None,
+        aliases: Mapping[str, str] | None = None,
+        is_whole: bool = True,
+    ) -> Self:
+        """From what an adapter has found. `aliases` are further names that patterns match.
+
+        If these are not the whole model, a group may match none of them.
+        """
+        layout = cls.__new__(cls)
+        layout._lay_out(config, specs, tied, aliases, is_whole)  # noqa: SLF001
+        return layout
+
+    def changed(
+        self,
+        config: ConfigLike | None = None,
+        unallocated: Iterable[str] | None = None,
+        aliases: Mapping[str, str] | None = None,
+    ) -> "Layout":
+        """The same model under another config, or with state for other parameters."""
+        names = self.unallocated if unallocated is None else set(unallocated)
+        specs = [
+            x if x.unallocated == (x.name in names) else replace(x, unallocated=x.name in names)
+            for x in self.values()
+        ]
+        config = self.config if config is None else config
+        return Layout.of(config, specs, self.tied, {**(aliases or {}), **self.aliases})
+
+    def _lay_out(
+        self,
+        config: ConfigLike,
+        specs: Iterable[Spec],
+        tied: Mapping[str, str] | None,
+        aliases: Mapping[str, str] | None,
+        is_whole: bool = True,
+    ) -> None:
+        self.config = config if type(config) is TrainingConfig else TrainingConfig.parse(config)
+        by_layer: dict[str, list[Spec]] = {}
+        ndims = {}
+        for spec in specs:
+            by_layer.setdefault(layer_of(spec.name), []).append(spec)
+            ndims[spec.name] = len(spec.geometry.shape)
+        check_names(ndims)
+        self._name(ndims, tied or {}, aliases or {})
+        settings = resolve(self.config, ndims, self.tied, self.aliases, is_whole)
+        self.size = self.state_size = 0
+        self.parameters: dict[str, Parameter] = {}
+        """By their first names."""
+        self.derived: dict[object, Any] = {}
+        """What others have worked out from this layout, which never changes."""
+        self._layers = {
+            layer: [self._append(x, settings[x.name]) for x in members]
+            for layer, members in by_layer.items()
+        }
+        self.unallocated = frozenset(x.name for x in self.parameters.values() if x.unallocated)
+        dtypes = {x.dtype for x in self.parameters.values()}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else None
+        """That of all the parameters, if they have one."""
+
+    def _name(
+        self, names: Mapping[str, Any], tied: Mapping[str, str], aliases: Mapping[str, str]
+    ) -> None:
+        self.tied, self.aliases = dict(tied), dict(aliases)
+        if stored := stored_as(self.config):
+            self.aliases |= {
+                x: y for x, y in stored.aliases.items() if y in names and x not in names
+            }
+        self._first_names = self.tied | {x: self.tied.get(y, y) for x, y in self.aliases.items()}
+        for name in self._first_names.values():
+            if name not in names:
+                raise UnknownNameError(name, "parameter", names)
+        for name in self.tied.keys() & names.keys():
+            raise LayoutError(f"{name!r} is tied to another name. Leave it out of the shapes.")
+
+    def _append(self, spec: Spec, settings: Any) -> Parameter:
+        alike = id(settings), spec.geometry, spec.dtype, spec.unallocated, spec.wide
+        if alike not in self.derived:
+            arrays, dtypes = arrays_of(self.config, spec, settings)
+            lengths = {x[6:]: y.length for x, y in arrays.items() if x.startswith("state/")}
+            self.derived[alike] = arrays, dtypes, lengths, spec.geometry.size
+        arrays, dtypes, lengths, size = self.derived[alike]
+        slots, start = {}, self.state_size
+        for name, length in lengths.items():
+            slots[name] = slice(self.state_size, self.state_size + length)
+            self.state_size += length
+        parameter = self.parameters[spec.name] = Parameter(
+            spec.name, spec.geometry, spec.dtype, spec.unallocated and not settings.frozen, spec.wide,
+            params=slice(self.size, self.size + size), state=slice(start, self.state_size),
+            slots=slots, number=len(self.parameters), settings=settings,
+            idle=settings.frozen or spec.unallocated, arrays=arrays, dtypes=dtypes,
+        )  # fmt: skip
+        self.size += size
+        return parameter
 
     @property
     def layers(self) -> tuple[str, ...]:
         """The layers' names, in the order of the flat arrays."""
-        return tuple(self._catalog.layers)
+        return tuple(self._layers)
+
+    @property
+    def state_dtype(self) -> DType:
+        """That of the first parameter that is being trained."""
+        parameters = self.parameters.values()
+        return next((x for x in parameters if not x.idle), next(iter(parameters))).dtypes["state"]
 
     def instantiate(
         self,
@@ -93,36 +197,62 @@ class Layout(Mapping[str, Placement]):
         """
         from updaters.standalone.layer import LayerUpdater
 
-        return LayerUpdater.instantiate(self._catalog, layer, view, initialize, params, scalars)
+        return LayerUpdater.instantiate(self, layer, view, initialize, params, scalars)
 
     def layer(self, name: str) -> LayerSlices:
         """The slices of a layer, which is a parameter's name up to its last dot."""
-        entries = self._catalog.layer(name)
-        first, last = entries[0], entries[-1]
+        first, last = (members := self.members(name))[0], members[-1]
         return LayerSlices(
             slice(first.params.start, last.params.stop), slice(first.state.start, last.state.stop)
         )
 
-    def __getitem__(self, name: str) -> Placement:
-        entry = self._catalog[name]
-        slots = {
-            slot: slice(start, start + entry.slots[slot].length)
-            for slot, start in entry.slot_starts.items()
+    def members(self, layer: str) -> list[Parameter]:
+        if layer in self._layers:
+            return self._layers[layer]
+        for alias in self.aliases:
+            if layer_of(alias) == layer:
+                return self._layers[self[alias].layer]
+        raise UnknownNameError(layer, "layer", self._layers)
+
+    def named(self, name: str) -> list[Parameter]:
+        """The parameter of this name, or those of the layer. Empty if it is neither."""
+        return [self[name]] if name in self else self._layers.get(name, [])
+
+    def answer_to(self, names: Mapping[str, str]) -> None:
+        """Let look-ups, but not patterns, find parameters by these further names."""
+        self._first_names |= {
+            x: y for x, y in names.items() if x not in self and y in self.parameters
         }
-        return Placement(
-            entry.name, entry.params, entry.state, slots, entry.shape, entry.axes, entry.updater, entry.frozen
-        )  # fmt: skip
+
+    def __getitem__(self, name: str) -> Parameter:
+        try:
+            return self.parameters[self._first_names.get(name, name)]
+        except KeyError:
+            raise UnknownNameError(name, "parameter", self.parameters) from None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._catalog)
+        return iter(self.parameters)
 
     def __len__(self) -> int:
-        return len(self._catalog)
+        return len(self.parameters)
+
+    def values(self) -> ValuesView[Parameter]:
+        return self.parameters.values()
+
+    def items(self) -> ItemsView[str, Parameter]:
+        return self.parameters.items()
+
+    def __getstate__(self) -> dict[str, Any]:
+        specs = [(x.name, *x.geometry, x.dtype, x.unallocated, x.wide) for x in self.values()]
+        return {"config": self.config, "specs": specs, "tied": self.tied, "aliases": self.aliases}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        specs = [
+            Spec(name, Geometry(shape, axes), np.dtype(dtype), *rest)
+            for name, shape, axes, dtype, *rest in state["specs"]
+        ]
+        self._lay_out(state["config"], specs, state["tied"], state["aliases"])
 
     def __repr__(self) -> str:
-        parts = joined(f"{name!r}: {x.shape} {x.rule_name}" for name, x in self._catalog.items())
+        parts = joined(f"{name!r}: {x.shape} {x.rule_name}" for name, x in self.items())
         return f"<Layout of {self.size:,} values and {self.state_size:,} state values: {parts}>"
-
-
-def layout_of(catalog: Catalog) -> Layout:
-    return Layout(catalog.config, catalog)

@@ -1,7 +1,7 @@
-"""What the user sees of the flat arrays: shaped views by name."""
+"""What users see of a run's flat arrays: shaped views by name."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,21 +9,24 @@ import numpy as np
 
 from updaters.arrays import Array, allocate
 from updaters.errors import LayoutError, brief, joined
-from updaters.state.buffers import Buffers
-from updaters.state.catalog import Catalog, Parameter
-from updaters.state.coding import values_of
+from updaters.state.layout import Layout
+from updaters.state.memory import Memory
+from updaters.state.parameter import Parameter
+from updaters.state.part import Part
 
 V = TypeVar("V")
 
 
 class _ByName(Mapping[str, V]):
-    def __init__(self, layout: Catalog, flat: Array | None, *, list_tied: bool = True) -> None:
-        self._catalog, self._flat = layout, flat
+    """Makes each view when it is first asked for."""
+
+    def __init__(self, layout: Layout, flat: Array | None, *, list_tied: bool = True) -> None:
+        self._layout, self._flat = layout, flat
         self._names = [*layout, *(layout.tied if list_tied else ())]
         self._views: dict[str, V] = {}
 
     @abstractmethod
-    def _view(self, entry: Parameter) -> V: ...
+    def _view(self, parameter: Parameter) -> V: ...
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_views": {}}  # a copy makes its own, of its own array
@@ -44,8 +47,10 @@ class _ByName(Mapping[str, V]):
 
     def __getitem__(self, name: str) -> V:
         if name not in self._views:
-            entry = self._catalog[name]
-            self._views[name] = self._view(entry) if entry.name == name else self[entry.name]
+            parameter = self._layout[name]
+            self._views[name] = (
+                self._view(parameter) if parameter.name == name else self[parameter.name]
+            )
         return self._views[name]
 
     def __repr__(self) -> str:
@@ -63,80 +68,76 @@ class _ByName(Mapping[str, V]):
 class Views(_ByName[Array]):
     """Each parameter's shaped view of one flat array. Assigning to a name copies into its view."""
 
-    def _view(self, entry: Parameter) -> Array:
-        return entry.geometry.view(self.flat[entry.params])
+    def _view(self, parameter: Parameter) -> Array:
+        return parameter.geometry.view(self.flat[parameter.params])
 
     def __setitem__(self, name: str, values: Any) -> None:
         _assign(self[name], values, repr(name))
 
 
 class LooseViews(Views):
-    """Of flat arrays that lie apart. A DTensor's shard has no shape."""
+    """Views of flat arrays that lie apart. A DTensor's shard has no shape, and stays flat."""
 
     def __init__(
-        self, catalog: Catalog, arrays: Mapping[str, Array], *, list_tied: bool = True
+        self, layout: Layout, arrays: Mapping[str, Array], *, list_tied: bool = True
     ) -> None:
-        super().__init__(catalog, None, list_tied=list_tied)
+        super().__init__(layout, None, list_tied=list_tied)
         self._arrays = arrays
 
-    def _view(self, entry: Parameter) -> Array:
-        flat = self._arrays[entry.name]
-        return entry.geometry.view(flat) if flat.size == entry.geometry.size else flat
+    def _view(self, parameter: Parameter) -> Array:
+        flat = self._arrays[parameter.name]
+        return parameter.geometry.view(flat) if flat.size == parameter.geometry.size else flat
 
 
-def weight_views(buffers: Buffers) -> Views:
-    if buffers.gathered is not None:
-        return Views(buffers.catalog, buffers.gathered)
-    return LooseViews(buffers.catalog, {name: part.held for name, part in buffers.parts.items()})
+def weight_views(memory: Memory) -> Views:
+    flat = memory.flat("params")
+    return (
+        LooseViews(memory.layout, dict(memory.held)) if flat is None else Views(memory.layout, flat)
+    )
 
 
-def views_like(buffers: Buffers, *, list_tied: bool = True) -> Views:
-    """Of zeros laid out like the weights, and in one flat array if those could be."""
-    catalog, dtype, parts = buffers.catalog, buffers.shelves.dtype, buffers.parts
-    if dtype is not None and sum(part.held.size for part in parts.values()) == catalog.size:
-        return Views(catalog, allocate(catalog.size, dtype), list_tied=list_tied)
-    arrays = {name: allocate(part.held.size, part.held.dtype) for name, part in parts.items()}
-    return LooseViews(catalog, arrays, list_tied=list_tied)
+def views_like(memory: Memory, *, list_tied: bool = True) -> Views:
+    """Zeros that are laid out like the weights, in one flat array if those could be."""
+    layout = memory.layout
+    if layout.dtype is not None and sum(x.size for x in memory.held.values()) == layout.size:
+        return Views(layout, allocate(layout.size, layout.dtype), list_tied=list_tied)
+    arrays = {name: allocate(x.size, x.dtype) for name, x in memory.held.items()}
+    return LooseViews(layout, arrays, list_tied=list_tied)
 
 
 class StateViews(_ByName[Mapping[str, Array]]):
     """Each parameter's slots, as shaped views of the flat state."""
 
-    def __init__(self, buffers: Buffers) -> None:
-        flats = buffers.of_kind("state") or [np.empty(0, np.float32)]
-        super().__init__(buffers.catalog, flats[0] if len(flats) == 1 else None)
-        self._buffers = buffers
+    def __init__(
+        self, layout: Layout, flat: Array | None, parts: Mapping[str, Mapping[str, Part]]
+    ) -> None:
+        super().__init__(layout, flat)
+        self._parts = parts
 
-    def _view(self, entry: Parameter) -> Mapping[str, Array]:
-        part = self._buffers.parts[entry.name]
-        return slot_views(entry, part.slots, len(part.piece))
+    def _view(self, parameter: Parameter) -> Mapping[str, Array]:
+        return slot_views({x: self._parts[parameter.name][f"state/{x}"] for x in parameter.slots})
 
 
-def slot_views(entry: Parameter, stored: Mapping[str, Array], count: int) -> Mapping[str, Array]:
-    """A shard's piece has no shape. A coded slot is decoded at each look, and read-only."""
-
-    def view(name: str) -> Array:
-        slot = entry.slots[name]
-        flat = values_of(slot, stored[name], count)
-        return slot.geometry.view(flat) if flat.size == slot.geometry.size else flat
-
-    if any(slot.is_coded for slot in entry.slots.values()):
-        return _Decoding(entry.slots, view)
-    return MappingProxyType({name: view(name) for name in stored})
+def slot_views(slots: Mapping[str, Part]) -> Mapping[str, Array]:
+    if any(part.slot.is_coded for part in slots.values()):
+        return _Decoding(slots)
+    return MappingProxyType({name: part.shaped() for name, part in slots.items()})
 
 
 class _Decoding(Mapping[str, Array]):
-    def __init__(self, names: Collection[str], view: Callable[[str], Array]) -> None:
-        self._names, self._view = names, view
+    """Slots in 8 bits. Each look gives a decoded, read-only copy."""
+
+    def __init__(self, slots: Mapping[str, Part]) -> None:
+        self._slots = slots
 
     def __getitem__(self, name: str) -> Array:
-        return self._view(name)
+        return self._slots[name].shaped()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self._slots)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._slots)
 
     def __repr__(self) -> str:
         return repr(dict(self))
@@ -150,12 +151,9 @@ class LayerViews(NamedTuple):
     state: Array
 
 
-def layer_slices(buffers: Buffers, name: str) -> tuple[slice, slice]:
-    """In the flat parameters, and in the flat state, of which a rank has only its pieces."""
-    entries = buffers.catalog.layer(name)
-    first, last = buffers.parts[entries[0].name], buffers.parts[entries[-1].name]
-    params = slice(entries[0].params.start, entries[-1].params.stop)
-    return params, slice(first.state.start, last.state.stop)
+def state_slice(memory: Memory, layer: str) -> slice:
+    members, slices = memory.layout.members(layer), memory.state_slices
+    return slice(slices[members[0].name].start, slices[members[-1].name].stop)
 
 
 def _shapes(view: Any) -> str:

@@ -14,8 +14,7 @@ OfTime = Callable[[int, int], float]
 
 
 class Edited(Schedule):
-    """Stands for a number that was set in mid-run. That makes it a cell, so it can be set again
-    without a new trace."""
+    """Stands for a number that is set at each step. As a cell, it needs no new trace for that."""
 
     value: float
 
@@ -47,11 +46,9 @@ class Numbers:
                         ((cohort, column), partial(evaluate, schedule, bounds=bounds))
                     )
 
-    def set(self, cohort: int, field: str, value: float) -> bool:
-        """False if that field has no cell of its own to set, so that the table must be made anew."""
-        if (column := self._columns.get((cohort, field))) is not None:
-            self._table[cohort, column] = value
-        return column is not None
+    def set(self, cohort: int, field: str, value: float) -> None:
+        """For a rate that was given as a number, or a field that was `Edited`."""
+        self._table[cohort, self._columns[cohort, field]] = value
 
     def at(self, iteration: int, epoch: int) -> Array:
         """`Values.scheduled`, valid until the next call. Raises if a schedule has broken down."""

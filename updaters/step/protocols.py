@@ -22,6 +22,9 @@ class Engine(Protocol):
     def ready(self, settings: Sequence[Settings]) -> None:
         """Get ready to step by these, which decides `indivisible`."""
 
+    def repoint(self, indices: Sequence[int]) -> None:
+        """These targets of the plan have been replaced by ones whose weights lie elsewhere."""
+
     def measure(self, gradients: Gradients, values: Values) -> AnyArray:
         """The first half of a step: each raw gradient's sum of squares. It changes nothing."""
 

@@ -1,1 +1,1 @@
-"""The Optimizer, and the parts that it ties together."""
+"""A training run: its steps, and how it is saved, restored and carried into another model."""

@@ -28,7 +28,7 @@ def _watch_exit(process: int) -> None:
 
 
 class BackgroundSave:
-    """`work` returns what is to be done on the caller's thread afterwards, such as to warn."""
+    """Runs `work` on a thread. It returns what the caller's thread is to do afterwards, such as warn."""
 
     def __init__(self, work: Callable[[], Callable[[], None]]) -> None:
         self._process, self._work = os.getpid(), work

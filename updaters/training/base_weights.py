@@ -7,13 +7,15 @@ import numpy as np
 import xxhash
 
 from updaters.arrays import Array, device_of
-from updaters.state.buffers import Buffers
+from updaters.state.memory import Memory
 
 _SAMPLED = 256  # values of each tensor
 
 
 @dataclass
 class BaseWeights:
+    """What a run knows of the weights that it does not train."""
+
     changed: set[str] = field(default_factory=set)
     """The parameters that this run has trained, seen change, or got from a checkpoint."""
     samples: dict[str, int] = field(default_factory=dict)
@@ -21,20 +23,21 @@ class BaseWeights:
     checksums: dict[str, int] = field(default_factory=dict)
     """Of the weights as they were first left out of a checkpoint."""
 
-    def note(self, buffers: Buffers) -> None:
-        """Before a step. Reading a device would make the host wait."""
-        for name, entry in buffers.catalog.items():
-            held = buffers.parts[name].held
-            if entry.idle and name not in self.samples and not device_of(held):
-                self.samples[name] = _sample(held)
+    def note(self, memory: Memory) -> None:
+        """Sample the idle weights before a step. Reading a device would make the host wait."""
+        for name, parameter in memory.layout.items():
+            if parameter.idle and name not in self.samples and not device_of(memory.held[name]):
+                self.samples[name] = _sample(memory.held[name])
 
-    def resampled(self, buffers: Buffers) -> list[str]:
-        """Those whose values are no longer the ones that were noted."""
-        parts = buffers.parts
-        return [x for x, y in self.samples.items() if x in parts and _sample(parts[x].held) != y]
+    def notice_changes(self, memory: Memory) -> set[str]:
+        """Add those whose samples differ now to the changed ones, and return all of these."""
+        for name, sample in self.samples.items():
+            if name in memory.held and _sample(memory.held[name]) != sample:
+                self.changed.add(name)
+        return self.changed
 
     def carried(self, sources: Mapping[str, str], trained: set[str]) -> "BaseWeights":
-        """For a rebuilt model, in which `sources` gives parameters their names here."""
+        """A copy for a rebuilt model, in which `sources` gives parameters their names here."""
         return BaseWeights(
             {name for name, old in sources.items() if old in self.changed or old in trained},
             *(

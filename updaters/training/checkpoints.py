@@ -20,19 +20,20 @@ from updaters.errors import (
     brief,
     warn,
 )
-from updaters.process import Turns, uninterrupted
-from updaters.training import background, snapshots
+from updaters.process import Turns
+from updaters.training import background
 from updaters.training.background import BackgroundSave
 from updaters.training.latest import restore_latest
-from updaters.training.restore import Winner
-from updaters.training.run import HasRun, Run, run_of
-from updaters.training.save import Save, in_turn, take, warn_of_nonfinite, write_save
+from updaters.training.run import HasRun, Run, Winner, run_of
+from updaters.training.save import Save, contents, in_turn, take, warn_of_nonfinite, write_save
 from updaters.training.stop_signals import StopRequest
 
 Metrics: TypeAlias = Mapping[str, float] | None
 
 
 class _Call(NamedTuple):
+    """A call of `maybe_save` that saved nothing."""
+
     run: Run
     metrics: Metrics
     extra: Any
@@ -147,7 +148,7 @@ class Checkpoints:
             )
         if self._pending is not None and self._pending.is_over and not self._stop.pending:
             self.wait()
-        now = run.counted().iteration.item(), run.epoch
+        now = run.counted().iteration.item(), run.progress.epoch
         counters = zip(now, self._counters, self._intervals, strict=True)
         due = any(every and count // every != then // every for count, then, every in counters)
         is_best = False
@@ -168,7 +169,7 @@ class Checkpoints:
         if not self._has_saved:
             if self._unsaved is None:  # what would refuse the first save says so now
                 run.team.first(lambda: self._foreign_files(run, self._directory.names()))
-                run.occupied("save", lambda: snapshots.snapshot(run, extra, self._frozen))
+                run.reading(lambda: contents(run, extra, self._frozen), "save")
             self._unsaved = _Call(run, metrics, extra, now[0], os.getpid())
         return None
 
@@ -254,7 +255,9 @@ class Checkpoints:
         run, iteration = last.run, last.run.counted().iteration.item()
         is_as_it_was = iteration == last.iteration
         # Later weights may not go with the last `extra`, and must not push out a file that does.
-        if self._has_restored and not (is_as_it_was and (iteration, run.epoch) != self._counters):
+        if self._has_restored and not (
+            is_as_it_was and (iteration, run.progress.epoch) != self._counters
+        ):
             return
         has_metric = is_as_it_was and self._directory.keep_best in (None, *(last.metrics or ()))
         self._save(run, last.metrics if has_metric else None, last.extra, in_background=False)
@@ -280,10 +283,13 @@ class Checkpoints:
         return f"Checkpoints({str(directory.place)!r}{given})"
 
     def _mark(self, run: Run) -> None:
-        self._counters, self._time = (run.counted().iteration.item(), run.epoch), time.monotonic()
+        self._counters, self._time = (
+            (run.counted().iteration.item(), run.progress.epoch),
+            time.monotonic(),
+        )
 
     def _foreign_files(self, run: Run, names: list[str]) -> list[str]:
-        """Those of another run, which `overwrite` will delete. Without it, they are an error."""
+        """The files of another run, which `overwrite` will delete. Without it, they are an error."""
         if self._directory.are_own(names, run.lineage, run.writer):
             return []
         if self._overwrite:
@@ -297,21 +303,23 @@ class Checkpoints:
     def _save(
         self, run: Run, metrics: Metrics, extra: Any, in_background: bool, for_best: bool = False
     ) -> Any:
-        with run.turns.lock, self._turns.lock:
-            self.wait()
-            # A handler's save of a run not yet restored would bury the real one.
-            if self._resuming and (paths := self.paths()):
-                return paths[-1]
-            # Collectives from a second thread would interleave with the step's.
-            detached = in_background and run.team.size == 1 and background.can_start()
-            save = partial(self._save_in_turn, run, metrics, extra, detached, for_best)
-            name = run.occupied("save", save)
-            if extra is not None:
-                run.extra = extra
-            self._has_saved, self._unsaved = True, None
-            if not for_best:
-                self._mark(run)
-            return (self._directory.place / name).shown
+        def work() -> Any:
+            with self._turns.lock:
+                self.wait()
+                # A handler's save of a run not yet restored would bury the real one.
+                if self._resuming and (paths := self.paths()):
+                    return paths[-1]
+                # Collectives from a second thread would interleave with the step's.
+                detached = in_background and run.team.size == 1 and background.can_start()
+                name = self._save_in_turn(run, metrics, extra, detached, for_best)
+                if extra is not None:
+                    run.set_extra(extra)
+                self._has_saved, self._unsaved = True, None
+                if not for_best:
+                    self._mark(run)
+                return (self._directory.place / name).shown
+
+        return run.reading(work, "save")
 
     def _save_in_turn(
         self, run: Run, metrics: Metrics, extra: Any, detached: bool, for_best: bool
@@ -322,14 +330,13 @@ class Checkpoints:
         team.first(lambda: self._foreign_files(run, names))
         name, owned = "", True
         try:
-            with uninterrupted():  # so that the order of the names is that of the snapshots
-                team.meet("save")
-                run.lineage.is_stored = True
+            with run.changing("save"):  # so that the order of the names is that of the contents
+                run.lineage.note_stored()
                 taken = take(run, extra, self._frozen)
                 name, for_best = team.first(
-                    partial(directory.reserve, names, taken.snapshot.run, for_best)
+                    partial(directory.reserve, names, taken.contents.run, for_best)
                 )
-                taken.snapshot.run["store"] = {
+                taken.contents.run["store"] = {
                     "name": name,
                     "metrics": numbers,
                     "for_best": for_best,
@@ -339,8 +346,8 @@ class Checkpoints:
                 # A signal handler may have begun another since we waited.
                 if detached and (self._pending is None or self._pending.is_over):
                     # The last save's memory is used again, since fresh pages cost more than the copy.
-                    copy = taken._replace(snapshot=taken.snapshot.copied(self._copies))
-                    self._copies = copy.snapshot.buffers
+                    copy = taken._replace(contents=taken.contents.copied(self._copies))
+                    self._copies = copy.contents.buffers
                     self._pending = BackgroundSave(partial(self._write, run, name, copy))
                     owned = False  # its thread gives the name up
             if owned:
@@ -366,7 +373,7 @@ class Checkpoints:
         def write() -> list[str]:
             foreign = team.first(begin)
             nonfinite = write_save(directory.place / name, taken)
-            directory.note(taken.snapshot.run["lineage"][-1], name)
+            directory.note(taken.contents.run["lineage"][-1], name)
             self._overwrite = False
             team.first(lambda: tidy(foreign))
             return nonfinite

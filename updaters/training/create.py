@@ -1,21 +1,21 @@
-"""A new run, from initial values or over the caller's buffers."""
+"""Makes a new run, from initial values or over the caller's buffers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from updaters.arrays import FLOATS, Array, DType, check_writable, is_float
+from updaters.arrays import FLOATS, Array, check_writable, is_float
 from updaters.config.fields import to_whole_number
 from updaters.drops import Drop, Drops
 from updaters.errors import LayoutError, brief, listed
-from updaters.state.buffers import Buffers
-from updaters.state.catalog import Catalog
-from updaters.state.clocks import History
-from updaters.state.layout import Layout
-from updaters.state.resuming import counts_by_name, scalars_by_name
-from updaters.state.usage import check_possible
-from updaters.state.values import InitialValues
+from updaters.state.inputs import Nested, inputs_of
+from updaters.state.layout import ConfigLike, Layout
+from updaters.state.memory import Memory
+from updaters.state.parameter import KINDS
+from updaters.state.patterns import check_patterns
+from updaters.state.resume import check_possible, counts_by_name, scalars_by_name
 from updaters.training.run import Run
 from updaters.training.team import Team
 
@@ -29,19 +29,33 @@ class Resumed(NamedTuple):
     drop: Drop
 
 
-def from_values(values: InitialValues, team: Team, given: Mapping[str, Array] | None = None) -> Run:
-    catalog, arrays = values
-    team.check_agreement(catalog, values.dtypes)
-    run = Run(Buffers(catalog, values.dtypes, given, team.pieces(catalog)), team)
-    # A value that lies in the new buffers, but not in its own place, could be overwritten first.
-    arrays = {
-        name: x.copy() if given and _is_in_the_way(x, run, name) else x
-        for name, x in arrays.items()
-    }
+def laid_out(
+    config: ConfigLike, params: Nested, earlier: Layout | None = None
+) -> tuple[Layout, dict[str, Array]]:
+    """The layout of a user's arrays, and those by name. They may replace an `earlier` model."""
+    arrays, specs, tied = inputs_of(params, {} if earlier is None else earlier.parameters)
+    check_patterns(layout := Layout.of(config, specs, tied), earlier)
+    return layout, arrays
+
+
+def from_values(
+    layout: Layout,
+    arrays: Mapping[str, Array],
+    team: Team,
+    given: Mapping[str, Array] | None = None,
+) -> Run:
+    team.check_agreement(layout)
+    run = Run(Memory(layout, team.pieces(layout), given=given), team)
+    if (
+        given
+    ):  # a value that lies in the buffers, but not in its own place, could be overwritten first
+        arrays = {
+            name: x.copy() if _is_in_the_way(x, run, name) else x for name, x in arrays.items()
+        }
     for name, array in arrays.items():
-        run.params[name] = array
+        layout.parameters[name].geometry.view(run.memory.held[name])[...] = array
     team.start_alike(run.params)
-    run.buffers.initialize()
+    run.memory.restart(KINDS) if given else run.memory.allocate()
     return run
 
 
@@ -54,9 +68,9 @@ def on_buffers(
     layout: Layout, given: dict[str, Array | None], initialize: bool, resumed: Resumed, team: Team
 ) -> Run:
     run = team.together(lambda: _checked_run(layout, given, initialize, resumed, team))
-    team.check_agreement(run.catalog, run.buffers.dtypes)
+    team.check_agreement(run.layout)
     team.start_alike(run.params)
-    run.buffers.initialize(slots=initialize)
+    run.memory.restart(["master", "average", *["state"] * initialize])
     return run
 
 
@@ -65,17 +79,18 @@ def _checked_run(
 ) -> Run:
     if not isinstance(layout, Layout):
         raise LayoutError(f"expected an updaters.Layout, got {brief(layout)}.")
-    catalog, dtype = Catalog.like(layout), check_writable(given["params"], "params").dtype
+    dtype = check_writable(given["params"], "params").dtype
     if not is_float(dtype):
         raise LayoutError(f"params: expected one of the dtypes {listed(FLOATS)}, got {dtype}.")
-    dtypes = dict.fromkeys(catalog, dtype)
+    if layout.dtype is None or layout.dtype != dtype:
+        specs = [replace(x, dtype=dtype) for x in layout.values()]
+        layout = Layout.of(layout.config, specs, layout.tied, layout.aliases)
     arrays = {name: x for name, x in given.items() if x is not None}
-    if not initialize and "state" not in arrays and catalog.state_size:
+    if not initialize and "state" not in arrays and layout.state_size:
         raise LayoutError("initialize=False keeps the state, but none was given. Pass state=.")
-    if team.size > 1 and getattr(arrays.get("state"), "size", None) == catalog.state_size > 0:
-        _check_is_share(catalog, dtypes, team)
-    run = Run(Buffers(catalog, dtypes, arrays, team.pieces(catalog)), team)
-    run.layout = layout
+    if team.size > 1 and getattr(arrays.get("state"), "size", None) == layout.state_size > 0:
+        _check_is_share(layout, team)
+    run = Run(Memory(layout, team.pieces(layout), given=arrays), team)
     run.claim_state(initialize)
     run.take_over(to_whole_number(resumed.iteration, "iteration", least=0))
     if not initialize:
@@ -89,25 +104,21 @@ def _checked_run(
 
 
 def _resume(run: Run, resumed: Resumed) -> None:
-    catalog = run.catalog
-    for name, entry in catalog.items():
-        check_possible(entry.updater, repr(name), entry.slots, run.buffers.parts[name].slots)
+    layout, iteration = run.layout, run.progress.iteration.item()
+    for name, parameter in layout.items():
+        check_possible(parameter.updater, repr(name), run.memory.slots(name))
     drops = Drops(resumed.drop)
-    for part in ("ema", "plateau") if run.iteration[0] else ():
-        if getattr(catalog.config, part) is not None:
+    for part in ("ema", "plateau") if iteration else ():
+        if getattr(layout.config, part) is not None:
             drops.add(part, "only a checkpoint holds it, so it would start again")
     drops.check("resuming from buffers")
-    counts = counts_by_name(catalog, resumed.step_counts, run.iteration.item())
+    counts = counts_by_name(layout, resumed.step_counts, iteration)
     scalars = scalars_by_name(
-        catalog.values(), resumed.scalars, within_layer=False, required=any(counts.values())
+        layout.values(), resumed.scalars, within_layer=False, required=any(counts.values())
     )
-    run.set_histories(
-        {
-            name: History([counts[name]], {key: [x] for key, x in scalars[name].items()})
-            for name, entry in catalog.items()
-            if not entry.frozen
-        }
-    )
+    for name, parameter in layout.items():
+        if not parameter.frozen:
+            run.progress.set_clock(name, {"step": counts[name], **scalars[name]})
     if resumed.step_counts is None and (names := run.used_without_count()):
         raise LayoutError(
             f"the state of {listed(names)} is used, but comes with a step count of 0, so bias "
@@ -116,12 +127,10 @@ def _resume(run: Run, resumed: Resumed) -> None:
         )
 
 
-def _check_is_share(catalog: Catalog, dtypes: Mapping[str, DType], team: Team) -> None:
+def _check_is_share(layout: Layout, team: Team) -> None:
     """A rank's slots do not lie together in the whole state, so it cannot step them there."""
-    share = sum(
-        x.size for x in Buffers(catalog, dtypes, None, team.pieces(catalog)).of_kind("state")
-    )
-    if share != catalog.state_size:
+    share = max(x.stop for x in Memory(layout, team.pieces(layout)).state_slices.values())
+    if share != layout.state_size:
         raise LayoutError(
             f"the state buffer has the whole layout's size, but rank {team.rank} steps only its "
             f"share. Give it {share} values. To go on from a whole state, save it with "

@@ -8,8 +8,8 @@ from pathlib import Path
 from updaters.checkpoint.directory import Directory, Position
 from updaters.checkpoint.local import LocalPlace
 from updaters.errors import CheckpointError, DamagedCheckpointError, bullets, listed, warn
-from updaters.training.restore import Winner, restore_file
-from updaters.training.run import Run
+from updaters.training.restore import restore_file
+from updaters.training.run import Run, Winner
 from updaters.training.team import Team
 
 
@@ -63,7 +63,7 @@ def _restore(directory: Directory, run: Run, config: Winner, topic: str | None) 
     if run.lineage.source is None:
         _check_none_is_passed_over(directory, run)
     if topic is not None and run.is_starting:
-        run.team.check_same_start(run.lineage, topic, run.iteration.item())
+        run.team.check_same_start(run.lineage, topic, run.progress.iteration.item())
     return None
 
 
@@ -80,7 +80,12 @@ def _catch_up(
     directory: Directory, run: Run, config: Winner, found: str | None, replicas: Team
 ) -> bool:
     """On separate disks, a kill leaves some ranks a save behind. They get the furthest one's file."""
-    own = [found is not None, run.iteration.item(), run.epoch, run.window.calls]
+    own = [
+        found is not None,
+        run.progress.iteration.item(),
+        run.progress.epoch,
+        run.progress.accumulation.calls,
+    ]
     everyone = replicas.each(lambda: own)
     furthest = max(everyone)
     if furthest != min(everyone):

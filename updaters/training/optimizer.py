@@ -6,9 +6,9 @@ from typing import Any, Self, TypeVar
 
 from updaters.arrays import Array
 from updaters.checkpoint import upgrade
+from updaters.checkpoint.contents import Contents
 from updaters.checkpoint.directory import note_opened
 from updaters.checkpoint.places import Options, locate
-from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.source import Source
 from updaters.checkpoint.storage import PathLike
 from updaters.config.fields import to_whole_number
@@ -16,24 +16,18 @@ from updaters.config.schedule import Schedule
 from updaters.config.training import TrainingConfig
 from updaters.drops import Drop
 from updaters.errors import ConfigError
-from updaters.process import uninterrupted
-from updaters.state.catalog import ConfigLike
-from updaters.state.layout import Layout
-from updaters.state.nesting import Nested
-from updaters.state.values import initial_values
-from updaters.state.views import LayerViews, StateViews, Views, layer_slices
-from updaters.training import (
-    plateau,
-    snapshots,
-)
-from updaters.training.create import Resumed, from_values, on_buffers
+from updaters.state.inputs import Nested
+from updaters.state.layout import ConfigLike, Layout
+from updaters.state.views import LayerViews, StateViews, Views, state_slice
+from updaters.training import plateau
+from updaters.training.create import Resumed, from_values, laid_out, on_buffers
 from updaters.training.evaluate import catch_up, evaluation_weights, swapped_in
 from updaters.training.layer_updaters import updater_of
 from updaters.training.rebuild import RebuildReport, rebuilt
-from updaters.training.report import StepReport
-from updaters.training.restore import Winner, load_run, restore_file, warn_if_diverged
-from updaters.training.run import Run
-from updaters.training.save import save_run
+from updaters.training.restore import load_run, restore_file, warn_if_diverged
+from updaters.training.run import Run, Winner
+from updaters.training.save import contents, save_run
+from updaters.training.step import StepReport
 from updaters.training.team import ALONE, Team
 
 Kind = TypeVar("Kind", bound="Optimizer")
@@ -56,7 +50,7 @@ class Optimizer:
     __run__: Run
 
     def __init__(self, config: ConfigLike, params: Nested) -> None:
-        self.__run__ = from_values(initial_values(config, params), ALONE)
+        self.__run__ = from_values(*laid_out(config, params), ALONE)
 
     @classmethod
     def _default_team(cls) -> Team:
@@ -91,38 +85,42 @@ class Optimizer:
     @property
     def config(self) -> TrainingConfig:
         """As it was written: rates set or cut during the run do not change it."""
-        return self.__run__.catalog.config
+        return self.__run__.layout.config
 
     @property
     def layout(self) -> Layout:
+        self.__run__.pull("layout")
         return self.__run__.layout
 
     @property
     def params(self) -> Views:
         """Shaped views by name, and `.flat`."""
-        return self.__run__.gathered()
+        self.__run__.pull("flat weights")
+        return self.__run__.params
 
     @property
     def grads(self) -> Views:
         """Shaped views by name, and `.flat`. `step()` reads these."""
+        self.__run__.pull("layout")
         return self.__run__.grads
 
     @property
     def state(self) -> StateViews:
         """Each parameter's slots by name, and `.flat`."""
-        self.__run__.claim_state()
+        self.__run__.pull("edits")
         return self.__run__.state
 
     def layer(self, name: str) -> LayerViews:
         """One layer's contiguous slices of the three flat arrays."""
-        flat = self.params.flat
-        params, state = layer_slices(self.__run__.buffers, name)
-        return LayerViews(flat[params], self.grads.flat[params], self.state.flat[state])
+        weights, state, at = self.params.flat, self.state.flat, self.layout.layer(name).params
+        return LayerViews(
+            weights[at], self.grads.flat[at], state[state_slice(self.__run__.memory, name)]
+        )
 
     def updater(self, name: str) -> Any:
         """A layer's `GradientUpdater` over its slice of the state, as `Layout.instantiate` gives.
 
-        A parameter's name gives its bare rule instead. Either follows this run's rates, and refuses
+        A parameter's name gives its rule alone instead. Either follows this run's rates, and refuses
         a config that it could not carry out by itself.
         """
         return updater_of(self.__run__, name)
@@ -134,20 +132,19 @@ class Optimizer:
 
     @iteration.setter
     def iteration(self, value: int) -> None:
-        with self.__run__.turns.lock:
-            self.__run__.counted().iteration[0] = to_whole_number(value, "iteration", least=0)
+        with self.__run__.changing():
+            self.__run__.counted().set(to_whole_number(value, "iteration", least=0))
 
     @property
     def epoch(self) -> int:
-        return self.__run__.epoch
+        return self.__run__.progress.epoch
 
     @epoch.setter
     def epoch(self, value: int) -> None:
-        self.__run__.epoch = to_whole_number(value, "epoch", least=0)
+        self.__run__.progress.set(epoch=to_whole_number(value, "epoch", least=0))
 
     def end_epoch(self) -> None:
-        self.__run__.epoch += 1
-        self.__run__.epochs_ended += 1
+        self.__run__.end_epoch(by_the_loop=True)
 
     @property
     def skipped_steps(self) -> int:
@@ -156,7 +153,8 @@ class Optimizer:
 
     def step_count(self, name: str) -> int:
         """How many updates this parameter has had, which its bias correction reads."""
-        return self.__run__.counted().clocks.history(self.__run__.catalog[name].name).counts[0]
+        name = self.layout[name].name
+        return self.__run__.counted().history(name).counts[0]
 
     @property
     def extra(self) -> Any:
@@ -165,7 +163,7 @@ class Optimizer:
 
     @extra.setter
     def extra(self, value: Any) -> None:
-        self.__run__.extra = value
+        self.__run__.set_extra(value)
 
     def step(
         self,
@@ -180,13 +178,11 @@ class Optimizer:
         `batch_size` divides gradients that are sums, and `grad_scale` undoes a scaled loss.
         `zero_grads` clears the dense gradients that were read. A refused step changes nothing.
         """
-        run, read = self.__run__, None if grads is None else lambda: grads
-        if not run.companions:
+        run, read = self.__run__, None if grads is None else lambda _: grads
+        if run.adapter is None:
             return run.step(read, batch_size, grad_scale, zero_grads)
-        with run.turns.lock, uninterrupted():
-            report = run.final(run.step(read, batch_size, grad_scale, zero_grads))
-            run.weights_changed()
-            return report
+        with run.changing():
+            return run.final(run.step(read, batch_size, grad_scale, zero_grads, after=Run.push))
 
     def flush(self) -> StepReport:
         """Update now from the gradients accumulated so far, as at the end of an epoch, if any."""
@@ -197,11 +193,13 @@ class Optimizer:
 
         After a step that was skipped or refused, the culprits are those that are not finite.
         """
-        return self.__run__.gradient_norms()
+        run = self.__run__
+        return run.reading(lambda: run.stepper.gradient_norms(run))
 
     def learning_rate(self, name: str) -> float:
         """The rate that the next step will use: NaN for a rule without one, and 0 if frozen."""
-        return self.__run__.tuned().rate_of(name)
+        self.__run__.pull("rates")
+        return self.__run__.progress.rate_of(name)
 
     def set_learning_rate(
         self,
@@ -212,7 +210,9 @@ class Optimizer:
 
         A group's scale and the plateau's cuts still apply to it.
         """
-        self.__run__.tuned().tuning.set_rate(learning_rate, match)
+        with self.__run__.changing():
+            self.__run__.pull("rates")
+            self.__run__.progress.hyperparameters.set_rate(learning_rate, match)
 
     def observe(self, metrics: Mapping[str, float] | float) -> None:
         """Show the config's `plateau` its metric. Without one this does nothing, so loops can stay."""
@@ -221,7 +221,8 @@ class Optimizer:
             metric = run.team.agreed(
                 run.lineage.model, lambda: plateau.monitored(configured, metrics)
             )
-            run.tuning.observe(metric)
+            with run.changing():
+                run.progress.hyperparameters.observe(metric)
 
     def evaluation_params(self) -> Views:
         """A copy of the weights to evaluate or export: the moving average, or the rule's own."""
@@ -270,7 +271,7 @@ class Optimizer:
         memory map must be given again, or as None to move it into RAM. `drop` accepts the loss of
         the "ema" or the "plateau".
         """
-        run, report = rebuilt(self.__run__, params, rename, rows, config, buffers, drop)
+        run, report = rebuilt(self.__run__, ALONE, params, rename, rows, config, buffers, drop)
         return over(run, Optimizer), report
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -281,12 +282,12 @@ class Optimizer:
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy must not share the engines, so it is made as a checkpoint is loaded.
         run = self.__run__
-        return _from_snapshot, run.occupied(
-            "copy", lambda: (snapshots.snapshot(run).copied(), dict(run.grads))
+        return _from_snapshot, run.reading(
+            lambda: ((*contents(run).copied(),), dict(run.grads)), "copy"
         )
 
     def __repr__(self) -> str:
-        dtypes = " and ".join(dict.fromkeys(map(str, self.__run__.buffers.dtypes.values())))
+        dtypes = " and ".join(dict.fromkeys(str(x.dtype) for x in self.layout.values()))
         return (
             f"<{type(self).__name__}: {self.config.updater.type} on {self.layout.size:,} "
             f"{dtypes} values in {len(self.layout)} parameters, at iteration {self.iteration}>"
@@ -303,12 +304,14 @@ def load(path: PathLike, *, mmap: bool = False, storage_options: Options = None)
 
 
 def over(run: Run, kind: type[Kind]) -> Kind:
+    """An optimizer of this class around a run."""
     optimizer = kind.__new__(kind)
     optimizer.__run__ = run
     return optimizer
 
 
-def _from_snapshot(snapshot: Snapshot, grads: Array | Mapping[str, Array]) -> Optimizer:
-    optimizer = over(load_run(Source.of(snapshot)), Optimizer)
+def _from_snapshot(fields: Sequence[Any], grads: Array | Mapping[str, Array]) -> Optimizer:
+    """Pickles name this function, so it keeps its name. `fields` are those of `Contents`."""
+    optimizer = over(load_run(Source.of(Contents(*fields))), Optimizer)
     upgrade.put_gradients(grads, optimizer.grads)
     return optimizer

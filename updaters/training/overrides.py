@@ -1,30 +1,34 @@
-"""Values that were set in mid-run for the parameters that match some patterns."""
+"""Values that were set in mid-run, for the parameters that match some patterns."""
 
 from collections.abc import Collection, Mapping
 from typing import Generic, TypeAlias, TypeVar
 
 from updaters.config.settings import matching
-from updaters.state.catalog import Catalog
+from updaters.state.layout import Layout
 
 T = TypeVar("T")
 Patterns: TypeAlias = tuple[str, ...] | None  # None is every parameter
 
 
 class Overrides(Generic[T]):
-    """A parameter follows the latest entry that matches it."""
+    """Values by patterns. A parameter follows the latest entry that matches it."""
 
-    def __init__(self, catalog: Catalog, entries: Mapping[Patterns, T] | None = None) -> None:
-        self._catalog = catalog
+    def __init__(self, layout: Layout, entries: Mapping[Patterns, T] | None = None) -> None:
+        self._layout = layout
         self.entries: dict[Patterns, T] = dict(entries or {})
         self._assign()
 
     def _assign(self) -> None:
-        self._followed = {name: key for key in self.entries for name in self.reach(key)}
-        self._unrivalled: set[Patterns] = set()  # keys known to be followed by all that they match
+        self.followed: dict[str, Patterns] = {}
+        """The key of the entry that each parameter follows, if any."""
+        for key in self.entries:
+            self.followed |= dict.fromkeys(self.reach(key), key)
+        self.unrivalled: set[Patterns] = set()
+        """The keys that are known to be followed by all the parameters that they match."""
 
     def reach(self, patterns: Patterns) -> list[str]:
-        names = self._catalog.entries
-        return list(names if patterns is None else matching(patterns, names, self._catalog.aliases))
+        names = self._layout.parameters
+        return list(names if patterns is None else matching(patterns, names, self._layout.aliases))
 
     def set(self, patterns: Patterns, value: T | None) -> bool:
         """None takes an entry back. Returns whether some parameter now follows another entry."""
@@ -35,23 +39,20 @@ class Overrides(Generic[T]):
             self._assign()
             return True
         self.entries[patterns] = value
-        if known and patterns in self._unrivalled:  # as when a scheduler sets it at every step
+        if known and patterns in self.unrivalled:  # as when a scheduler sets it at every step
             return False
         names = self.reach(patterns)
-        self._unrivalled -= {self._followed.get(name, patterns) for name in names}
-        self._unrivalled.add(patterns)
-        self._followed |= dict.fromkeys(names, patterns)
+        self.unrivalled -= {self.followed.get(name, patterns) for name in names}
+        self.unrivalled.add(patterns)
+        self.followed |= dict.fromkeys(names, patterns)
         return True
 
-    def without(self, patterns: Collection[str]) -> "Overrides[T]":
+    def forget(self, patterns: Collection[str]) -> None:
         entries = {
             key and tuple(x for x in key if x not in patterns): y for key, y in self.entries.items()
         }
-        return Overrides(self._catalog, {key: x for key, x in entries.items() if key != ()})
-
-    def key_of(self, name: str) -> Patterns:
-        """The patterns of the entry that a parameter follows; () if there is none."""
-        return self._followed.get(name, ())
+        self.entries = {key: x for key, x in entries.items() if key != ()}
+        self._assign()
 
     def of(self, name: str) -> T | None:
-        return self.entries.get(self.key_of(name))
+        return self.entries.get(self.followed.get(name, ()))

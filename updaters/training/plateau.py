@@ -14,7 +14,7 @@ _PROGRESS = ("best", "metrics_window", "wait", "cooldown_counter")
 
 
 def started(plateau: Plateau, earlier: ReduceLROnPlateau | None = None) -> ReduceLROnPlateau:
-    """Its `learning_rate` is the factor on all rates, which is why it has no floor of its own.
+    """The plateau's state. Its `learning_rate` is the factor on all rates, and so has no floor.
 
     It takes over as much of an `earlier` one's progress as still means the same.
     """

@@ -1,112 +1,372 @@
-"""Everything that a step depends on and a checkpoint holds, while it is live.
+"""A live run: its memory and its progress, and the one place where they change.
 
 `Optimizer` is its public face. Adapters come in through `run_of`.
 """
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol, TypeVar
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
 from updaters.arrays import Array, is_finite, is_float
 from updaters.backends.host import HOST
 from updaters.checkpoint.lineage import Lineage
-from updaters.errors import ConfigError, LayoutError, UpdatersError
+from updaters.errors import CheckpointError, ConfigError, LayoutError, UpdatersError
 from updaters.process import Turns, uninterrupted
-from updaters.state.buffers import Buffers
 from updaters.state.claims import claim
-from updaters.state.clocks import Clocks, History
-from updaters.state.layout import layout_of
-from updaters.state.usage import is_used
+from updaters.state.layout import Layout
+from updaters.state.memory import Memory
+from updaters.state.parameter import Parameter
+from updaters.state.resume import is_used
 from updaters.state.views import StateViews, Views, views_like, weight_views
 from updaters.step.gradients import Gradients
-from updaters.step.plan import Outcome, Target, Values
 from updaters.step.protocols import Device
 from updaters.step.trace import reads_counts
-from updaters.training import rearranging
 from updaters.training.base_weights import BaseWeights
-from updaters.training.intake import named
-from updaters.training.report import StepReport
+from updaters.training.gradients import named
+from updaters.training.progress import Progress
 from updaters.training.starting import Starter
-from updaters.training.step import Stepper
+from updaters.training.step import Stepper, StepReport
 from updaters.training.team import ALONE, Batch, Team
-from updaters.training.tuning import Tuning
-from updaters.training.window import Window
+from updaters.training.transfer import Change, Parts, Snapshot, same_names, transfer
+
+if TYPE_CHECKING:
+    from updaters.training.attachment import ModelAttachment
 
 T = TypeVar("T")
+Need = Literal["layout", "rates", "edits", "everything", "flat weights"]
+"""How much to take from an adapter. Only "everything" takes in layers that have joined the model."""
+Winner = Literal["current", "saved"] | None
+"""Which config a restore keeps, where the two differ."""
 
-CANNOT_STEP = (
-    "cannot step"  # an attachment that says why, from a conversion that left something out
-)
+# An attachment that says why, from a conversion that left something out.
+CANNOT_STEP = "cannot step"
 
 
-class Companion(Protocol):
-    """An adapter's live state, which is saved and restored with the run as an attachment."""
+class Adapter(Protocol):
+    """Keeps a framework's own objects in step with a run. It holds no reference to the run."""
 
-    advice: str
-    """How its users carry a checkpoint into a changed model."""
+    def pull(self, run: "Run", need: Need) -> None:
+        """Hand the run what the user has changed on the framework's side."""
 
-    def sync(self) -> None:
-        """Hand the run what the user has changed on the adapter's side, moved weights included."""
-
-    def sync_settings(self) -> None:
-        """Hand it only the changed rates and fields, which is quick."""
-
-    def gather(self) -> None:
-        """Have the borrowed weights lie in one flat array, if they can."""
-
-    def same_name(self, name: str) -> str:
-        """A form in which the names of one parameter are equal, whichever release gave them."""
-
-    def capture(self, frozen: bool) -> Any:
-        """Raises if it would not be whole. Without `frozen`, weights that do not train are spared."""
-
-    def diverged(self) -> list[str]:
-        """What holds a NaN in the model, beside the weights that the run steps."""
-
-    def generators(self) -> dict[str, bytes]:
-        """The states of this process's random generators, by device."""
-
-    def has_drawn(self) -> bool:
-        """Whether they have changed since the optimizer was made."""
-
-    def set_generators(self, states: Mapping[str, bytes]) -> None: ...
-
-    def check(self, saved: Any) -> list[str]:
-        """Why `saved` does not fit. It is None if the checkpoint has no such attachment."""
-
-    def restore(self, saved: Any) -> None: ...
-
-    def weights_changed(self) -> None:
-        """The parameters were written, other than by a step."""
+    def push(self, run: "Run") -> None:
+        """Show the framework that the run's weights or state were written, other than by its step."""
 
 
 class Run:
-    def __init__(self, buffers: Buffers, team: Team = ALONE) -> None:
-        self.team = team
-        self.device: Device = HOST
-        self.companions: dict[str, Companion] = {}
-        self.default_winner: Literal["current", "saved"] | None = None
-        """Which config a restore keeps, if its caller does not say."""
-        self.turns = Turns()
-        self.occupation: str | None = None
-        """What is in progress, and must not be disturbed by a signal handler."""
+    """Everything that a step depends on and a checkpoint holds."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        team: Team = ALONE,
+        device: Device = HOST,
+        lineage: Lineage | None = None,
+    ) -> None:
+        self.memory, self.layout, self.progress = memory, memory.layout, Progress(memory.layout)
+        self.team, self.device, self.stepper = team, device, Stepper()
+        self.lineage, self.base = lineage or Lineage(), BaseWeights()
+        self.extra: Any = {}
+        self.attachments: dict[str, Any] = {}
+        """What a conversion keeps for the way back. It is saved with the run."""
+        self.absent: Mapping[str, int] = {}
+        """The checksums of weights that its file lacked. Such a run is only converted."""
         self.training_weights: dict[str, Array] | None = None
         """Flat copies of the weights, while others are swapped in for evaluation."""
-        self.iteration = np.zeros(1, np.int64)  # an array, since engines advance it
-        self.late_report: StepReport | None = None
-        """Of the last update that was waited for only afterwards."""
-        self.lineage, self.base = Lineage(), BaseWeights()
         self.epochs_ended = 0
-        """The calls of `end_epoch` on this object. It is not saved."""
-        self._claimed: Buffers | None = None
-        self._grads: Views | None = None
-        self.reset(buffers, {})
+        """The calls of `Optimizer.end_epoch` on this object. It is not saved."""
+        self.adapter: Adapter | None = None
+        self.model: ModelAttachment | None = None
+        self.default_winner: Winner = None
+        self.torn_by: str | None = None
+        """What failed half-way, so that the arrays are of no one moment."""
+        self._turns = Turns()
+        self._occupation: str | None = None  # what a signal handler must not disturb
 
-    @property
-    def evaluating(self) -> bool:
-        return self.training_weights is not None
+    def attach(self, adapter: Adapter, model: "ModelAttachment", default_winner: Winner) -> None:
+        self.adapter, self.model, self.default_winner = adapter, model, default_winner
+
+    # Taking turns.
+
+    @contextmanager
+    def changing(self, action: str | None = None, *, exclusive: bool = False) -> Iterator[None]:
+        """Keep other threads and signal handlers out. For an `action`, all ranks must come too.
+
+        An `exclusive` one is refused inside another, and while evaluation weights are swapped in.
+        """
+        with uninterrupted(), self._turns.lock:
+            earlier = self._occupation
+            if exclusive:
+                self.check_training(str(action))
+                if earlier:
+                    raise UpdatersError(
+                        f"cannot {action} in the middle of a {earlier}, as from a signal handler "
+                        "or a rule. A handler may save; for anything else, have it set a flag."
+                    )
+            try:
+                self._occupation = action if exclusive else earlier
+                if action not in (None, "step"):  # a step's ranks meet over its gradients
+                    self.team.meet(str(action))
+                yield
+            finally:
+                self._occupation = earlier
+
+    def reading(self, work: Callable[[], T], action: str | None = None) -> T:
+        """Do slow work with other threads kept out. Signals come in, so Ctrl-C can end it.
+
+        During an `action`, their handlers cannot change the run.
+        """
+        with self._turns.lock:
+            earlier = self._occupation
+            try:
+                self._occupation = earlier or action
+                return work()
+            finally:
+                self._occupation = earlier
+
+    def pull(self, need: Need = "everything") -> None:
+        """Wait for the device, and take in what the user has changed in an adapter's framework."""
+        if self.adapter is not None:  # only an adapter's weights can be on a device
+            with self._turns.lock:
+                if need != "layout":
+                    self.settle(wholly=need != "rates")
+                self.adapter.pull(self, need)
+
+    def push(self) -> None:
+        if self.adapter is not None:
+            self.adapter.push(self)
+
+    def settle(self, wholly: bool = True) -> None:
+        """Wait until the device says whether the last step was skipped, so that the counts are final.
+
+        If `wholly`, so are the rules' scalars.
+        """
+        if self.stepper.later is not None:
+            with self._turns.lock:
+                self.stepper.settle(self, wholly)
+
+    def counted(self) -> Progress:
+        """The progress, with counts that are final."""
+        self.settle(wholly=False)
+        return self.progress
+
+    # Stepping.
+
+    def step(
+        self,
+        read: Callable[["Run"], Any] | None,
+        batch_size: Any = None,
+        grad_scale: Any = None,
+        zero_grads: bool = False,
+        after: Callable[["Run"], None] | None = None,
+    ) -> StepReport:
+        """`read` gives `Gradients` on the device, or a nesting by name. None means `self.grads`.
+
+        If it raises on one rank, the step raises on all. `after` follows an update.
+        """
+        with self._turns.lock:
+            stepper = self.stepper
+            if self._occupation or self.training_weights is not None or not stepper.indivisible:
+                with self.changing("step", exclusive=True):
+                    batch = self.team.reduce(
+                        self, self._prepare, read, batch_size, grad_scale, zero_grads
+                    )
+                    return self._advance(lambda: stepper.step(self, batch, zero_grads), after)
+            try:  # one compiled call needs no signals held, which would cost as much as it does
+                self._occupation = "step"
+                batch = self._prepare(read, batch_size, grad_scale, zero_grads)
+                if not stepper.indivisible:  # something has changed
+                    with self.changing():
+                        return self._advance(lambda: stepper.step(self, batch, zero_grads), after)
+                report = stepper.step(self, batch, zero_grads)
+                if after is not None and report.updated:
+                    after(self)
+                return report
+            finally:
+                self._occupation = None
+
+    def _prepare(self, read: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> Batch:
+        given = None if read is None else read(self)
+        if type(given) is not Gradients:  # an adapter that gives those has done the following
+            given = None if read is None else named(given, self.layout)
+            if self.adapter is not None:
+                self.pull()
+            if self.layout.unallocated:
+                has = self.layout if given is None else [x for x in given if given[x] is not None]
+                self.allocate([self.layout[x].name for x in has if x in self.layout])
+        return self.stepper.prepare(self, given, batch_size, grad_scale, zero_grads)
+
+    def _advance(self, work: Callable[[], StepReport], after: Any) -> StepReport:
+        """An engine advances the iteration before all else, so that tells whether it had begun."""
+        iteration = self.progress.iteration.item()
+        try:
+            report = work()
+        except BaseException as error:
+            if self.progress.iteration.item() != iteration:
+                self.torn_by = f"a step ({type(error).__name__}: {error})"
+            raise
+        if after is not None and report.updated:
+            after(self)
+        return report
+
+    def flush(self) -> StepReport:
+        with self.changing("flush", exclusive=True):
+            self.pull()
+            self.check_can_step()
+            return self.final(self._advance(lambda: self.stepper.flush(self), Run.push))
+
+    def final(self, report: StepReport) -> StepReport:
+        """The last step's report, after waiting for a device that has yet to give its verdict."""
+        if not report.updated or self.stepper.later is None:
+            return report
+        self.settle()
+        assert self.stepper.late_report is not None
+        return self.stepper.late_report
+
+    def end_epoch(self, by_the_loop: bool) -> None:
+        self.progress.set(epoch=self.progress.epoch + 1)
+        self.epochs_ended += by_the_loop
+
+    # Replacing what it holds.
+
+    def snapshot(self, gather: bool = False) -> Snapshot:
+        """It refers to the live arrays, or with `gather` gives copies of all ranks' pieces together."""
+        memory, team, waits = self.memory, self.team, self.progress.accumulation.calls
+
+        def read(before: Parameter, after: Parameter, wanted: Parts) -> Parts:
+            parts = memory.parts[before.name]
+            keys = [x for x in parts if x in wanted and (waits or x != "accumulator")]
+            return {x: team.whole_part(memory, before, x) if gather else parts[x] for x in keys}
+
+        return Snapshot(
+            "the run", self.layout, self.progress, read if memory.is_allocated else None
+        )
+
+    def commit(self, change: Change, saved: Snapshot | None = None) -> None:
+        """Write a transfer, inside `changing`. If that is a restore, the rest of `saved` comes too."""
+        if saved is None:
+            change.write()
+        else:
+            self.torn_by = f"restoring {saved.name}"
+            self.team.together(change.write)
+            self.torn_by, self.extra, self.attachments = None, saved.extra, dict(saved.attachments)
+            self.stepper.forget_last()
+        if change.progress is not self.progress:
+            change.progress.move_into(self.progress)
+        stale = ["starter"]
+        if change.memory is not self.memory:
+            stale += [
+                "params",
+                "state",
+                *["grads"] * (_model_of(change.memory) != _model_of(self.memory)),
+            ]
+        self.memory, self.layout, self.progress = (
+            change.memory,
+            change.memory.layout,
+            change.progress,
+        )
+        self._drop(*stale)
+        self.stepper.reset()
+
+    def _drop(self, *cached: str) -> None:
+        for name in cached:
+            vars(self).pop(name, None)
+
+    def move(
+        self,
+        layout: Layout,
+        borrowed: Mapping[str, Array] | None = None,
+        team: Team | None = None,
+        compact: bool = False,
+    ) -> None:
+        """Go on under a changed layout. A parameter keeps its state, unless its shape or piece is new."""
+        old, team = self.memory, team or self.team
+        new = old.following(layout, team.pieces(layout), borrowed, compact)
+        kept = [
+            name
+            for name, x in layout.items()
+            if name in old.held
+            and (old.layout[name].shape, old.pieces[name]) == (x.shape, new.pieces[name])
+        ]
+        with self.changing():
+            self.settle()
+            self.commit(transfer(self.snapshot(), new, same_names(kept), resumes=False))
+            self.team = team
+            if (swapped := self.training_weights) is not None:
+                self.training_weights = {name: new.held[name].copy() for name in swapped}
+                for name in swapped.keys() & kept:
+                    then, now = old.layout[name].geometry, layout[name].geometry
+                    target, source = self.training_weights[name], swapped[name]
+                    target[:] = source if then == now else now.flatten(then.view(source))
+
+    def allocate(self, names: Collection[str]) -> None:
+        """Give state to those of these parameters that have none yet, and can be trained."""
+        layout = self.layout
+        if new := {x for x in layout.unallocated.intersection(names) if is_float(layout[x].dtype)}:
+            self.move(layout.changed(unallocated=layout.unallocated - new))
+
+    def borrow(self, borrowed: Mapping[str, Array], block: Array | None = None) -> None:
+        """Follow weights that lie elsewhere now, and are otherwise the same."""
+        self.memory.borrow(borrowed, block)
+        self._drop("params")
+        self.stepper.follow_weights(self, borrowed)
+
+    def inherit(self, old: "Run", sources: Mapping[str, str]) -> None:
+        """Take what a rebuilt run keeps beside its state. `sources` has its parameters' old names."""
+        trained = {
+            name for name, x in old.layout.items() if not x.idle and old.progress.iteration[0]
+        }
+        self.lineage, self.base = copy.copy(old.lineage), old.base.carried(sources, trained)
+        self.extra, self.attachments = copy.deepcopy(old.extra), dict(old.attachments)
+        self.torn_by = old.torn_by
+
+    def take_over(self, iteration: int) -> None:
+        """Go on from another library's run, or from the caller's buffers."""
+        self.progress.set(iteration)
+        self.lineage.began_at(iteration)
+
+    def set_extra(self, extra: Any) -> None:
+        self.extra = extra
+
+    def set_absent(self, checksums: Mapping[str, int]) -> None:
+        self.absent = checksums
+
+    def set_training_weights(self, weights: dict[str, Array] | None) -> None:
+        self.training_weights = weights
+
+    # What it shows.
+
+    @cached_property
+    def params(self) -> Views:
+        return weight_views(self.memory)
+
+    @cached_property
+    def grads(self) -> Views:
+        """They are made when they are first needed, which for a torch model is never."""
+        if (given := self.memory.given.get("grads")) is None:
+            return views_like(self.memory, list_tied=False)
+        return Views(self.layout, given, list_tied=False)
+
+    @cached_property
+    def state(self) -> StateViews:
+        """For a user, who may lay updaters over it."""
+        if not self.memory.is_compact:
+            self.move(self.layout, compact=True)
+            self.push()
+        self.claim_state(initialize=False)
+        return StateViews(self.layout, self.memory.flat("state"), self.memory.parts)
+
+    @cached_property
+    def starter(self) -> Starter:
+        return Starter(self.memory, self.progress)
+
+    def claim_state(self, initialize: bool) -> None:
+        memory = self.memory
+        slots = ((slot, x.flat) for name in self.layout for slot, x in memory.slots(name).items())
+        claim(memory, slots, is_layout=True, initialize=initialize)
 
     @property
     def is_starting(self) -> bool:
@@ -117,236 +377,22 @@ class Run:
     def writer(self) -> str:
         return self.lineage.writer(self.team.job())
 
-    def take_over(self, iteration: int) -> None:
-        """Go on from another library's run, or from the caller's buffers."""
-        self.iteration[0] = self.lineage.start = iteration
-
-    @property
-    def grads(self) -> Views:
-        """Made when they are first needed, which for a torch model is never."""
-        if self._grads is None:
-            given = self.buffers.flat.get("grads")
-            self._grads = (
-                views_like(self.buffers, list_tied=False)
-                if given is None
-                else Views(self.catalog, given, list_tied=False)
-            )
-        return self._grads
-
-    def reset(self, buffers: Buffers, histories: Mapping[str, History]) -> None:
-        """Begin anew on these buffers."""
-        self.tuning = Tuning(buffers.catalog)
-        self.window = Window.empty(len(buffers.catalog))
-        self.iteration[0] = self.epoch = self.skipped_steps = 0
-        self.extra: Any = {}
-        self.attachments: dict[str, Any] = {}
-        self.rounding_keys: dict[str, str] = {}
-        """The names under which renamed parameters began their runs."""
-        self.absent: dict[str, int] = {}
-        """The checksums of weights that its file lacked. Such a run is only converted."""
-        self.torn_by: str | None = None
-        """What failed half-way, so that the arrays are of no one moment."""
-        self.measured: tuple[Sequence[Target], Values, Outcome] | None = None
-        """The last call of an engine, for the gradients' norms. A named tuple would slow the step."""
-        self.set_buffers(buffers, histories)
-
-    def set_buffers(self, buffers: Buffers, histories: Mapping[str, History] | None = None) -> None:
-        """Without `histories`, only the borrowed weights have moved."""
-        if self._grads is not None and _model_of(buffers) != _model_of(self.buffers):
-            self._grads = None
-        self.buffers: Buffers = buffers
-        self.catalog, self.layout = buffers.catalog, layout_of(buffers.catalog)
-        self.params, self.state = weight_views(buffers), StateViews(buffers)
-        if histories is None:
-            histories = {name: self.clocks.history(name) for name in self.catalog}
-        self.set_histories(histories)
-
-    def set_histories(self, histories: Mapping[str, History]) -> None:
-        """Replace the step counts and scalars. A parameter that is not named has a fresh history."""
-        earlier: Clocks | None = getattr(self, "clocks", None)
-        self.clocks: Clocks = Clocks(self.catalog, histories)
-        if earlier is not None:
-            self.clocks.take_over(earlier)
-        self.starter = Starter(self.buffers, self.clocks)
-        self._stepper: Stepper | None = None
-
-    def step(
-        self,
-        read: Callable[[], Any] | None,
-        batch_size: Any = None,
-        grad_scale: Any = None,
-        zero_grads: bool = False,
-    ) -> StepReport:
-        """`read` gives `Gradients` on the device, or a mapping by name. None means `self.grads`.
-
-        If it raises in one process, the step raises in all.
-        """
-        with self.turns.lock:
-            stepper = self._stepper
-            is_busy = self.occupation or self.training_weights is not None
-            if is_busy or stepper is None or not stepper.indivisible:
-                return self.change(
-                    "step", lambda: self._step(read, batch_size, grad_scale, zero_grads)
-                )
-            try:  # holding signals back would cost as much as a small step does
-                self.occupation = "step"
-                if read is None and not (self.companions or self.catalog.dormant or zero_grads):
-                    return stepper.step_own(batch_size, grad_scale)
-                return self._step(read, batch_size, grad_scale, zero_grads)
-            finally:
-                self.occupation = None
-
-    def _step(self, read: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> StepReport:
-        batch = self.team.reduce(self, self._prepare, read, batch_size, grad_scale, zero_grads)
-        assert self._stepper is not None
-        return self._stepper.step(batch, zero_grads)
-
-    def _prepare(self, read: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> Batch:
-        given = None if read is None else read()
-        if type(given) is not Gradients:  # an adapter that gives those has done the following
-            given = None if given is None else named(given, self.catalog)
-            if self.companions:
-                self.sync()
-            if self.catalog.dormant:
-                self._wake_for(given)
-        stepper = self._stepper or self._stepping()
-        return stepper.prepare(given, batch_size, grad_scale, zero_grads)
-
-    def _wake_for(self, given: Mapping[str, Any] | None) -> None:
-        catalog = self.catalog
-        names = (
-            catalog
-            if given is None
-            else [x for x in given if given[x] is not None and x in catalog]
-        )
-        waking = {catalog[name].name for name in names} & catalog.dormant
-        if waking := {name for name in waking if is_float(self.buffers.dtypes[name])}:
-            rearranging.wake(self, waking)
-
-    def flush(self) -> StepReport:
-        def work() -> StepReport:
-            self.team.meet("flush")
-            self.sync()
-            return self.final(self._stepping().flush())
-
-        return self.change("step", work)
-
-    def is_provisional(self, report: StepReport) -> bool:
-        """Whether the last step's report is to be replaced, once the device has been heard."""
-        return report.updated and self._stepper is not None and self._stepper.is_late
-
-    def final(self, report: StepReport) -> StepReport:
-        """The last step's report, for a caller who can wait."""
-        if not self.is_provisional(report):
-            return report
-        self.settle()
-        assert self.late_report is not None
-        return self.late_report
-
-    def settle(self, wholly: bool = True) -> None:
-        """Wait for a device, before the counts are read or, if `wholly`, the rules' scalars."""
-        if self._stepper is not None and self._stepper.is_late:
-            with self.turns.lock:
-                self._stepper.settle(wholly)
-
-    def gradient_norms(self) -> dict[str, float]:
-        with self.turns.lock:
-            self.settle()
-            if self.measured is None:
-                return {}
-            targets, values, outcome = self.measured
-            if outcome.norm is None:
-                return {}
-            return {
-                target.name: math.sqrt(square) * values.scale_of(target)
-                for target, square in zip(targets, outcome.squares.tolist(), strict=True)
-                if target.name in self.catalog and not self.catalog[target.name].idle
-            }
-
-    def counted(self) -> "Run":
-        """Itself, once it knows whether the last step counts."""
-        self.settle(wholly=False)
-        return self
-
-    def _stepping(self) -> Stepper:
-        if self._stepper is None:
-            self.check_can_step()
-            self._stepper = Stepper(self)
-            self.base.note(self.buffers)
-        return self._stepper
-
-    def change(self, action: str, work: Callable[[], T]) -> T:
-        """Do what changes the arrays, with other threads and signal handlers kept out until it ends."""
-        with self.turns.lock, uninterrupted():
-            self.check_training(action)
-            if self.occupation:
-                raise UpdatersError(
-                    f"cannot {action} in the middle of a {self.occupation}, as from a signal handler "
-                    "or a rule. A handler may save; for anything else, have it set a flag."
-                )
-            return self.occupied(action, work)
-
-    def occupied(self, action: str, work: Callable[[], T]) -> T:
-        """Do what needs the arrays to stay as they are, other than by its own hand."""
-        with self.turns.lock:
-            earlier = self.occupation
-            try:
-                self.occupation = earlier or action
-                return work()
-            finally:
-                self.occupation = earlier
-
-    def rate_of(self, name: str) -> float:
-        """The rate of the parameter's next step."""
-        return self.tuning.rate_of(name, self.iteration.item(), self.epoch)
-
     def used_without_count(self) -> list[str]:
         """The parameters whose state something has stepped, though a count that matters says not."""
         return [
             name
-            for name, entry in self.catalog.items()
-            if not self.clocks.counts[self.clocks.ranges[name]].any()
-            and is_used(entry, self.buffers.parts[name].slots)
-            and reads_counts(entry.settings, entry.geometry)
+            for name, parameter in self.layout.items()
+            if not any(self.progress.history(name).counts)
+            and is_used(self.memory.slots(name).values())
+            and reads_counts(parameter.settings, parameter.geometry)
         ]
 
-    def claim_state(self, initialize: bool = False) -> None:
-        """Before its memory is used by the caller too."""
-        if self._claimed is not self.buffers:
-            slots = (slot for part in self.buffers.parts.values() for slot in part.slots.items())
-            claim(self.buffers, slots, is_layout=True, initialize=initialize)
-            self._claimed = self.buffers
-
     def nonfinite_weights(self) -> list[str]:
-        trained = (name for name, entry in self.catalog.items() if not entry.idle)
-        return [x for x in trained if not is_finite(np.asarray(self.buffers.parts[x].held))]
-
-    def sync(self) -> None:
-        self.settle()
-        for companion in self.companions.values():
-            companion.sync()
-
-    def tuned(self) -> "Run":
-        """Itself, with the rates that an adapter's scheduler has just set."""
-        for companion in self.counted().companions.values():
-            companion.sync_settings()
-        return self
-
-    def gathered(self) -> Views:
-        """The weights as users get them: in one flat array wherever they can be."""
-        for companion in self.companions.values():
-            companion.gather()
-        return self.params
-
-    def all_attachments(self, frozen: bool = True) -> dict[str, Any]:
-        return self.attachments | {name: x.capture(frozen) for name, x in self.companions.items()}
-
-    def weights_changed(self) -> None:
-        for companion in self.companions.values():
-            companion.weights_changed()
+        trained = (name for name, parameter in self.layout.items() if not parameter.idle)
+        return [x for x in trained if not is_finite(np.asarray(self.memory.held[x]))]
 
     def check_training(self, action: str) -> None:
-        if self.evaluating:
+        if self.training_weights is not None:
             raise UpdatersError(
                 f"cannot {action} while the evaluation weights are swapped in. "
                 "Leave the `with` block first, or in torch call optimizer.train()."
@@ -356,6 +402,13 @@ class Run:
         if refusal := self.attachments.get(CANNOT_STEP):
             raise ConfigError(str(refusal))
 
+    def check_not_torn(self) -> None:
+        if self.torn_by:
+            raise CheckpointError(
+                f"cannot save: {self.torn_by} failed half-way, so some parameters have moved and "
+                "others have not. Restore a checkpoint first."
+            )
+
     def check_whole(self) -> None:
         if self.team.size > 1:
             raise LayoutError(
@@ -363,8 +416,8 @@ class Run:
             )
 
 
-def _model_of(buffers: Buffers) -> object:
-    return buffers.dtypes, [entry.geometry for entry in buffers.catalog.values()]
+def _model_of(memory: Memory) -> object:
+    return [(x.name, x.geometry, x.dtype) for x in memory.layout.values()]
 
 
 class HasRun(Protocol):

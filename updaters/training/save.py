@@ -1,4 +1,4 @@
-"""Writes a snapshot, if it could be loaded again and replaces nothing better."""
+"""Saves a run, if the file could be loaded again and replaces nothing better."""
 
 import os
 import secrets
@@ -9,34 +9,41 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import xxhash
+
 from updaters.checkpoint import container, health, replicas, shards
-from updaters.checkpoint.snapshot import Snapshot
+from updaters.checkpoint.contents import Contents
+from updaters.checkpoint.records import LARGEST_COUNT, ProgressRecord, validated
 from updaters.checkpoint.source import Source
 from updaters.checkpoint.storage import Place, kind_in
 from updaters.config import registry
 from updaters.errors import CheckpointError, listed, warn
 from updaters.file_kinds import Kind
 from updaters.process import no_fork
-from updaters.training import snapshots
+from updaters.training.attachment import GENERATORS, all_attachments
+from updaters.training.manifest import contents_of, outline_of, snapshot_of
 from updaters.training.run import Run
-from updaters.training.saved import SavedRun
 from updaters.training.team import Team
 
 T = TypeVar("T")
 
 _ADAPTERS = {".zip": "dl4j", ".safetensors": "safetensors"}
+_PROGRESS = ProgressRecord.model_fields.keys()
 _turns: set[tuple[str, int, int]] = set()  # a place, a run and a process
 
 
 class Save(NamedTuple):
     """All that writing needs, so that another thread can do it."""
 
-    snapshot: Snapshot
+    contents: Contents
     team: Team
     generators: dict[str, bytes]
     """Those of a replica other than rank 0, if it has drawn from them."""
     diverged: list[str]
     """What a scan of the trained weights would miss."""
+    loaded_with: set[object]
+    """As in `Outline`."""
 
 
 def save_run(run: Run, place: Place, extra: Any = None, frozen: bool = True) -> None:
@@ -44,28 +51,67 @@ def save_run(run: Run, place: Place, extra: Any = None, frozen: bool = True) -> 
         run.team.first(lambda: _check_target(place))
         taken = take(run, extra, frozen)
         action = partial(write_save, place, taken)
-        is_shared = "replica" in taken.snapshot.run
+        is_shared = "replica" in taken.contents.run
         warn_of_nonfinite(place, in_turn(place, run, action) if is_shared else action())
 
-    run.occupied("save", work)
+    run.reading(work, "save")
     if extra is not None:
-        run.extra = extra
+        run.set_extra(extra)
+
+
+def contents(run: Run, extra: Any = None, frozen: bool = True) -> Contents:
+    """This rank's part of a checkpoint. Without `frozen`, unchanged base weights are only checksums."""
+    team, model = run.team, run.model
+
+    def own() -> Contents:
+        attachments = all_attachments(run, frozen) | (
+            {GENERATORS: dict(generators)} if model else {}
+        )
+        return contents_of(run, run.extra if extra is None else extra, attachments, absent)
+
+    with run.changing("save"):
+        team.together(run.pull)
+        absent = {**({} if frozen else _base_checksums(run)), **run.absent}
+        generators: Any = model and team.each(lambda: [team.world_rank(), model.generators()])
+        return team.together(own)
+
+
+def _base_checksums(run: Run) -> dict[str, int]:
+    base = run.base
+    for names in run.team.each(lambda: [*base.notice_changes(run.memory)]):
+        base.changed.update(names)
+    idle = [name for name, x in run.layout.items() if x.idle and name not in base.changed]
+    checksums = {name: weights_checksum(run, name) for name in idle}
+    for names in run.team.each(
+        lambda: [x for x, y in checksums.items() if base.checksums.setdefault(x, y) != y]
+    ):
+        base.changed.update(names)
+    return {name: x for name, x in checksums.items() if name not in base.changed}
+
+
+def weights_checksum(run: Run, name: str) -> int:
+    """Of the values in row-major order, however they lie."""
+    parameter = run.layout[name]
+    values = parameter.geometry.view(run.team.whole(run.memory, parameter))
+    return xxhash.xxh3_64_intdigest(np.ravel(values).view(np.uint8).data)
 
 
 def take(run: Run, extra: Any, frozen: bool) -> Save:
-    snapshot = snapshots.snapshot(run, extra, frozen)
+    found, model, counts = contents(run, extra, frozen), run.model, run.progress.counts
     run.team.together(lambda: _check_counts(run))
-    snapshot.run.pop("changed", None)  # a file says that by holding those weights
-    diverged = run.team.together(lambda: [y for x in run.companions.values() for y in x.diverged()])
-    if (job := run.team.job()) is None:
-        return Save(snapshot, run.team, {}, diverged)
-    snapshot.run["replica"] = replicas.stamp(snapshot, job, run.lineage.model)
-    drawn = [x.generators() for x in run.companions.values() if job.rank and x.has_drawn()]
-    return Save(snapshot, run.team, drawn[0] if drawn else {}, diverged)
+    found.run.pop("changed", None)  # a file says that by holding those weights
+    diverged = run.team.together(model.diverged) if model else []
+    absent = [name for name, x in found.run["parameters"].items() if "checksum" in x]
+    is_usual = 0 <= counts.min() <= counts.max() <= LARGEST_COUNT
+    loaded_with = outline_of(run.layout, absent).loaded_with if is_usual else set()
+    if (job := run.team.job()) is not None:
+        found.run["replica"] = replicas.stamp(found, job, run.lineage.model)
+    drawn = model.generators() if job and job.rank and model and model.has_drawn() else {}
+    return Save(found, run.team, drawn, diverged, loaded_with)
 
 
 def in_turn(place: Place, run: Run, action: Callable[[], T]) -> T:
-    """With other processes' saves kept waiting. A signal handler's save has the turn of its run."""
+    """Do this with other processes' saves kept waiting. A signal handler's save has the turn of its run."""
     key, team = (str(place), id(run), os.getpid()), run.team
     if key in _turns:
         return action()
@@ -125,7 +171,7 @@ def warn_of_nonfinite(place: Place, names: list[str]) -> None:
 
 def _check_counts(run: Run) -> None:
     """Other processes may have stepped the caller's buffers."""
-    if "state" in run.buffers.given and (names := run.used_without_count()):
+    if "state" in run.memory.given and (names := run.used_without_count()):
         raise CheckpointError(
             f"cannot save: the state of {listed(names)} is used, but has a step count of 0, so bias "
             "correction would start again. If other processes stepped these buffers, say how often: "
@@ -134,22 +180,23 @@ def _check_counts(run: Run) -> None:
 
 
 def write_save(place: Place, taken: Save) -> list[str]:
-    """Raises, before anything is written, if it could not be loaded. Returns `health.scanned`."""
-    snapshot, team, generators, diverged = taken
-    record = snapshot.run
+    """Raises, before anything is written, if it could not be loaded. Returns what has diverged."""
+    found, team, generators, diverged, loaded_with = taken
+    record = found.run
 
     def examine() -> list[str]:
-        return health.scanned(_check_loads(place, snapshot)) + diverged
+        _check_loads(place, found, loaded_with)
+        return health.nonfinite_among(found) + diverged
 
-    names = [name for found in team.each(examine) for name in found]
+    names = [name for own in team.each(examine) for name in own]
     record["attachments"][health.ATTACHMENT] = health.hint(names, record["iteration"])
     if names:
         team.first(lambda: _spare_finite(place, names))
-    if snapshot.extents:
-        _write_sharded(place, snapshot, team)
+    if found.extents:
+        _write_sharded(place, found, team)
     elif "replica" not in record or replicas.must_write(place, record):
         shards.loosen(place)
-        container.write(place, {"run": record}, snapshot.buffers)
+        container.write(place, {"run": record}, found.buffers)
         shards.sweep(place)
     if generators:
         replicas.write_generators(place, record["replica"], generators)
@@ -177,7 +224,7 @@ def _diverged(place: Place, names: list[str]) -> CheckpointError:
     )
 
 
-def _write_sharded(place: Place, snapshot: Snapshot, team: Team) -> None:
+def _write_sharded(place: Place, found: Contents, team: Team) -> None:
     def begin() -> str:
         shards.sweep(place)
         shards.loosen(place, token := secrets.token_hex(8))
@@ -193,8 +240,8 @@ def _write_sharded(place: Place, snapshot: Snapshot, team: Team) -> None:
     file = shards.shard_file(place, token, team.rank, team.size)
     try:
         shards.tokens_in_use.add(token)
-        written = team.each(lambda: shards.write_shard(file, snapshot))
-        team.first(lambda: shards.write_index(place, snapshot, written))
+        written = team.each(lambda: shards.write_shard(file, found))
+        team.first(lambda: shards.write_index(place, found, written))
     except CheckpointError:  # on all ranks, and so none is still writing
         is_listed = team.first(lambda: token in shards.tokens_of(place))
         team.each(give_up)
@@ -206,16 +253,26 @@ def _write_sharded(place: Place, snapshot: Snapshot, team: Team) -> None:
     team.together(lambda: None)  # so that the old shards are gone when any rank returns
 
 
-def _check_loads(place: Place, snapshot: Snapshot) -> Source:
-    unknown = registry.unregistered(snapshot.run["own_types"])
-    # Packed and unpacked, it is what a reader will see.
-    packed = container.pack(snapshot.run)
+def _check_loads(place: Place, found: Contents, loaded_with: set[object]) -> None:
+    """Read it back as a load would. Of a layout that has passed this, only the progress can be wrong."""
+    record, where = found.run, str(place)
+    own = record["own_types"]
+    types = own and (
+        *own,
+        *registry.types_of("updater").values(),
+        *registry.types_of("schedule").values(),
+    )
     with container.refusing_to_save(), no_fork.lock:
-        record = container.unpack(packed, str(place))
-        source = Source.of(snapshot._replace(run=record), str(place), copies=False)
-        source.extras() if unknown else SavedRun(source)
+        if (types or None) in loaded_with:
+            validated(ProgressRecord, {x: record[x] for x in record.keys() & _PROGRESS}, where)
+            return
+        record = container.unpack(container.pack(record), where)
+        source = Source.of(found._replace(run=record), where, copies=False)
+        unknown = registry.unregistered(own)
+        source.extras() if unknown else snapshot_of(source)
     if unknown:
         warn(
             f"{place} will not load until {listed(sorted(unknown))} is registered, with @updaters.register."
         )
-    return source
+    else:
+        loaded_with.add(types or None)

@@ -1,196 +1,223 @@
 """One call of `step`: take the gradients in, accumulate or update, and deal with a refusal."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from updaters.config.settings import Settings
 from updaters.errors import GradientError
-from updaters.process import uninterrupted
 from updaters.step.gradients import Gradients
 from updaters.step.judge import refusal
-from updaters.step.plan import Outcome, Plan, Values
-from updaters.training.accumulator import Accumulator
-from updaters.training.intake import Intake, positive, to_be_cleared
-from updaters.training.report import StepReport
-from updaters.training.targets import engine_for, update_plan
+from updaters.step.plan import Outcome, Plan, Target, Values
+from updaters.training.gradients import Intake, positive, to_be_cleared
+from updaters.training.hyperparameters import Cohorts, Resolved
+from updaters.training.plans import Accumulator, engine_for, update_plan
 from updaters.training.team import Batch
-from updaters.training.tuning import Cohorts
-from updaters.training.window import Window
 
 if TYPE_CHECKING:
     from updaters.training.run import Run
 
 
-class Stepper:
-    """Its engines work on the run's arrays, so it is made anew when those are replaced."""
+class StepReport(NamedTuple):
+    """The outcome of one call of `Optimizer.step`."""
 
-    def __init__(self, run: "Run") -> None:
-        self._run, self._intake = run, Intake(run)
-        self._cohorts: Cohorts | None = None
-        self._settings: list[Settings] = []
-        self._accumulator: Accumulator | None = None
-        self._later: Callable[[], Outcome] | None = None
-        mode, accumulate = run.catalog.config.on_nonfinite, run.catalog.config.accumulate
-        # A window has to know at once whether a gradient went into it.
-        self._may_defer = mode == "ignore" or (mode == "skip" and accumulate == 1)
+    grad_norm: float | None
+    """Of all the gradients, after dividing and before clipping. None if nothing needed it: that
+    is, with `on_nonfinite="ignore"` and no clipping by norm."""
+    skipped: bool
+    """Whether a NaN or an infinity made the step be passed over."""
+    iteration: int
+    """The number of updates so far, this one included."""
+    updated: bool
+    """Whether the weights moved: False when skipped, and while gradients accumulate."""
+
+
+class Stepper:
+    """Steps a run. It keeps the engines, which point at the run's arrays, and the last outcome."""
+
+    def __init__(self) -> None:
+        self.late_report: StepReport | None = None
+        """Of the last update that was waited for only afterwards."""
+        self.forget_last()
+        self.reset()
+
+    def reset(self) -> None:
+        """Drop the engines, since the run's arrays have been replaced."""
+        self.later: Callable[[], Outcome] | None = None
+        """Waits for the outcome of the last update, if that is still on the device."""
         self.indivisible = False
         """Whether all that a step changes is changed in one compiled call."""
+        self._resolved: Resolved | None = None
+        self._cohorts: Cohorts | None = None
+        self._intake: Intake | None = None
+        self._accumulator: Accumulator | None = None
+        self._engine: Any = None
+        self._plan: Any = None
 
-    def prepare(self, given: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> Batch:
-        """`given` is `Gradients`, a flat mapping by name, or None for the run's own."""
-        examples, unscale = _scales(batch_size, grad_scale)
-        self._ready()
-        if given is None:
-            gradients, to_clear = self._intake.own
-            return Batch(gradients, examples, unscale, to_clear)
+    def forget_last(self) -> None:
+        self._measured: tuple[Sequence[Target], Values, Outcome] | None = None
+
+    def follow_weights(self, run: "Run", names: Collection[str]) -> None:
+        """Point the engine at the new memory of these parameters' weights."""
+        self._intake = None
+        if self._engine is not None:
+            moved = [x for x in map(run.layout.parameters.__getitem__, names) if not x.idle]
+            for parameter in moved:
+                weights = run.device.from_host(run.memory.weights(parameter.name))
+                self._plan.targets[parameter.number] = self._plan.targets[
+                    parameter.number
+                ]._replace(weights=weights)
+            self._engine.repoint([x.number for x in moved])
+
+    def prepare(
+        self, run: "Run", given: Any, batch_size: Any, grad_scale: Any, zero_grads: bool
+    ) -> Batch:
+        """Do all that can fail before anything changes.
+
+        `given` is `Gradients`, a flat mapping by name, or None for the run's own gradients.
+        """
+        examples = None if batch_size is None else positive(batch_size, "batch_size")
+        unscale = 1.0 if grad_scale is None else 1 / positive(grad_scale, "grad_scale")
+        progress = run.progress
+        if self.later is not None:
+            self.settle(run, wholly=False)
+        if (
+            resolved := progress.hyperparameters.resolved
+        ) is not self._resolved or resolved is None:
+            resolved = self.ready(run)
+        self._scheduled = resolved.numbers.at(progress.iteration.item(), progress.epoch)
         if type(given) is Gradients:
             return Batch(given, examples, unscale, ())
-        gradients = self._intake.by_name(given, self._plan)
+        intake = self._intake = self._intake or Intake(run.memory, run.device)
+        if given is None:
+            gradients, to_clear = intake.own or intake.take_own(run.grads)
+            return Batch(gradients, examples, unscale, to_clear)
+        gradients = intake.by_name(given, self._plan, lambda: run.grads)
         return Batch(gradients, examples, unscale, to_be_cleared(given) if zero_grads else ())
 
-    def step(self, batch: Batch, zero_grads: bool) -> StepReport:
+    def ready(self, run: "Run") -> Resolved:
+        """Make the engines for the present hyperparameters."""
+        resolved, config = run.progress.hyperparameters.resolve(), run.layout.config
+        if resolved.cohorts is not self._cohorts:
+            self.settle(run)
+            run.check_can_step()
+            run.base.note(run.memory)
+            plan = update_plan(run, resolved.cohorts.of)
+            self._engine, self._plan = engine_for(run, plan), plan
+            if config.accumulate > 1 and self._accumulator is None:
+                self._accumulator = Accumulator(run)
+            self._cohorts = resolved.cohorts
+        self._engine.ready(resolved.settings)
+        self._settings: list[Settings] = resolved.settings
+        # An accumulation has to know at once whether a gradient went into it.
+        mode = config.on_nonfinite
+        self._may_defer = mode == "ignore" or (mode == "skip" and config.accumulate == 1)
+        self.indivisible = (
+            self._engine.indivisible and self._accumulator is None and run.team.sum is None
+        )
+        self._resolved = resolved
+        return resolved
+
+    def step(self, run: "Run", batch: Batch, zero_grads: bool) -> StepReport:
+        gradients, unscale, processes = batch.gradients, batch.unscale, batch.processes
         # The engine can clear the run's own gradients in the same pass that reads them.
-        at_once = zero_grads and any(x is batch.gradients.buffer for x in batch.to_clear[:1])
-        if self.indivisible:
-            examples = batch.examples or 1
-            report = self._update(batch.gradients, batch.unscale / examples, batch.unscale, at_once)
+        at_once = zero_grads and any(x is gradients.buffer for x in batch.to_clear[:1])
+        examples = batch.examples or processes
+        if self._accumulator is None:
+            report = self._update(run, gradients, unscale / examples, unscale / processes, at_once)
         else:
-            with uninterrupted():
-                report = self._advance(batch, at_once)
+            report = self._accumulate(run, self._accumulator, batch, examples, at_once)
         if zero_grads and (report.skipped or not at_once):
             for array in batch.to_clear:
                 array[...] = 0
         return report
 
-    @property
-    def is_late(self) -> bool:
-        """Whether the last update's outcome has yet to be read."""
-        return self._later is not None
-
-    def step_own(self, batch_size: Any, grad_scale: Any) -> StepReport:
-        """`prepare` and `step` for the run's own gradients, with no team: a tenth quicker if small."""
-        examples, unscale = _scales(batch_size, grad_scale)
-        self._ready()
-        gradients = self._intake.own[0]
-        if not self.indivisible:  # a setting has changed
-            return self.step(Batch(gradients, examples, unscale, ()), False)
-        return self._update(gradients, unscale / (examples or 1), unscale, False)
-
-    def flush(self) -> StepReport:
-        run = self._run
-        if not run.window.calls:
-            return StepReport(None, False, run.iteration.item(), False)
-        run.team.together(self._ready)
+    def flush(self, run: "Run") -> StepReport:
+        if not run.progress.accumulation.calls:
+            return StepReport(None, False, run.progress.iteration.item(), False)
+        run.team.together(lambda: self.prepare(run, Gradients([]), None, None, False))
         assert self._accumulator is not None
-        report = self._update_from_sums(self._accumulator)
-        run.weights_changed()
-        return report
+        return self._update_from_sums(run, self._accumulator)
 
-    def settle(self, wholly: bool = True) -> None:
+    def settle(self, run: "Run", wholly: bool = True) -> None:
         """Wait for the last step's outcome. If not `wholly`, only where it decides the counts."""
-        if (later := self._later) is None or not (wholly or self._plan.checks):
-            return
-        with uninterrupted():
-            outcome, self._later = later(), None
-            assert self._run.measured is not None
-            targets, values, _ = self._run.measured
-            self._run.measured = targets, values, outcome
-            self._run.late_report = self._report(outcome)
+        if (later := self.later) is not None and (wholly or self._plan.checks):
+            with run.changing():
+                outcome, self.later = later(), None
+                assert self._measured is not None
+                self._measured = *self._measured[:2], outcome
+                self.late_report = self._report(run, outcome)
 
-    def _ready(self) -> None:
-        """Make the engines, and evaluate the schedules, which must fail before anything changes."""
-        run = self._run
-        if self._later is not None:
-            self.settle(wholly=False)
-        cohorts, settings, numbers = run.tuning.resolved()
-        if cohorts is not self._cohorts:
-            self.settle()
-            self._plan = update_plan(run, cohorts.of)
-            self._engine = engine_for(run, self._plan)
-            if run.catalog.config.accumulate > 1 and self._accumulator is None:
-                self._accumulator = Accumulator(run)
-            self._cohorts, self._settings = cohorts, []
-        if settings is not self._settings:
-            self._engine.ready(settings)
-            self._settings = settings
-            self.indivisible = (
-                self._engine.indivisible and self._accumulator is None and run.team.sum is None
-            )
-        self._scheduled = numbers.at(run.iteration.item(), run.epoch)
+    def gradient_norms(self, run: "Run") -> dict[str, float]:
+        self.settle(run)
+        if self._measured is None or self._measured[2].norm is None:
+            return {}
+        targets, values, outcome = self._measured
+        return {
+            target.name: math.sqrt(square) * values.scale_of(target)
+            for target, square in zip(targets, outcome.squares.tolist(), strict=True)
+            if target.name in run.layout and not run.layout[target.name].idle
+        }
 
-    def _advance(self, batch: Batch, zero: bool) -> StepReport:
-        run, accumulator = self._run, self._accumulator
-        gradients, unscale, processes = batch.gradients, batch.unscale, batch.processes
-        examples = batch.examples or processes
-        if accumulator is None:
-            return self._update(gradients, unscale / examples, unscale / processes, zero)
-        values = accumulator.values(unscale, zero)
-        outcome = accumulator.engine.step(gradients, values, run.team.sum)
-        mean = unscale / examples
-        run.measured = (
+    def _accumulate(
+        self, run: "Run", accumulator: Accumulator, batch: Batch, examples: float, zero: bool
+    ) -> StepReport:
+        values, accumulation = accumulator.values(batch.unscale, zero), run.progress.accumulation
+        outcome = accumulator.engine.step(batch.gradients, values, run.team.sum)
+        mean = batch.unscale / examples
+        self._measured = (
             accumulator.plan.targets,
             replace(values, divided=mean, undivided=mean),
             outcome,
         )
         if not outcome.applied:
-            return self._refuse(accumulator.plan, outcome)
-        run.window.add(gradients, processes, examples)
-        if run.window.calls < run.catalog.config.accumulate:
+            return _refuse(run, accumulator.plan, outcome)
+        accumulation.add(batch.gradients, batch.processes, examples)
+        if accumulation.calls < run.layout.config.accumulate:
             norm = None if outcome.norm is None else outcome.norm / examples
-            return StepReport(norm, False, run.iteration.item(), False)
-        return self._update_from_sums(accumulator)
+            return StepReport(norm, False, run.progress.iteration.item(), False)
+        return self._update_from_sums(run, accumulator)
 
-    def _update_from_sums(self, accumulator: Accumulator) -> StepReport:
-        run, window, report = self._run, self._run.window, None
+    def _update_from_sums(self, run: "Run", accumulator: Accumulator) -> StepReport:
+        waiting, report = run.progress.accumulation, None
         try:
-            total = accumulator.total(window, whole_rows=run.team.size == 1)
-            report = self._update(total, 1 / window.examples, 1 / window.gradients, zero=True)
+            total = accumulator.total(waiting, whole_rows=run.team.size == 1)
+            report = self._update(run, total, 1 / waiting.examples, 1 / waiting.gradients, True)
             return report
         except GradientError:
             raise GradientError(
-                f"the sum of {window.calls} finite gradients overflowed, and they were dropped. "
+                f"the sum of {waiting.calls} finite gradients overflowed, and they were dropped. "
                 "Scale the loss down."
             ) from None
         finally:
-            run.window = Window.empty(len(run.catalog))
+            waiting.reset()
             if report is None or report.skipped:
-                run.buffers.clear_accumulator()
+                run.memory.clear_accumulator()
 
     def _update(
-        self, gradients: Gradients, divided: float, undivided: float, zero: bool
+        self, run: "Run", gradients: Gradients, divided: float, undivided: float, zero: bool
     ) -> StepReport:
-        run = self._run
         if run.starter.pending:
             run.starter.follow(gradients)
         values = Values(
             self._settings, self._scheduled, divided, undivided, zero, None, self._may_defer
         )
-        iteration = run.iteration.item()
-        try:
-            outcome = self._engine.step(gradients, values, run.team.sum)
-            if outcome.applied and run.team.sum is not None:
-                run.team.publish(run.catalog, run.params)
-        except BaseException as error:
-            if not self.indivisible and run.iteration.item() != iteration:
-                run.torn_by = f"a step ({type(error).__name__}: {error})"
-            raise
-        self._later, run.measured = outcome.later, (self._plan.targets, values, outcome)
-        return self._report(outcome)
+        outcome = self._engine.step(gradients, values, reduce := run.team.sum)
+        if outcome.applied and reduce is not None:
+            run.team.publish(run.layout, run.params)
+        self.later, self._measured = outcome.later, (self._plan.targets, values, outcome)
+        return self._report(run, outcome)
 
-    def _report(self, outcome: Outcome) -> StepReport:
+    def _report(self, run: "Run", outcome: Outcome) -> StepReport:
         if not outcome.applied:
-            return self._refuse(self._plan, outcome)
-        fields = outcome.norm, False, self._run.iteration.item(), True
+            return _refuse(run, self._plan, outcome)
+        fields = outcome.norm, False, run.progress.iteration.item(), True
         return tuple.__new__(StepReport, fields)  # saves a call
 
-    def _refuse(self, plan: Plan, outcome: Outcome) -> StepReport:
-        if self._run.catalog.config.on_nonfinite == "raise":
-            raise refusal(plan.targets, outcome.squares)
-        self._run.skipped_steps += 1
-        return StepReport(outcome.norm, True, self._run.iteration.item(), False)
 
-
-def _scales(batch_size: Any, grad_scale: Any) -> tuple[float | None, float]:
-    examples = None if batch_size is None else positive(batch_size, "batch_size")
-    return examples, 1.0 if grad_scale is None else 1 / positive(grad_scale, "grad_scale")
+def _refuse(run: "Run", plan: Plan, outcome: Outcome) -> StepReport:
+    if run.layout.config.on_nonfinite == "raise":
+        raise refusal(plan.targets, outcome.squares)
+    run.progress.set(skipped_steps=run.progress.skipped_steps + 1)
+    return StepReport(outcome.norm, True, run.progress.iteration.item(), False)

@@ -9,6 +9,8 @@ from updaters.errors import ConfigError, brief
 
 
 class StopRequest:
+    """Handles these signals by setting `pending`, until it is closed."""
+
     def __init__(self, signals: Any) -> None:
         self.pending = False
         self.signals = [

@@ -1,6 +1,6 @@
 """The processes that share a run. Here that is one; `distributed` overrides this for several."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from updaters.arrays import Array, DType
 from updaters.checkpoint.lineage import Job, Lineage
 from updaters.checkpoint.storage import Lock, Place
-from updaters.state.buffers import Part
-from updaters.state.catalog import Catalog, Parameter
+from updaters.state.layout import Layout
+from updaters.state.memory import Memory
+from updaters.state.parameter import Parameter
+from updaters.state.part import Part
 from updaters.state.views import Views
 from updaters.step.gradients import Gradients
 from updaters.step.protocols import Reduce
@@ -36,12 +38,14 @@ class Batch:
 
 
 class Team:
+    """One process by itself. Each method says what it does among several."""
+
     rank = 0
     size = 1
     sum: Reduce | None = None
     """Adds a small array up over the processes, if there is anyone to ask."""
 
-    def pieces(self, catalog: Catalog) -> dict[str, range] | None:
+    def pieces(self, layout: Layout) -> dict[str, range] | None:
         """The values of each parameter that this process steps; None for all of them."""
         return None
 
@@ -49,24 +53,33 @@ class Team:
         """Whether this process speaks for its piece of a parameter, which others may hold too."""
         return True
 
-    def cuts(self, entry: Parameter) -> bool:
+    def cuts(self, parameter: Parameter) -> bool:
         """Whether all processes take part in a parameter's step, each with a piece or none."""
         return False
 
-    def gather(self, entry: Parameter, piece: range, values: Array) -> Array:
+    def gather(self, parameter: Parameter, piece: range, values: Array) -> Array:
         """All of an array laid out like a parameter that is cut, from each process's piece."""
         return values
 
-    def whole(self, entry: Parameter, part: Part) -> Array:
+    def whole(self, memory: Memory, parameter: Parameter) -> Array:
         """All of a parameter's weights, flat."""
-        return part.held
+        return memory.held[parameter.name]
+
+    def whole_part(self, memory: Memory, parameter: Parameter, key: str) -> Part:
+        """All of one of a parameter's other arrays."""
+        return memory.parts[parameter.name][key]
+
+    def writes_part(self, memory: Memory, parameter: Parameter, key: str) -> bool:
+        """Whether this process speaks for its part of an array. An uncut one goes with the first piece."""
+        is_first = 0 in memory.pieces[parameter.name] or not parameter.geometry.size
+        return self.writes(parameter.name) and (is_first or not parameter.is_aside(key))
 
     def job(self) -> Job | None:
-        """If other processes may hold copies of the whole run."""
+        """The job that this process is in, if others may hold copies of the whole run."""
         return None
 
     def world_rank(self) -> int:
-        """Among all the job's processes, each of which has random generators of its own."""
+        """Its rank among all the job's processes, each of which has random generators of its own."""
         return 0
 
     def replicas(self) -> "Team | None":
@@ -90,27 +103,27 @@ class Team:
         """Raise if a replica has started from `topic` at another iteration. It waits for none."""
 
     def lock(self, topic: str) -> Lock | None:
-        """Among the job's processes, for a place that has none."""
+        """A lock among the job's processes, for a place that has none."""
         return None
 
     def send_file(self, sender: int, source: Place | None, target: Path | None) -> None:
         """Copy the sender's `source` to each process that gives a `target`."""
 
-    def check_agreement(self, catalog: Catalog, dtypes: Mapping[str, DType]) -> None:
+    def check_agreement(self, layout: Layout) -> None:
         """Raise everywhere, unless all have the same config and the same model."""
 
     def start_alike(self, weights: Views) -> None:
         """Give every process the first one's weights."""
 
     def reduced_dtype(self, dtype: DType) -> DType:
-        """That of the gradients which `reduce` gives, for parameters of this dtype."""
+        """The dtype of the gradients that `reduce` gives, for parameters of this dtype."""
         return dtype
 
     def reduce(self, run: "Run", prepare: Callable[..., Batch], *arguments: Any) -> Batch:
         """The sum of each process's batch, over this one's pieces. If one fails, all raise."""
         return prepare(*arguments)
 
-    def publish(self, catalog: Catalog, weights: Views) -> None:
+    def publish(self, layout: Layout, weights: Views) -> None:
         """Give every process each owner's range of arrays laid out like the parameters."""
 
     def meet(self, purpose: str) -> None:
@@ -125,13 +138,11 @@ class Team:
 
     def together(self, action: Callable[[], T]) -> T:
         """Run `action` everywhere, and return this process's result. If one fails, all raise."""
-        results: list[T] = []
-        self.each(lambda: results.append(action()), action)
-        return results[0]
+        return action()
 
     def first(self, action: Callable[[], T]) -> T:
         """Run `action` on the first process alone, and give every process its outcome."""
-        return self.each(lambda: None if self.rank else action(), action)[0]  # type: ignore[return-value]
+        return action()
 
 
 ALONE = Team()

@@ -51,6 +51,12 @@ class CpuEngine:
             )
             self.indivisible = not others
 
+    def repoint(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            target = self._plan.targets[index]
+            skipped = target.piece.start * target.dtype.itemsize
+            self._tables.streams[index, WEIGHTS] = self._address(target.weights) - skipped
+
     def measure(self, gradients: Gradients, values: Values) -> Array:
         self._run(MEASURE, gradients, values, None)
         return self._tables.squares

@@ -50,6 +50,9 @@ class ReferenceEngine:
     def ready(self, settings: Sequence[Settings]) -> None:
         """There is nothing to compile."""
 
+    def repoint(self, indices: Sequence[int]) -> None:
+        """It reads the plan at each step."""
+
     @np.errstate(all="ignore")  # a NaN is the verdict's to report
     def measure(self, gradients: Gradients, values: Values) -> AnyArray:
         xp, count = self._device.namespace, len(self._plan.targets)

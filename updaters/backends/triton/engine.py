@@ -66,6 +66,10 @@ class TritonEngine:
             self._compile(settings, fused)
         self._settings = settings
 
+    def repoint(self, indices: Sequence[int]) -> None:
+        """The launches hold addresses, so the next step lays them out again."""
+        self._settings, self._code = (), None
+
     @property
     def launches(self) -> list[layout.Launch]:
         """Those of one step."""

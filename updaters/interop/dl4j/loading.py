@@ -49,7 +49,7 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None, drop: Drop 
     optimizer = Optimizer.from_buffers(layout, params=params, initialize=True)
     run = run_of(optimizer)
     optimizer.iteration, optimizer.epoch = network.iteration, network.epoch
-    run.clocks.counts[:] = network.iteration  # DL4J has no count but the iteration
+    run.progress.counts[:] = network.iteration  # DL4J has no count but the iteration
     resting: dict[str, dict[str, Any]] = {}
     if state is not None:
         for name, slots in slices.items():
@@ -57,8 +57,8 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None, drop: Drop 
             if parameters[name].pretrain:
                 resting[name] = copy.deepcopy(values)
             else:
-                for slot, flat in run.buffers.parts[name].slots.items():
-                    flat[:] = values[slot]
+                for slot, held in run.memory.slots(name).items():
+                    held.assign(values[slot])
     run.attachments["dl4j"] = {
         "configuration": np.frombuffer(text, np.uint8),
         "layers": custom,

@@ -105,17 +105,18 @@ def save(optimizer: Optimizer, path: PathLike, *, drop: Drop = ()) -> None:
 def _wanted(optimizer: Optimizer, parameter: Parameter, drops: Drops) -> Settings:
     """The parameter's settings, with the rate that it has by now."""
     name, run = parameter.name, run_of(optimizer)
-    settings = run.tuning.settings_of(name)
+    settings = run.progress.hyperparameters.settings_of(name)
     if settings.frozen and not parameter.settings.frozen:
         drops.add("frozen", f"{name!r}, which becomes Sgd at a rate of 0")
         return replace(settings, updater=Sgd(learning_rate=0), regularization=(), frozen=False)
     if settings.frozen or not settings.updater.has_learning_rate:
         return settings
-    rate = run.tuning.source_of(name)
+    rate = run.progress.hyperparameters.source_of(name)
     if not isinstance(rate, Schedule):
         rate = optimizer.learning_rate(name)
     elif settings.learning_rate_scale != 1 or (
-        run.tuning.plateau and run.tuning.plateau.learning_rate != 1
+        run.progress.hyperparameters.plateau
+        and run.progress.hyperparameters.plateau.learning_rate != 1
     ):
         raise ConfigError(f"DL4J cannot scale the schedule of {name!r}. Scale its own fields.")
     return replace(settings, updater=settings.updater.with_learning_rate(rate))
@@ -179,7 +180,7 @@ def _packed_state(
                 slot: parameter.geometry.flatten(x) for slot, x in optimizer.state[name].items()
             }
             corrects_bias = hasattr(parameter.settings.updater, "beta1")
-            if corrects_bias and run_of(optimizer).clocks.history(name).counts != [
+            if corrects_bias and run_of(optimizer).progress.history(name).counts != [
                 optimizer.iteration
             ]:
                 drops.add("step_counts", f"that of {name!r}, as DL4J uses the iteration")

@@ -8,61 +8,71 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from updaters.arrays import FLOAT32, widened
+from updaters.arrays import FLOAT32, Geometry, widened
 from updaters.backends.jax import narrow
 from updaters.config.schedule import Schedule
 from updaters.config.settings import exactly
+from updaters.config.slots import Slot
 from updaters.drops import Drops
 from updaters.errors import listed
 from updaters.interop.optax import state as states
 from updaters.interop.optax.meshes import placed_like
 from updaters.interop.optax.model import Model
 from updaters.interop.optax.state import UpdatersState, counter, number
-from updaters.state import coding
-from updaters.state.catalog import Parameter
-from updaters.state.clocks import History
+from updaters.state.parameter import Parameter
+from updaters.state.part import Part
 from updaters.step.rounding import seed_of
+from updaters.training.progress import TOTALS, History, Progress
 from updaters.training.run import Run
-from updaters.training.window import TOTALS
+from updaters.training.transfer import Parts, Snapshot, same_names, transfer
 
 
-def assign_slot(run: Run, name: str, slot: str, values: Any) -> None:
-    about = run.catalog[name].slots[slot]
-    coding.assign(
-        about, run.buffers.parts[name].slots[slot], about.geometry.flatten(np.asarray(values))
-    )
+def fill(run: Run, arrays: Mapping[str, Mapping[str, Any]], progress: Progress) -> None:
+    """Put arrays, by parameter and key, into a new run."""
+
+    def read(before: Parameter, after: Parameter, wanted: Parts) -> Parts:
+        return {
+            key: Part.whole(Slot(0.0, Geometry.ordered(np.shape(x))), np.ravel(np.asarray(x)))
+            for key, x in arrays.get(before.name, {}).items()
+        }
+
+    snapshot = Snapshot("optax's state", run.layout, progress, read)
+    with run.changing():
+        run.commit(transfer(snapshot, run.memory, same_names(run.layout), resumes=False))
 
 
 def take(run: Run, model: Model, state: UpdatersState) -> None:
     """Into a new run on that model."""
     state = states.named(state)
     states.check_fits(model, state)
-    histories, rates = {}, defaultdict(list)
-    for entry in model.entries:
-        name, own = entry.name, jax.device_get(state.own.get(entry.name, {}))
-        for slot in entry.slots:
-            assign_slot(run, name, slot, states.values_of(state, entry, slot))
-        for kind, flat in run.buffers.parts[name].per_weight.items():
-            flat[:] = np.ravel(getattr(state, kind)[name])
+    arrays, histories, keys, rates = {}, {}, {}, defaultdict(list)
+    for parameter in model.trained:
+        name, own = parameter.name, jax.device_get(state.own.get(parameter.name, {}))
+        arrays[name] = {
+            f"state/{x}": states.values_of(state, parameter, x) for x in parameter.slots
+        }
+        arrays[name] |= {kind: getattr(state, kind)[name] for kind in model.further(parameter)}
         counts = np.ravel(int(state.count) - own.get("behind", 0)).tolist()
-        scalars = {x: np.ravel(state.aside[name][x]).tolist() for x in entry.updater.scalars()}
+        scalars = {x: np.ravel(state.aside[name][x]).tolist() for x in parameter.updater.scalars()}
         histories[name] = History(counts, scalars, own.get("row_clocks"))
         if "rate" in own:
             rates[float(own["rate"])].append(exactly(name))
         if "key" in own:
-            run.rounding_keys[name] = own["key"].tobytes().decode()
-        run.window.dense[entry.number] = bool(state.window and state.window["calls"])
-    run.set_histories(histories)
+            keys[name] = own["key"].tobytes().decode()
+    progress = Progress(run.layout, histories, rounding_keys=keys)
+    progress.set(epoch=int(state.epoch), skipped_steps=int(state.skipped_steps))
+    if state.window and state.window["calls"]:
+        calls, gradients, examples = (state.window[field].item() for field in TOTALS)
+        progress.accumulation.reset(calls, gradients, examples, [x.number for x in model.trained])
+    hyperparameters = progress.hyperparameters
     for rate, patterns in rates.items():
-        run.tuning.set_rate(rate, None if len(patterns) == len(model.entries) else patterns)
+        hyperparameters.set_rate(rate, None if len(patterns) == len(model.trained) else patterns)
+    if (plateau := hyperparameters.plateau) is not None:
+        hyperparameters.set_plateau(
+            plateau.replace(**{x: y.tolist() for x, y in state.plateau.items()})
+        )
+    fill(run, arrays, progress)
     run.take_over(int(state.iteration))
-    run.epoch = int(state.epoch)
-    run.skipped_steps = int(state.skipped_steps)
-    for field in TOTALS if state.window else ():
-        setattr(run.window, field, state.window[field].item())
-    if run.tuning.plateau is not None:
-        progress = {field: x.tolist() for field, x in state.plateau.items()}
-        run.tuning.plateau = run.tuning.plateau.replace(**progress)
 
 
 def given(
@@ -70,16 +80,17 @@ def given(
 ) -> UpdatersState:
     """The run's state, for `params`, whose arrays by name are `weights`."""
     state = states.empty(model.config)
-    count = int(run.clocks.counts.max())
-    for entry in model.entries:
-        name, there = entry.name, run.catalog[entry.name]
-        w, part = weights[name], run.buffers.parts[there.name]
-        history = run.clocks.history(there.name)
-        if there.dormant:
-            states.start(state, model, entry, w)
-        for slot, about in () if there.dormant else entry.slots.items():
+    count = int(run.progress.counts.max())
+    for parameter in model.trained:
+        name, there = parameter.name, run.layout[parameter.name]
+        w, parts = weights[name], run.memory.parts[there.name]
+        history = run.progress.history(there.name)
+        if there.unallocated:
+            states.start(state, model, parameter, w)
+        for slot, about in () if there.unallocated else parameter.slot_specs.items():
             values = jnp.array(
-                np.asarray(run.state[there.name][slot]), states.slot_dtype(model, entry, about)
+                np.asarray(parts[f"state/{slot}"].shaped()),
+                states.slot_dtype(model, parameter, about),
             )
             stored = (
                 narrow.encoded(values.astype(FLOAT32), str(about.encoding))
@@ -87,41 +98,42 @@ def given(
                 else values
             )
             states.put_slot(
-                state, entry, slot, jax.tree.map(lambda x, w=w: placed_like(x, w), stored)
+                state, parameter, slot, jax.tree.map(lambda x, w=w: placed_like(x, w), stored)
             )
-        for kind in () if there.dormant else model.further(entry):
-            flat = np.asarray(part.per_weight.get(kind, part.weights))
+        for kind in () if there.unallocated else model.further(parameter):
+            flat = np.asarray(parts.get(kind, run.memory.held_part(there.name)).flat)
             getattr(state, kind)[name] = placed_like(
                 jnp.array(there.geometry.view(flat), widened(w.dtype)), w
             )
         for scalar, each in history.scalars.items():
             state.aside.setdefault(name, {})[scalar] = number(each if len(each) > 1 else each[0])
-        if own := _own(run, model, entry, count):
+        if own := _own(run, model, parameter, count):
             state.own[name] = own
-    for name in run.catalog:  # those that are no numbers, and so no arrays
-        if isinstance(run.tuning.rates.of(name), Schedule):
+    for name in run.layout:  # those that are no numbers, and so no arrays
+        if isinstance(run.progress.hyperparameters.rates.of(name), Schedule):
             drops.add("set_learning_rate", f"the schedule of {name!r}")
-        if fields := run.tuning.fields.of(name):
+        if fields := run.progress.hyperparameters.fields.of(name):
             drops.add("fields", f"{listed(fields)} as set in mid-run")
+    progress, plateau = run.progress, run.progress.hyperparameters.plateau
     state = state._replace(
-        iteration=counter(run.iteration.item()), count=counter(count), epoch=counter(run.epoch),
-        skipped_steps=counter(run.skipped_steps), master=state.master or None,
-        window=state.window and states.window_of(*run.window.totals()),
-        plateau=states.progress_of(run.tuning.plateau) if run.tuning.plateau else {},
+        iteration=counter(progress.iteration.item()), count=counter(count), epoch=counter(progress.epoch),
+        skipped_steps=counter(progress.skipped_steps), master=state.master or None,
+        window=state.window and states.window_of(*progress.accumulation.totals()),
+        plateau=states.progress_of(plateau) if plateau else {},
     )  # fmt: skip
     return states.as_tree(state, params)
 
 
-def _own(run: Run, model: Model, entry: Parameter, count: int) -> dict[str, Any]:
-    name, own = run.catalog[entry.name].name, {}
-    history, key = run.clocks.history(name), run.rounding_keys.get(name, name)
+def _own(run: Run, model: Model, parameter: Parameter, count: int) -> dict[str, Any]:
+    name, own = run.layout[parameter.name].name, {}
+    history, key = run.progress.history(name), run.progress.rounding_keys.get(name, name)
     if history.counts != [count]:
         own["behind"] = counter([count - x for x in history.counts])
     if len(history.counts) > 1:
         own["row_clocks"] = counter(history.row_clocks)
-    if isinstance(rate := run.tuning.rates.of(name), float):
+    if isinstance(rate := run.progress.hyperparameters.rates.of(name), float):
         own["rate"] = number(rate)
-    is_rounded = not model.config.master_weights or model.kinds(entry)["state"].itemsize <= 2
-    if is_rounded and key != entry.name:
+    is_rounded = not model.config.master_weights or parameter.dtypes["state"].itemsize <= 2
+    if is_rounded and key != parameter.name:
         own["key"], own["seed"] = jnp.array([*key.encode()], jnp.uint8), counter(seed_of(key) >> 32)
     return own

@@ -16,8 +16,8 @@ from updaters.interop.optax.checking import compare
 from updaters.interop.optax.model import Model
 from updaters.interop.optax.state import check_config
 from updaters.interop.optax.trees import boxed_like, by_name, copied
-from updaters.state.catalog import ConfigLike
-from updaters.state.values import InitialValues
+from updaters.state.layout import ConfigLike
+from updaters.state.patterns import check_patterns
 from updaters.training.create import from_values
 from updaters.training.optimizer import Optimizer, over
 from updaters.training.run import run_of
@@ -41,8 +41,8 @@ def from_optax(
     """
     arrays = {name: _on_host(name, x) for name, x in by_name(params).items()}
     model = Model(TrainingConfig.parse(config), arrays)
-    model.catalog.check_patterns()
-    run = from_values(InitialValues(model.catalog, arrays), ALONE)
+    check_patterns(model.layout)
+    run = from_values(model.layout, arrays, ALONE)
     iteration = None if iteration is None else to_whole_number(iteration, "iteration", least=0)
     drops = Drops(drop)
     if (own := own_state(state)) is None:
@@ -76,20 +76,20 @@ def to_optax(optimizer: Optimizer, params: Any, state: Any, *, drop: Drop = ()) 
     run, drops = run_of(optimizer), Drops(drop)
     run.check_whole()
     run.check_training("hand the run to optax")
-    run.sync()
+    run.pull()
     run.starter.follow()
-    run.catalog.answer_to(upgrade.unboxed_names(run.catalog))
+    run.layout.answer_to(upgrade.unboxed_names(run.layout))
     foreign.check_shapes(run, "params", params)
     new = copied(params, run.params.__getitem__)
     if (given := own_state(state)) is None:
         theirs = foreign.given(run, state, drops)
         drops.check("to_optax")
         return new, theirs
-    check_config(given, run.catalog.config)
+    check_config(given, run.layout.config)
     weights = by_name(new)
-    also_known = {old: name for old, name in run.catalog.aliases.items() if name in weights}
+    also_known = {old: name for old, name in run.layout.aliases.items() if name in weights}
     own = carrying.given(
-        run, Model(run.catalog.config, weights, None, also_known), new, weights, drops
+        run, Model(run.layout.config, weights, None, also_known), new, weights, drops
     )
     if not isinstance(given.count, jax.Array):  # nnx.Optimizer keeps each array in a box
         own = boxed_like(own, given, given.count)

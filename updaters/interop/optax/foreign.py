@@ -1,6 +1,7 @@
 """Moves a run between an `Optimizer` and the states of optax's own transformations."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import jax
@@ -13,11 +14,11 @@ from updaters.config.updater import rate_of
 from updaters.drops import Drops
 from updaters.errors import ConfigError, LayoutError, listed
 from updaters.interop.named import left_behind
-from updaters.interop.optax.carrying import assign_slot
+from updaters.interop.optax.carrying import fill
 from updaters.interop.optax.chains import Part, Role, parts_of, replaced
 from updaters.interop.optax.configs import FIELDS, RULES
 from updaters.interop.optax.trees import by_name, copied
-from updaters.state.catalog import Parameter
+from updaters.state.parameter import Parameter
 from updaters.training.run import Run
 
 # The parts of a config that a wrapper's state has a place for.
@@ -28,7 +29,7 @@ def take(run: Run, state: Any, iteration: int | None, drops: Drops, is_checked: 
     """Into a new run."""
     parts = _fitting_parts(run, state, drops)
     is_scheduled = any(isinstance(x.holder, optax.ScaleByScheduleState) for x in parts)
-    if is_scheduled and not (is_checked or _schedules(run) or run.catalog.config.plateau):
+    if is_scheduled and not (is_checked or _schedules(run) or run.layout.config.plateau):
         drops.add("schedule", "optax's, since the config has none")
     counts = {
         role: [int(x.value) for x in parts if x.role is role]
@@ -37,57 +38,58 @@ def take(run: Run, state: Any, iteration: int | None, drops: Drops, is_checked: 
     if iteration is None:
         iteration = max(counts[Role.ITERATION] or counts[Role.STEPS], default=0)
     run.take_over(iteration)
-    run.clocks.counts[:] = iteration
+    progress, arrays = run.progress, defaultdict[str, dict[str, Any]](dict)
+    progress.counts[:] = iteration
     for part in parts:
         if isinstance(part.role, str):
-            for entry, values in _trained(run, part.value):
-                assign_slot(run, entry.name, part.role, values)
+            for parameter, values in _trained(run, part.value):
+                arrays[parameter.name][f"state/{part.role}"] = values
         elif part.role is Role.STEPS:
-            for entry, _ in _trained(run, part.holder.mu):
-                run.clocks.counts[run.clocks.ranges[entry.name]] = int(part.value)
-        elif part.role is Role.MEAN_GRADIENT:
-            _take_window(run, part.value, int(part.holder.mini_step))
+            for parameter, _ in _trained(run, part.holder.mu):
+                progress.set_clock(parameter.name, {"step": int(part.value)})
+        elif part.role is Role.MEAN_GRADIENT and (calls := _checked_calls(run, part)):
+            means = _trained(run, part.value)
+            progress.accumulation.reset(calls, calls, float(calls), [x.number for x, _ in means])
+            for parameter, mean in means:
+                arrays[parameter.name]["accumulator"] = (
+                    np.asarray(mean, parameter.dtypes["accumulator"]) * calls
+                )
         elif part.role is Role.SKIPPED:
-            run.skipped_steps = int(part.value)
+            progress.set(skipped_steps=int(part.value))
         elif part.role is Role.HYPERPARAMETERS:
             _take_hyperparameters(run, part, drops)
+    fill(run, arrays, progress)
     for role, field in _WRAPPED.items():
-        if field not in left_behind(run.catalog.config) and any(x.role is role for x in parts):
+        if field not in left_behind(run.layout.config) and any(x.role is role for x in parts):
             setting = '"accumulate"' if role is Role.CALLS else '"on_nonfinite": "skip"'
             drops.add(field, f"optax's wrapper, since the config has no {setting}")
 
 
 def _schedules(run: Run) -> list[Schedule]:
-    rates = (rate_of(x.updater) for x in run.catalog.values() if not x.idle)
+    rates = (rate_of(x.updater) for x in run.layout.values() if not x.idle)
     return [x for x in rates if isinstance(x, Schedule)]
 
 
 def _trained(run: Run, tree: Any) -> list[tuple[Parameter, Any]]:
-    return [
-        (run.catalog[name], x) for name, x in by_name(tree).items() if not run.catalog[name].idle
-    ]
+    return [(run.layout[name], x) for name, x in by_name(tree).items() if not run.layout[name].idle]
 
 
-def _take_window(run: Run, means: Any, calls: int) -> None:
-    if calls >= (accumulate := run.catalog.config.accumulate):
+def _checked_calls(run: Run, part: Part) -> int:
+    calls = int(part.holder.mini_step)
+    if calls >= (accumulate := run.layout.config.accumulate):
         raise ConfigError(
             f"MultiSteps holds {calls} gradients, but the config's accumulate is {accumulate}. "
             "Set that to its every_k_schedule."
         )
-    run.window.calls = run.window.gradients = calls
-    run.window.examples = float(calls)
-    for entry, mean in _trained(run, means) if calls else ():
-        sums = run.buffers.parts[entry.name].per_weight["accumulator"]
-        sums[:] = np.ravel(mean).astype(sums.dtype) * calls
-        run.window.dense[entry.number] = True
+    return calls
 
 
 def _served(run: Run, injected: Part) -> list[Parameter]:
     """Under a mask, only a slot tells which parameters these are."""
     if not injected.is_masked:
-        return [entry for entry in run.catalog.values() if not entry.idle]
+        return [parameter for parameter in run.layout.values() if not parameter.idle]
     trees = [x.value for x in parts_of(injected.holder.inner_state) if isinstance(x.role, str)]
-    return [entry for tree in trees[:1] for entry, _ in _trained(run, tree)]
+    return [parameter for tree in trees[:1] for parameter, _ in _trained(run, tree)]
 
 
 def _take_hyperparameters(run: Run, injected: Part, drops: Drops) -> None:
@@ -95,15 +97,15 @@ def _take_hyperparameters(run: Run, injected: Part, drops: Drops) -> None:
     for key, value in injected.value.items():
         field = FIELDS.get(key, key)
         by_scale: dict[float, list[str]] = {}
-        for entry in _served(run, injected):
-            ours = getattr(entry.updater, field, None)
-            scale = entry.settings.learning_rate_scale if field == "learning_rate" else 1
+        for parameter in _served(run, injected):
+            ours = getattr(parameter.updater, field, None)
+            scale = parameter.settings.learning_rate_scale if field == "learning_rate" else 1
             if (
                 isinstance(ours, float)
                 and scale
                 and not math.isclose(ours * scale, value, rel_tol=1e-6)
             ):
-                by_scale.setdefault(scale, []).append(exactly(entry.name))
+                by_scale.setdefault(scale, []).append(exactly(parameter.name))
         if by_scale and (
             field != "learning_rate" or key in getattr(injected.holder, "hyperparams_states", ())
         ):
@@ -112,8 +114,8 @@ def _take_hyperparameters(run: Run, injected: Part, drops: Drops) -> None:
             )
             continue
         for scale, patterns in by_scale.items():
-            run.tuning.set_rate(
-                float(value) / scale, None if len(patterns) == len(run.catalog) else patterns
+            run.progress.hyperparameters.set_rate(
+                float(value) / scale, None if len(patterns) == len(run.layout) else patterns
             )
 
 
@@ -121,22 +123,28 @@ def given(run: Run, state: Any, drops: Drops) -> Any:
     """The run's state, in the form of this one."""
     parts = _fitting_parts(run, state, drops)
     held = {name for x in parts if isinstance(x.role, str) for name in by_name(x.value)}
-    if frozen := sorted(name for name in held if run.catalog[name].frozen):
+    if frozen := sorted(name for name in held if run.layout[name].frozen):
         raise LayoutError(f"{listed(frozen)} are frozen, so they have no state to give to optax.")
     _note_losses(run, parts, drops)
 
     def mean_gradient(name: str) -> Any:
-        entry = run.catalog[name]
-        sums = run.buffers.parts[entry.name].per_weight.get("accumulator")
-        if sums is None or not run.window.calls:
-            return np.zeros(entry.shape)
-        divisor = run.window.examples if entry.settings.divide_by_batch else run.window.gradients
-        return entry.geometry.view(np.asarray(sums)) / divisor
+        parameter = run.layout[name]
+        sums = run.memory.parts[parameter.name].get("accumulator")
+        if sums is None or not run.progress.accumulation.calls:
+            return np.zeros(parameter.shape)
+        divisor = (
+            run.progress.accumulation.examples
+            if parameter.settings.divide_by_batch
+            else run.progress.accumulation.gradients
+        )
+        return np.asarray(sums.shaped()) / divisor
 
     def value_of(part: Part) -> Any:
         role = part.role
         if isinstance(role, str):
-            return copied(part.value, lambda name: run.state[name][role])
+            return copied(
+                part.value, lambda name: run.memory.slots(run.layout[name].name)[role].shaped()
+            )
         if role is Role.MEAN_GRADIENT:
             return copied(part.value, mean_gradient)
         if role is Role.HYPERPARAMETERS:
@@ -144,12 +152,12 @@ def given(run: Run, state: Any, drops: Drops) -> Any:
             if rate is None or not served:
                 return part.value
             return part.value | {
-                "learning_rate": copied(rate, lambda _: run.rate_of(served[0].name))
+                "learning_rate": copied(rate, lambda _: run.progress.rate_of(served[0].name))
             }
         numbers = {
-            Role.ITERATION: run.iteration.item(),
-            Role.CALLS: run.window.calls,
-            Role.SKIPPED: run.skipped_steps,
+            Role.ITERATION: run.progress.iteration.item(),
+            Role.CALLS: run.progress.accumulation.calls,
+            Role.SKIPPED: run.progress.skipped_steps,
         }
         return copied(
             part.value, lambda _: _count(run, part, drops) if role is Role.STEPS else numbers[role]
@@ -159,8 +167,10 @@ def given(run: Run, state: Any, drops: Drops) -> Any:
 
 
 def _count(run: Run, steps: Part, drops: Drops) -> int:
-    counts = {x.name: run.clocks.history(x.name).counts for x, _ in _trained(run, steps.holder.mu)}
-    most = max(map(max, counts.values()), default=run.iteration.item())
+    counts = {
+        x.name: run.progress.history(x.name).counts for x, _ in _trained(run, steps.holder.mu)
+    }
+    most = max(map(max, counts.values()), default=run.progress.iteration.item())
     if behind := [name for name, own in counts.items() if own != [most]]:
         drops.add("step_counts", f"those of {listed(behind)}, as optax has one for all")
     return int(most)
@@ -168,7 +178,7 @@ def _count(run: Run, steps: Part, drops: Drops) -> int:
 
 def _note_losses(run: Run, parts: list[Part], drops: Drops) -> None:
     kept = {_WRAPPED[x.role] for x in parts if x.role in _WRAPPED}
-    for field, what in left_behind(run.catalog.config).items():
+    for field, what in left_behind(run.layout.config).items():
         if field not in kept:
             drops.add(field, what)
     can_vary = (
@@ -180,17 +190,17 @@ def _note_losses(run: Run, parts: list[Part], drops: Drops) -> None:
         drops.add(
             "schedule", f"the {schedule.type}, since optax's state counts no schedule's steps"
         )
-    if run.buffers.of_kind("master"):
+    if any("master" in x.arrays for x in run.layout.values()):
         drops.add("master_weights", "the float32 copy of 16-bit weights")
-    rates = {name: run.tuning.rates.of(name) for name in run.catalog}
+    rates = {name: run.progress.hyperparameters.rates.of(name) for name in run.layout}
     for part in parts:
         if part.role is Role.HYPERPARAMETERS and "learning_rate" in part.value:
-            served = [entry.name for entry in _served(run, part)]
-            if len(set(map(run.rate_of, served))) == 1:
+            served = [parameter.name for parameter in _served(run, part)]
+            if len(set(map(run.progress.rate_of, served))) == 1:
                 rates |= {x: None for x in served if not isinstance(rates[x], Schedule)}
-    if any(x is not None and not run.catalog[name].frozen for name, x in rates.items()):
+    if any(x is not None and not run.layout[name].frozen for name, x in rates.items()):
         drops.add("set_learning_rate", "the rates that were set in mid-run")
-    for fields in run.tuning.fields.entries.values():
+    for fields in run.progress.hyperparameters.fields.entries.values():
         drops.add("fields", f"{listed(fields)} as set in mid-run")
 
 
@@ -198,9 +208,7 @@ def check_shapes(run: Run, what: str, tree: Any) -> None:
     """Whether it has each parameter once, by any of its names, unless a mask hides it."""
 
     def first_name(name: str) -> str:
-        return (
-            run.catalog[name].name if name in run.catalog and name not in run.catalog.tied else name
-        )
+        return run.layout[name].name if name in run.layout and name not in run.layout.tied else name
 
     def is_mask(x: Any) -> bool:
         return isinstance(x, optax.MaskedNode)
@@ -210,8 +218,8 @@ def check_shapes(run: Run, what: str, tree: Any) -> None:
     masks = [first_name(name) for name, x in shown.items() if x is ...]
     hidden = tuple(f"{name}." for name in masks)  # a mask may stand for a whole subtree
     expected = {
-        name: entry.shape
-        for name, entry in run.catalog.items()
+        name: parameter.shape
+        for name, parameter in run.layout.items()
         if not (f"{name}.".startswith(hidden) or shown.get("params") is ...)
     }
     if faults := [name for name in expected | found if expected.get(name) != found.get(name)]:
@@ -222,24 +230,25 @@ def check_shapes(run: Run, what: str, tree: Any) -> None:
 
 def _fitting_parts(run: Run, state: Any, drops: Drops) -> list[Part]:
     parts = parts_of(state)
-    slots: dict[str, list[str]] = {name: [] for name in run.catalog}
+    slots: dict[str, list[str]] = {name: [] for name in run.layout}
     for part in parts:
         if isinstance(part.role, str):
             check_shapes(run, part.role, part.value)
             for name in by_name(part.value):
-                slots[run.catalog[name].name].append(part.role)
-    for name, entry in run.catalog.items():
-        rule, theirs = entry.updater, sorted(slots[name])
-        if not entry.idle and (
-            sorted(entry.slots) != theirs or rule.type not in (*RULES.values(), "Sgd")
+                slots[run.layout[name].name].append(part.role)
+    for name, parameter in run.layout.items():
+        rule, theirs = parameter.updater, sorted(slots[name])
+        if not parameter.idle and (
+            sorted(parameter.slots) != theirs or rule.type not in (*RULES.values(), "Sgd")
         ):
             raise ConfigError(
-                f"{name!r} uses {rule.type} with the slots {list(entry.slots)}, but optax's state "
+                f"{name!r} uses {rule.type} with the slots {list(parameter.slots)}, but optax's state "
                 f"has {theirs}. Make the config with updaters.interop.optax.updater."
             )
         if (
-            not entry.idle
-            and getattr(run.tuning.settings_of(name).updater, "epsilon_mode", "") == "raw"
+            not parameter.idle
+            and getattr(run.progress.hyperparameters.settings_of(name).updater, "epsilon_mode", "")
+            == "raw"
         ):
             drops.add("epsilon_mode", 'optax\'s is "corrected", and the config\'s "raw"')
     return parts

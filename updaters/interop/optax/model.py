@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from updaters.arrays import DType, is_float, widened
+from updaters.arrays import DType, Geometry, is_float, widened
 from updaters.config.training import TrainingConfig
 from updaters.errors import LayoutError, brief
-from updaters.state.catalog import Catalog, Parameter
-from updaters.state.shelves import PER_WEIGHT, Shelves, kinds_of
+from updaters.state.layout import Layout
+from updaters.state.parameter import PER_WEIGHT, Parameter, Spec
 from updaters.step.plan import Counters, Plan, Target
 
 _SOME_ARRAY = object()  # a target's arrays come with each step
@@ -27,45 +27,38 @@ class Model:
         aliases: Mapping[str, str] | None = None,
     ) -> None:
         self.config = config
-        self.dtypes = {name: _dtype_of(name, leaf) for name, leaf in leaves.items()}
-        dormant = [
-            name
-            for name, dtype in self.dtypes.items()
-            if not is_float(dtype) or (trained is not None and name not in trained)
-        ]
-        shapes = {name: np.shape(leaf) for name, leaf in leaves.items()}
-        self.catalog = Catalog(config, shapes, aliases=aliases, dormant=dormant)
-        self.entries = [entry for entry in self.catalog.values() if not entry.idle]
-        """Those that are trained."""
-        Shelves(self.catalog, self.dtypes)  # it refuses what cannot be trained
+        specs = []
+        for name, leaf in leaves.items():
+            dtype = _dtype_of(name, leaf)
+            idle = not is_float(dtype) or (trained is not None and name not in trained)
+            specs.append(Spec(name, Geometry.ordered(np.shape(leaf)), dtype, idle))
+        self.layout = Layout.of(config, specs, aliases=aliases)
+        self.trained = [x for x in self.layout.values() if not x.idle]
 
-    def kinds(self, entry: Parameter) -> dict[str, DType]:
-        return kinds_of(self.config, self.dtypes[entry.name], entry.settings.state_dtype)
-
-    def further(self, entry: Parameter) -> list[str]:
+    def further(self, parameter: Parameter) -> list[str]:
         """Its arrays other than the weights and the slots."""
-        return [kind for kind in PER_WEIGHT if kind in self.kinds(entry)]
+        return [kind for kind in PER_WEIGHT if kind in parameter.dtypes]
 
     def plan(self, writes_update: bool = False) -> Plan:
         cohorts: dict[object, int] = {}
         targets = [
             Target(
-                name=entry.name,
-                geometry=entry.geometry,
-                settings=entry.settings,
-                dtype=self.dtypes[entry.name],
-                gradient_dtype=widened(self.dtypes[entry.name]),
-                piece=range(entry.geometry.size),
-                cohort=cohorts.setdefault(entry.settings.groups, len(cohorts)),
-                layer=entry.layer,
-                master=_SOME_ARRAY if "master" in self.kinds(entry) else None,
-                average=_SOME_ARRAY if "average" in self.kinds(entry) else None,
-                slots=dict.fromkeys(entry.slots),
-                state_dtype=self.kinds(entry)["state"],
-                encodings=tuple(slot.encoding for slot in entry.slots.values()),
+                name=parameter.name,
+                geometry=parameter.geometry,
+                settings=parameter.settings,
+                dtype=parameter.dtype,
+                gradient_dtype=widened(parameter.dtype),
+                piece=range(parameter.geometry.size),
+                cohort=cohorts.setdefault(parameter.settings.groups, len(cohorts)),
+                layer=parameter.layer,
+                master=_SOME_ARRAY if "master" in parameter.dtypes else None,
+                average=_SOME_ARRAY if "average" in parameter.dtypes else None,
+                slots=dict.fromkeys(parameter.slots),
+                state_dtype=parameter.dtypes["state"],
+                encodings=tuple(slot.encoding for slot in parameter.slot_specs.values()),
                 rounds_weights=not self.config.master_weights,
             )
-            for entry in self.entries
+            for parameter in self.trained
         ]
         checks = self.config.on_nonfinite != "ignore"
         return Plan(targets, Counters.unread(), self.config.ema, checks, writes_update)

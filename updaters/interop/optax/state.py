@@ -18,10 +18,9 @@ from updaters.errors import ConfigError, LayoutError, brief, bullets, listed
 from updaters.interop.optax.meshes import beside, full_like
 from updaters.interop.optax.model import Model
 from updaters.interop.optax.trees import by_name, filled
-from updaters.state.catalog import Parameter
-from updaters.state.shelves import PER_WEIGHT
+from updaters.state.parameter import PER_WEIGHT, Parameter
 from updaters.training.plateau import started
-from updaters.training.window import TOTALS
+from updaters.training.progress import TOTALS
 
 MOST_STEPS = 2**31 - 2
 
@@ -102,34 +101,36 @@ def nested(state: UpdatersState, like: UpdatersState) -> UpdatersState:
     return remapped(state, lambda arrays, tree: filled(tree, lambda name, _: arrays[name]), like)
 
 
-def slot_of(state: UpdatersState, entry: Parameter, slot: str) -> Any:
+def slot_of(state: UpdatersState, parameter: Parameter, slot: str) -> Any:
     """From a state by name."""
-    if entry.is_aside(slot):
-        return state.aside[entry.name][slot]
-    array = state.slots[slot][entry.name]
+    if parameter.is_aside(f"state/{slot}"):
+        return state.aside[parameter.name][slot]
+    array = state.slots[slot][parameter.name]
     return (
-        narrow.Coded(array, state.aside[entry.name][slot]) if entry.slots[slot].is_coded else array
+        narrow.Coded(array, state.aside[parameter.name][slot])
+        if parameter.slot_specs[slot].is_coded
+        else array
     )
 
 
-def values_of(state: UpdatersState, entry: Parameter, slot: str) -> Any:
-    stored, about = slot_of(state, entry, slot), entry.slots[slot]
+def values_of(state: UpdatersState, parameter: Parameter, slot: str) -> Any:
+    stored, about = slot_of(state, parameter, slot), parameter.slot_specs[slot]
     return narrow.decoded(stored, str(about.encoding)) if about.is_coded else stored
 
 
-def put_slot(state: UpdatersState, entry: Parameter, slot: str, stored: Any) -> None:
+def put_slot(state: UpdatersState, parameter: Parameter, slot: str, stored: Any) -> None:
     """Into a state by name, whose dicts are the caller's own."""
-    if entry.slots[slot].is_coded:
-        stored, state.aside.setdefault(entry.name, {})[slot] = stored
-    if entry.is_aside(slot):
-        state.aside.setdefault(entry.name, {})[slot] = stored
+    if parameter.slot_specs[slot].is_coded:
+        stored, state.aside.setdefault(parameter.name, {})[slot] = stored
+    if parameter.is_aside(f"state/{slot}"):
+        state.aside.setdefault(parameter.name, {})[slot] = stored
     else:
-        state.slots.setdefault(slot, {})[entry.name] = stored
+        state.slots.setdefault(slot, {})[parameter.name] = stored
 
 
-def slot_dtype(model: Model, entry: Parameter, about: Slot) -> Any:
+def slot_dtype(model: Model, parameter: Parameter, about: Slot) -> Any:
     """Of its values, however they are stored."""
-    return TRACED.dtype(FLOAT32 if about.encoding else model.kinds(entry)["state"])
+    return TRACED.dtype(FLOAT32 if about.encoding else parameter.dtypes["state"])
 
 
 def number(value: Any) -> Any:
@@ -177,22 +178,22 @@ def empty(config: TrainingConfig) -> UpdatersState:
 def fresh(model: Model, leaves: dict[str, Any]) -> UpdatersState:
     """By name."""
     state = empty(model.config)
-    for entry in model.entries:
-        start(state, model, entry, jnp.asarray(leaves[entry.name]))
+    for parameter in model.trained:
+        start(state, model, parameter, jnp.asarray(leaves[parameter.name]))
     return state._replace(master=state.master or None)
 
 
-def start(state: UpdatersState, model: Model, entry: Parameter, w: Any) -> None:
+def start(state: UpdatersState, model: Model, parameter: Parameter, w: Any) -> None:
     """Put a parameter's initial arrays into a state by name."""
-    for slot, about in entry.slots.items():
-        put_slot(state, entry, slot, _initial(about, w, slot_dtype(model, entry, about)))
-    for kind in model.further(entry):
+    for slot, about in parameter.slot_specs.items():
+        put_slot(state, parameter, slot, _initial(about, w, slot_dtype(model, parameter, about)))
+    for kind in model.further(parameter):
         wide = widened(w.dtype)
-        getattr(state, kind)[entry.name] = (
+        getattr(state, kind)[parameter.name] = (
             full_like(w, 0, wide) if kind == "accumulator" else jnp.array(w, wide)
         )
-    for name, value in entry.updater.scalars().items():
-        state.aside.setdefault(entry.name, {})[name] = number(value)
+    for name, value in parameter.updater.scalars().items():
+        state.aside.setdefault(parameter.name, {})[name] = number(value)
 
 
 def _initial(about: Slot, w: Any, dtype: Any) -> Any:
@@ -234,16 +235,20 @@ def check_fits(model: Model, state: UpdatersState) -> None:
     """Whether a state by name is one that `init` could have made."""
     found = {name: jnp.shape(x) for name, x in by_name(state._replace(own={})).items()}
     expected = {name: x.shape for name, x in by_name(empty(model.config)).items()}
-    for entry in model.entries:
-        name, own = entry.name, state.own.get(entry.name, {})
-        expected |= {f"{kind}.{name}": entry.shape for kind in model.further(entry)}
+    for parameter in model.trained:
+        name, own = parameter.name, state.own.get(parameter.name, {})
+        expected |= {f"{kind}.{name}": parameter.shape for kind in model.further(parameter)}
         clocks = own["behind"].shape if "row_clocks" in own else ()
-        expected |= {f"aside.{name}.{scalar}": clocks for scalar in entry.updater.scalars()}
-        for slot, about in entry.slots.items():
-            place = f"aside.{name}.{slot}" if entry.is_aside(slot) else f"slots.{slot}.{name}"
+        expected |= {f"aside.{name}.{scalar}": clocks for scalar in parameter.updater.scalars()}
+        for slot, about in parameter.slot_specs.items():
+            place = (
+                f"aside.{name}.{slot}"
+                if parameter.is_aside(f"state/{slot}")
+                else f"slots.{slot}.{name}"
+            )
             expected[place] = about.geometry.shape
             if about.is_coded:
-                expected[f"aside.{name}.{slot}"] = narrow.shape_of_scales(entry.shape)
+                expected[f"aside.{name}.{slot}"] = narrow.shape_of_scales(parameter.shape)
     if faults := [name for name in expected | found if expected.get(name) != found.get(name)]:
         raise LayoutError(
             f"the state does not fit this config and these parameters, in {listed(faults[:5])}. "

@@ -12,7 +12,7 @@ from updaters.config.training import TrainingConfig
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError
 from updaters.interop.optax.state import UpdatersState, number
-from updaters.state.catalog import Parameter
+from updaters.state.parameter import Parameter
 from updaters.step.plan import cells_of
 from updaters.training.plateau import started
 
@@ -32,9 +32,9 @@ class Timing:
         self._rows: dict[object, list[Any]] = {}
         self._values: dict[tuple[Schedule, Bounds], Any] = {}
 
-    def row(self, entry: Parameter) -> list[Any]:
-        own, settings = self._state.own.get(entry.name, {}).get("rate"), entry.settings
-        key = settings.groups if own is None else entry.name
+    def row(self, parameter: Parameter) -> list[Any]:
+        own, settings = self._state.own.get(parameter.name, {}).get("rate"), parameter.settings
+        key = settings.groups if own is None else parameter.name
         if key not in self._rows:
             self._rows[key] = [
                 self._rate(settings, own),

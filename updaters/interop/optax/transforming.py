@@ -22,11 +22,12 @@ from updaters.interop.optax.state import UpdatersState, counter, number
 from updaters.interop.optax.timing import Timing, observed
 from updaters.interop.optax.trees import by_name, filled
 from updaters.interop.optax.updating import Update, Verdict, error_of
-from updaters.state.catalog import ConfigLike
+from updaters.state.layout import ConfigLike
+from updaters.state.patterns import check_patterns
 from updaters.step.plan import with_scheduled
 from updaters.step.trace import reads_weights
 from updaters.training.evaluate import trains_elsewhere
-from updaters.training.intake import positive
+from updaters.training.gradients import positive
 from updaters.training.plateau import monitored
 
 
@@ -55,7 +56,7 @@ def transformation(config: ConfigLike) -> Any:
             return states.without_arrays(parsed, params)
         leaves = {name: jnp.asarray(x) if hasattr(x, "dtype") else x for name, x in leaves.items()}
         model = Model(parsed, leaves)
-        model.catalog.check_patterns()
+        check_patterns(model.layout)
         return states.as_tree(states.fresh(model, leaves), params)
 
     def update(
@@ -161,7 +162,7 @@ def _updated(
         raise ConfigError("this config reads the weights. Call update(gradients, state, params).")
     if extra.epoch is not None:
         state = state._replace(epoch=extra.epoch)
-    if not model.entries:
+    if not model.trained:
         return {}, state, Verdict(True, 0, True)
 
     def work(gradients: Any, weights: Any, state: UpdatersState, extra: _Extra) -> Any:
@@ -182,7 +183,11 @@ def _updated(
     def error(iteration: Any, epoch: Any, *verdict: Any) -> Exception:
         return error_of(model, Verdict(*verdict), int(iteration), int(epoch))
 
-    like = {entry.name: (weights or gradients)[entry.name] for entry in model.entries}, state, None
+    like = (
+        {parameter.name: (weights or gradients)[parameter.name] for parameter in model.trained},
+        state,
+        None,
+    )
     result: tuple[dict[str, Any], UpdatersState, Verdict] = left_to_xla(
         work, gradients, weights, state, extra, like=like
     )
@@ -192,8 +197,12 @@ def _updated(
 def _needs_weights(model: Model) -> bool:
     return (
         model.config.ema is not None
-        or any(model.dtypes[entry.name].itemsize == 2 for entry in model.entries)
-        or any(x.initial is FROM_WEIGHTS for entry in model.entries for x in entry.slots.values())
+        or any(parameter.dtype.itemsize == 2 for parameter in model.trained)
+        or any(
+            x.initial is FROM_WEIGHTS
+            for parameter in model.trained
+            for x in parameter.slot_specs.values()
+        )
         or reads_weights(model.plan(writes_update=True))
     )
 
@@ -212,17 +221,17 @@ def evaluation_params(config: ConfigLike, params: Any, state: Any) -> Any:
     timing = Timing(model.config, own, jnp.maximum(own.iteration - 1, 0))
 
     def average_of(name: str, w: Any) -> Any:
-        entry, wide = model.catalog[name], widened(model.dtypes[name])
-        if entry.idle or (own.average is None and not trains_elsewhere(entry)):
+        parameter, wide = model.layout[name], widened(model.layout[name].dtype)
+        if parameter.idle or (own.average is None and not trains_elsewhere(parameter)):
             return w
         if own.average is not None:
             average = own.average[name]
         else:
             master = (own.master or {}).get(name, w)
             precise = jnp.where(TRACED.namespace.astype(master, w.dtype) == w, master, w)
-            held = {x: states.values_of(own, entry, x).astype(wide) for x in entry.slots}
-            held |= {x: own.aside[name][x].ravel()[0] for x in entry.updater.scalars()}
-            rule = with_scheduled(entry.settings, timing.row(entry)).updater
+            held = {x: states.values_of(own, parameter, x).astype(wide) for x in parameter.slots}
+            held |= {x: own.aside[name][x].ravel()[0] for x in parameter.updater.scalars()}
+            rule = with_scheduled(parameter.settings, timing.row(parameter)).updater
             average = rule.evaluation_weight(precise, RuleState(held))
         return jnp.where(own.count > 0, average.astype(w.dtype), w)
 

@@ -20,11 +20,11 @@ from updaters.interop.optax.state import (
     window_of,
 )
 from updaters.interop.optax.timing import Timing
-from updaters.state.catalog import Parameter
+from updaters.state.parameter import Parameter
 from updaters.step.judge import refusal
 from updaters.step.plan import AVERAGE, FIRST_SLOT, GRADIENT, MASTER, WEIGHTS
 from updaters.step.rounding import seed_of
-from updaters.training.tuning import Tuning
+from updaters.training.hyperparameters import Hyperparameters
 
 _STREAMS = {MASTER: "master", AVERAGE: "average"}
 
@@ -55,13 +55,13 @@ class Update:
         flush: Any,
     ) -> tuple[dict[str, Any], UpdatersState, Verdict]:
         """The updates of the parameters that are trained."""
-        given = [gradients[entry.name] for entry in self._model.entries]
+        given = [gradients[parameter.name] for parameter in self._model.trained]
         if self._model.config.accumulate == 1:
             return self._step(given, state, unscale / examples, unscale)
         state, taken = self._added(given, state, examples, unscale)
 
         def from_sums() -> Any:
-            sums = [state.accumulator[entry.name] for entry in self._model.entries]
+            sums = [state.accumulator[parameter.name] for parameter in self._model.trained]
             scales = (1 / number(state.window[x]) for x in ("examples", "gradients"))
             updates, new, verdict = self._step(sums, state, *scales)
             cleared = jax.tree.map(jnp.zeros_like, state.accumulator)
@@ -71,7 +71,7 @@ class Update:
 
         def waiting() -> Any:
             updates = {
-                x.name: jnp.zeros_like(state.accumulator[x.name]) for x in self._model.entries
+                x.name: jnp.zeros_like(state.accumulator[x.name]) for x in self._model.trained
             }
             return updates, state, taken
 
@@ -89,9 +89,9 @@ class Update:
         verdict = Verdict(passed & (examples > 0), squares, jnp.array(True))
         passed = self._admits(verdict)
         sums = {}
-        for entry, g in zip(self._model.entries, gradients, strict=True):
-            old = state.accumulator[entry.name]
-            sums[entry.name] = jnp.where(
+        for parameter, g in zip(self._model.trained, gradients, strict=True):
+            old = state.accumulator[parameter.name]
+            sums[parameter.name] = jnp.where(
                 passed, old + g.astype(old.dtype) * unscale.astype(old.dtype), old
             )
         added = window_of(1, 1, examples)
@@ -101,43 +101,45 @@ class Update:
     def _step(
         self, gradients: list[Any], state: UpdatersState, divided: Any, undivided: Any
     ) -> tuple[dict[str, Any], UpdatersState, Verdict]:
-        entries, timing = self._model.entries, Timing(self._model.config, state, state.iteration)
-        seeds = [state.own.get(x.name, {}).get("seed", seed_of(x.name) >> 32) for x in entries]
-        given = Given(state.iteration, state.count == 0, [*map(timing.row, entries)], seeds)
+        trained, timing = self._model.trained, Timing(self._model.config, state, state.iteration)
+        seeds = [state.own.get(x.name, {}).get("seed", seed_of(x.name) >> 32) for x in trained]
+        given = Given(state.iteration, state.count == 0, [*map(timing.row, trained)], seeds)
         measures, usable = measured(self._plan, gradients, divided, undivided), timing.are_usable()
         goes_ahead = self._admits(verdict := Verdict(measures.verdict, measures.squares, usable))
-        old = [self._parameter(x, g, state) for x, g in zip(entries, gradients, strict=True)]
+        old = [self._parameter(x, g, state) for x, g in zip(trained, gradients, strict=True)]
         results = step(self._plan, old, measures._replace(verdict=goes_ahead), given)
 
         new = jax.tree.map(lambda x: x, state)  # with dicts of its own
-        for entry, (arrays, _, scalars, _) in zip(entries, results, strict=True):
+        for parameter, (arrays, _, scalars, _) in zip(trained, results, strict=True):
             for stream in arrays.keys() & _STREAMS:
-                getattr(new, _STREAMS[stream])[entry.name] = arrays[stream]
-            for stream, slot in enumerate(entry.slots, FIRST_SLOT):
+                getattr(new, _STREAMS[stream])[parameter.name] = arrays[stream]
+            for stream, slot in enumerate(parameter.slots, FIRST_SLOT):
                 if stream in arrays:
-                    put_slot(new, entry, slot, arrays[stream])
-            for name, *values in zip(entry.updater.scalars(), *scalars, strict=True):
-                new.aside[entry.name][name] = values[0] if len(values) == 1 else jnp.stack(values)
+                    put_slot(new, parameter, slot, arrays[stream])
+            for name, *values in zip(parameter.updater.scalars(), *scalars, strict=True):
+                new.aside[parameter.name][name] = (
+                    values[0] if len(values) == 1 else jnp.stack(values)
+                )
         new = new._replace(
             iteration=advanced(state.iteration, goes_ahead), count=advanced(state.count, goes_ahead)
         )
         updates = {
-            x.name: result.arrays[GRADIENT] for x, result in zip(entries, results, strict=True)
+            x.name: result.arrays[GRADIENT] for x, result in zip(trained, results, strict=True)
         }
         return updates, new, verdict
 
-    def _parameter(self, entry: Parameter, gradient: Any, state: UpdatersState) -> Arrays:
-        name, own = entry.name, state.own.get(entry.name, {})
+    def _parameter(self, parameter: Parameter, gradient: Any, state: UpdatersState) -> Arrays:
+        name, own = parameter.name, state.own.get(parameter.name, {})
         arrays = {GRADIENT: gradient} | (
             {} if self._weights is None else {WEIGHTS: self._weights[name]}
         )
         for stream, kind in _STREAMS.items():
             if name in (getattr(state, kind) or ()):
                 arrays[stream] = getattr(state, kind)[name]
-        for stream, slot in enumerate(entry.slots, FIRST_SLOT):
-            arrays[stream] = slot_of(state, entry, slot)
+        for stream, slot in enumerate(parameter.slots, FIRST_SLOT):
+            arrays[stream] = slot_of(state, parameter, slot)
         counts = [*(state.count - own["behind"])] if "behind" in own else [state.count]
-        columns = [state.aside[name][scalar] for scalar in entry.updater.scalars()]
+        columns = [state.aside[name][scalar] for scalar in parameter.updater.scalars()]
         scalars = [[x[clock] if x.ndim else x for x in columns] for clock in range(len(counts))]
         return Arrays(arrays, counts, scalars, own.get("row_clocks"))
 
@@ -147,7 +149,7 @@ def error_of(model: Model, verdict: Verdict, iteration: int, epoch: int) -> Upda
     if verdict.usable:
         return refusal(model.plan().targets, np.asarray(verdict.squares))
     try:
-        Tuning(model.catalog).resolved().numbers.at(iteration, epoch)
+        Hyperparameters(model.layout).resolve().numbers.at(iteration, epoch)
     except ConfigError as error:
         return error
     return ConfigError("a schedule's value is not finite in float32. Change its fields.")

@@ -12,15 +12,15 @@ from updaters.drops import Drop, Drops
 from updaters.errors import ConfigError, LayoutError, listed
 from updaters.interop.named import config_for, left_behind
 from updaters.interop.torch import twins
-from updaters.interop.torch.companion import binding_of
-from updaters.interop.torch.lent import Lent
-from updaters.interop.torch.moving_schedulers import move_schedulers, schedulers_to_move
+from updaters.interop.torch.adapter import adapter_of
+from updaters.interop.torch.flat_tensor import FlatTensor
+from updaters.interop.torch.move_schedulers import move_schedulers, schedulers_to_move
 from updaters.interop.torch.names import Model, ModelLike
 from updaters.interop.torch.optimizer import Optimizer
-from updaters.interop.torch.scheduler import Reporter
-from updaters.interop.torch.states import PER_WEIGHT_KEYS, tensors_of
+from updaters.interop.torch.schedulers import Reporter
+from updaters.interop.torch.state_tensors import PER_WEIGHT_KEYS, tensors_of
 from updaters.rules.sgd import Momentum, Sgd
-from updaters.state.catalog import Parameter
+from updaters.state.parameter import Parameter
 from updaters.step.plan import cells_of, with_scheduled
 from updaters.training.run import Run, run_of
 
@@ -68,21 +68,21 @@ def from_torch(
     }
 
     result = Optimizer(found.module or found.parameters, config_for(settings))
-    run, binding = run_of(result), binding_of(result)
-    binding.foreign = {name for name, own in settings.items() if own.frozen}
+    adapter, run = adapter_of(result)
+    adapter.foreign.update(name for name, own in settings.items() if own.frozen)
     for name, state in states.items():
         if any(value is not None for value in state.values()):
             # SGD and Muon keep no count.
             result.state[found.parameters[name]] = {"step": 1, **state}
-    binding.sync()
-    run.take_over(int(run.clocks.counts.max()))
+    run.pull("edits")
+    run.take_over(int(run.progress.counts.max()))
     if any(type(source) is torch.optim.SparseAdam for source in sources):
         run.attachments["from SparseAdam"] = True
     for group in result.param_groups:
         if own_groups := settings[found.names[group["params"][0]]].groups:
             group.update(twins.other_values(groups[own_groups[0]][1]))
-    binding.groups.show()
-    binding.show()
+    adapter.groups.show(run.progress)
+    adapter.show(run)
     move_schedulers(moving, result, {})
     return result
 
@@ -107,12 +107,11 @@ def to_torch(
     place for is an error, unless `drop` names it. A torch `scheduler` goes on to drive the result.
     """
     inner = optimizer.inner
-    run = run_of(optimizer)
+    adapter, run = adapter_of(optimizer)
     if isinstance(run.team, Zero):
         run.check_whole()
-    run.sync()
-    binding = binding_of(optimizer)
-    names, sparse = binding.loan.names, _sparse_names(binding.model)
+    run.pull()
+    names, sparse = adapter.tensors.names, _sparse_names(adapter.model)
     drops = Drops(drop)
     moving = schedulers_to_move([optimizer], scheduler, drops)
     if any(isinstance(x, Reporter) for x, _ in moving):
@@ -121,13 +120,13 @@ def to_torch(
         drops.add(part, what)
     wanted = []
     for group in optimizer.param_groups:
-        entries = [run.catalog[names[parameter]] for parameter in group["params"]]
-        if not entries or entries[0].frozen:
+        members = [run.layout[names[parameter]] for parameter in group["params"]]
+        if not members or members[0].frozen:
             continue
-        is_sparse = "from SparseAdam" in run.attachments or all(p.name in sparse for p in entries)
-        if only in (None, twins.twin_of(entries[0].updater)) or only is torch.optim.SparseAdam:
-            settings = _present(optimizer, entries[0], drops)
-            kind, values = twins.write(settings, is_sparse, entries[0].name, drops)
+        is_sparse = "from SparseAdam" in run.attachments or all(p.name in sparse for p in members)
+        if only in (None, twins.twin_of(members[0].updater)) or only is torch.optim.SparseAdam:
+            settings = _present(optimizer, members[0], drops)
+            kind, values = twins.write(settings, is_sparse, members[0].name, drops)
             if only not in (None, kind):
                 continue
             notes = twins.other_values(group)
@@ -139,51 +138,51 @@ def to_torch(
             f"got {listed(k.__name__ for k in kinds) or 'none'}. "
             "Call to_torch once for each class, with only=."
         )
-    if run.buffers.of_kind("master"):
+    if any("master" in x.arrays for x in run.layout.values()):
         drops.add("master_weights", "the float32 copy of 16-bit weights")
     drops.check("to_torch")
     groups = [group for _, group in wanted]
     result = twins.construct(kinds.pop(), groups)
     for kind, group in wanted:
         for parameter in group["params"]:
-            if state := _torch_state(run, binding.loan.lent[names[parameter]], kind):
+            if state := _torch_state(run, adapter.tensors.by_name[names[parameter]], kind):
                 result.state[parameter] = state
     move_schedulers(moving, result, {})
     return result
 
 
-def _present(optimizer: Optimizer, entry: Parameter, drops: Drops) -> Settings:
+def _present(optimizer: Optimizer, parameter: Parameter, drops: Drops) -> Settings:
     """A parameter's settings, with each schedule at its present value."""
-    inner, tuning = optimizer.inner, run_of(optimizer).tuning
-    settings = tuning.settings_of(entry.name)
+    inner, hyperparameters = optimizer.inner, run_of(optimizer).progress.hyperparameters
+    settings = hyperparameters.settings_of(parameter.name)
 
     def value_of(schedule: Schedule) -> float:
         drops.add("schedule", f"{schedule.type} beyond its present value")
         return evaluate(schedule, inner.iteration, inner.epoch)
 
-    if isinstance(source := tuning.source_of(entry.name), Schedule):
+    if isinstance(source := hyperparameters.source_of(parameter.name), Schedule):
         value_of(source)
     if settings.clip is not None:
         drops.add("clip", settings.clip.type)
     return with_scheduled(
         settings,
-        [inner.learning_rate(entry.name), *(value_of(x.schedule) for x in cells_of(settings))],
+        [inner.learning_rate(parameter.name), *(value_of(x.schedule) for x in cells_of(settings))],
     )
 
 
-def _torch_state(run: Run, lent: Lent, kind: type) -> dict[str, Any]:
-    counts = run.clocks.history(lent.name).counts
+def _torch_state(run: Run, view: FlatTensor, kind: type) -> dict[str, Any]:
+    counts = run.progress.history(view.name).counts
     if len(counts) > 1:
         raise LayoutError(
-            f"{lent.name!r} has rows with their own step counts, which torch cannot hold."
+            f"{view.name!r} has rows with their own step counts, which torch cannot hold."
         )
-    if run.catalog[lent.name].idle or not (counts[0] or kind is torch.optim.Adagrad):
+    if run.layout[view.name].idle or not (counts[0] or kind is torch.optim.Adagrad):
         return {}  # the others start their own
     scalar_dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-    numbers = ("step", *run.catalog[lent.name].updater.scalars())
+    numbers = ("step", *run.layout[view.name].updater.scalars())
     state: dict[str, Any] = {
-        key: tensor.to(scalar_dtype if key in numbers else lent.tensor.dtype, copy=True)
-        for key, tensor in tensors_of(run, lent, decode=True).items()
+        key: tensor.to(scalar_dtype if key in numbers else view.tensor.dtype, copy=True)
+        for key, tensor in tensors_of(run, view, decode=True).items()
         if key not in PER_WEIGHT_KEYS.values()
     }
     if kind is torch.optim.SparseAdam:

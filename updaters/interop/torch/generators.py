@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from updaters.backends.torch import is_fake
-from updaters.interop.torch.tensors import local_of
+from updaters.interop.torch.arrays import local_of
 
 
 def devices_of(tensors: Iterable[Tensor]) -> dict[str, torch.device]:

@@ -1,39 +1,43 @@
-"""Reads gradients where autograd left them, if they are plain. All others are resolved or refused."""
+"""Reads gradients where autograd left them. One that is not a plain tensor is converted or refused."""
 
-from collections.abc import Callable, Collection, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import compress
 from operator import attrgetter
 from types import NoneType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from updaters.arrays import Array
 from updaters.errors import GradientError, LayoutError
-from updaters.interop.torch.loan import Loan
-from updaters.interop.torch.tensors import as_rows, as_tensor, guard, has_memory, obstacle
-from updaters.state.catalog import Catalog
+from updaters.interop.torch.arrays import as_rows, as_tensor, guard, has_memory, obstacle
+from updaters.interop.torch.tensors import Tensors
+from updaters.state.layout import Layout
 from updaters.step.gradients import Gradients
 
 _GRAD = attrgetter("grad")
 _LARGEST_OFFSET = 2**40
+INSTEAD = "Put GlobalNorm into the config, and pass grad_scale= or batch_size= to step."
 
 
 class Reader:
-    """For the tensors that are `stepped`."""
+    """Reads the gradients of the tensors that are `stepped`."""
 
-    def __init__(self, loan: Loan, catalog: Catalog, stepped: Collection[Tensor]) -> None:
-        self._loan, self._count = loan, len(catalog)
+    def __init__(self, views: Tensors, layout: Layout, stepped: Collection[Tensor]) -> None:
+        self._views, self._count = views, len(layout)
         self.tensors = [
             x
-            for name in catalog
-            if not catalog[name].idle
-            for x in loan.tensors[name]
+            for name in layout
+            if not layout[name].idle
+            for x in views.sharing[name]
             if x in stepped
         ]
-        self._numbers = [catalog[loan.names[x]].number for x in self.tensors]
+        self._numbers = [layout[views.names[x]].number for x in self.tensors]
         self._ordinary = len(set(self._numbers)) == len(self._numbers) and all(
-            loan.lent[loan.names[x]].is_ordinary for x in self.tensors
+            views.by_name[views.names[x]].is_ordinary for x in self.tensors
         )
         self._guarded: list[int] = []
         self._are_plain: Callable[..., bool] = lambda *grads: False
@@ -45,8 +49,12 @@ class Reader:
             has = [g is not None for g in grads]
             grads, tensors = [*compress(grads, has)], [*compress(tensors, has)]
             numbers = [*compress(numbers, has)]
-        if not self._lie_like(grads, tensors, numbers):
-            if any(map(_lists_rows, grads)) and self._loan.mesh() is None:
+        is_plain = numbers == self._guarded and self._are_plain(*grads)
+        # One whose storage was freed has only its offset as an address.
+        if not (
+            is_plain and min(map(Tensor.data_ptr, grads), default=0) > _LARGEST_OFFSET
+        ) and not self._lie_like(grads, tensors, numbers):
+            if any(map(_lists_rows, grads)) and self._views.mesh() is None:
                 return dict(self._by_name(tensors)), tensors
             numbers, grads = self._resolved(tensors, numbers)
         if len(grads) < self._count:
@@ -58,14 +66,9 @@ class Reader:
 
     def _lie_like(self, grads: list[Tensor], tensors: list[Tensor], numbers: list[int]) -> bool:
         """Whether all are plain, and lie in memory as their parameters do."""
-        if not (numbers == self._guarded and self._are_plain(*grads)):
-            if not self._ordinary or not all(map(_is_plain, grads, tensors)):
-                return False
+        if lie_alike := self._ordinary and all(map(_is_plain, grads, tensors)):
             self._guarded, self._are_plain = numbers, guard(grads)
-        # One whose storage was freed has only its offset as an address.
-        return min(map(Tensor.data_ptr, grads), default=0) > _LARGEST_OFFSET or all(
-            map(has_memory, grads)
-        )
+        return lie_alike
 
     def _resolved(
         self, tensors: list[Tensor], numbers: list[int]
@@ -78,8 +81,8 @@ class Reader:
         return numbers, [as_tensor(found[number]) for number in numbers]
 
     def _dense(self, tensor: Any) -> Array:
-        lent = self._loan.lent[self._loan.names[tensor]]
-        where = f"the gradient of {lent.name!r}"
+        view = self._views.by_name[self._views.names[tensor]]
+        where = f"the gradient of {view.name!r}"
         if tensor.grad.dtype != tensor.dtype:
             raise GradientError(
                 f"{where}: expected {tensor.dtype}, as the parameter has, got {tensor.grad.dtype}."
@@ -89,14 +92,14 @@ class Reader:
                 f"{where}: expected it on {tensor.device}, as the parameter is, got {tensor.grad.device}."
             )
         try:
-            flat = lent.flattened(tensor.grad, where)
+            flat = view.flattened(tensor.grad, where)
         except LayoutError as error:
             raise GradientError(str(error)) from None
-        return lent.geometry.view(flat) if flat.size == lent.geometry.size else flat
+        return view.geometry.view(flat) if flat.size == view.geometry.size else flat
 
     def _by_name(self, tensors: list[Any]) -> Iterator[tuple[str, Any]]:
         for tensor in tensors:
-            name = self._loan.own_names[tensor]
+            name = self._views.own_names[tensor]
             sparse = _lists_rows(tensor.grad)
             yield (
                 name,
@@ -120,3 +123,57 @@ def _is_plain(gradient: Tensor, parameter: Tensor) -> bool:
         and all(length == 1 or own == expected for length, own, expected in strides)
         and has_memory(gradient)
     )
+
+
+class GradientEdits:
+    """Notices a gradient that was changed after backward.
+
+    With `sharded=True` it is one rank's until the step, so clipping it earlier would be wrong.
+    """
+
+    def __init__(self) -> None:
+        self._left: dict[Tensor, tuple[weakref.ref[Tensor], object, Tensor]] = {}
+        self._hooks: dict[Tensor, Any] = {}
+        weakref.finalize(self, _remove, self._hooks)
+
+    def watch(self, tensors: Iterable[Any]) -> None:
+        for tensor in tensors:
+            if tensor.requires_grad and tensor not in self._hooks:
+                note = partial(_note, self._left)
+                self._hooks[tensor] = tensor.register_post_accumulate_grad_hook(note)
+
+    def forget(self) -> None:
+        self._left.clear()
+
+    def check(self, names: Mapping[Tensor, str]) -> None:
+        for tensor, (gradient, version, size) in self._left.items():
+            if (now := tensor.grad) is not None and (
+                now is not gradient()
+                or _version(now) != version
+                or not _size(now).allclose(size, 0, 0, equal_nan=True)
+            ):
+                raise GradientError(
+                    f"the gradient of {names[tensor]!r} was changed after backward, as clip_grad_norm_ "
+                    f"does. With sharded=True it is still this rank's alone. {INSTEAD}"
+                )
+        self.forget()
+
+
+def _version(tensor: Tensor) -> object:
+    return getattr(tensor, "_version", None)  # autograd's count of changes in place
+
+
+def _size(gradient: Tensor) -> Tensor:
+    """It shows an edit through `.data`, which autograd does not count."""
+    size: Tensor = torch.linalg.vector_norm(gradient.detach().to_dense())
+    return size
+
+
+def _note(left: dict[Tensor, Any], tensor: Tensor) -> None:
+    if tensor.grad is not None:
+        left[tensor] = weakref.ref(tensor.grad), _version(tensor.grad), _size(tensor.grad)
+
+
+def _remove(hooks: dict[Tensor, Any]) -> None:
+    for handle in hooks.values():
+        handle.remove()

@@ -10,8 +10,8 @@ from torch import Tensor
 from updaters.checkpoint import extras
 from updaters.config.base import differences
 from updaters.errors import CheckpointError, LayoutError, listed, warn
+from updaters.interop.torch.arrays import as_array, as_tensor, is_dtensor, local_of, obstacle
 from updaters.interop.torch.names import Model, clean_names, plain_name
-from updaters.interop.torch.tensors import as_array, as_tensor, is_dtensor, local_of, obstacle
 
 # The keys of dicts that stand for a tensor.
 _TENSOR, _SPARSE = "a torch tensor", "a sparse torch tensor"
@@ -35,7 +35,7 @@ def _stored(value: Any) -> Any:
 
 
 def _is_packed(value: Any) -> bool:
-    """As the weights of torch's quantized layers are, which never train."""
+    """Whether it is in a form of torch's own, as the weights of quantized layers are."""
     if isinstance(value, tuple | list):
         return any(isinstance(x, Tensor) and x.is_quantized for x in value)
     if isinstance(value, Tensor):
@@ -65,7 +65,7 @@ def revived(value: Any) -> Any:
 def stored(
     values: Mapping[str, Any], where: str, given: Collection[Any] | None = None
 ) -> dict[str, Any]:
-    """In the types that a checkpoint holds, or an error that names what is not.
+    """The values in the types that a checkpoint holds, or an error that names what is not.
 
     In a param group, functions and what was `given` may stay out: the program makes them again.
     """
@@ -84,6 +84,8 @@ def stored(
 
 
 class ModelState:
+    """The module's `state_dict` as it is now, without the parameters."""
+
     def __init__(self, model: Model) -> None:
         self._model, self._module = model, model.module
         self._whole = {} if self._module is None else self._module.state_dict(keep_vars=True)
@@ -119,7 +121,7 @@ class ModelState:
         }
 
     def faults(self, saved: Mapping[str, Any]) -> Iterator[str]:
-        """Before format 3, a save left out what it could not see or hold."""
+        """Why it does not fit. Before format 3, a save left out what it could not see or hold."""
 
         def described(arrays: Mapping[str, Any]) -> dict[str, str]:
             return {plain_name(name): f"{x.dtype} of shape {x.shape}" for name, x in arrays.items()}

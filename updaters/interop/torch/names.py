@@ -1,10 +1,10 @@
-"""What a user gives as the model, as tensors by names that no wrapper changes."""
+"""Names the tensors that a user gives as the model, in a way that no wrapper changes."""
 
-import copy
 import gc
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from updaters.errors import LayoutError, brief
-from updaters.interop.torch.tensors import is_dtensor
+from updaters.interop.torch.arrays import is_dtensor
 
 ModelLike: TypeAlias = (
     nn.Module
@@ -29,7 +29,7 @@ _PARALLEL = (DistributedDataParallel, nn.DataParallel)
 
 
 def plain_name(name: str, is_parallel: Callable[[str], bool] = lambda path: True) -> str:
-    """Without the parts that wrappers add. A "module" is one if `is_parallel` of the path before it."""
+    """The name without what wrappers add. That includes "module", after a path that `is_parallel`."""
     parts = name.split(".")
     return ".".join(
         part
@@ -90,7 +90,7 @@ class Model:
         groups = items if all(isinstance(item, dict) for item in items) else [{"params": items}]
         self.reshard()
         self.groups = self.take_in(groups, whole_module=True)
-        """As they were given, with a list of distinct tensors in each."""
+        """The param groups as they were given, until `take_groups`."""
         self.note_given(self.groups)
         tensors = dict.fromkeys(x for values in self.groups for x in values["params"])
         if self.module is not None and not self.is_given_whole:
@@ -122,10 +122,12 @@ class Model:
             clean = _unless_clashing(
                 {x: plain_name(x, lambda path: parallel and not path) for x in given}
             )
+        elif not whole_module and all(x in self.names for x in in_groups):
+            clean = {}
         else:
             own = list(self.module.named_parameters(remove_duplicate=False))
             clean = clean_names(self.module, own)
-            wanted = ({x for _, x in own} if whole_module else in_groups) - self.names.keys()
+            wanted = ({x for _, x in own} if whole_module else in_groups).difference(self.names)
             self.outside |= wanted - in_groups
             for path, parameter in own:
                 if parameter in wanted:
@@ -153,24 +155,40 @@ class Model:
         if given != name:
             self.aliases[given] = name
 
-    def replace(self, old: Tensor, new: Tensor) -> None:
-        """The new tensor takes over the old one's names."""
-        self.parameters = {name: new if x is old else x for name, x in self.parameters.items()}
-        self.names = {new if x is old else x: name for x, name in self.names.items()}
+    def replace(self, swaps: Mapping[Tensor, Tensor]) -> None:
+        """Each new tensor takes over an old one's names."""
+        self.parameters = {name: swaps.get(x, x) for name, x in self.parameters.items()}
+        self.names = {swaps.get(x, x): name for x, name in self.names.items()}
+
+    def take_groups(self) -> list[dict[str, Any]]:
+        groups, self.groups = self.groups, []  # or tensors that are swapped out would stay alive
+        return groups
+
+    @contextmanager
+    def restored_on_failure(self) -> Iterator[None]:
+        known = dict(self.parameters), dict(self.names), dict(self.aliases), self.outside
+        try:
+            yield
+        except BaseException:
+            self.parameters, self.names, self.aliases, self.outside = known
+            raise
+
+    def rejoin(self, module: nn.Module, original: "Model") -> None:
+        """Give a `detached` copy of the `original` the copy of its module."""
+        self.module, self.is_given_whole = module, original.is_given_whole
 
     def detached(self, groups: list[dict[str, Any]]) -> "Model":
-        """One with these groups that can be pickled, since it knows nothing of the module."""
-        model = copy.copy(self)
+        """A copy with these groups that can be pickled, since it knows nothing of the module."""
+        model = Model.__new__(Model)
         vars(model).update(
-            module=None, process_group=None, numbered={}, given=(), is_given_whole=False
-        )
-        vars(model).update(_holders=None, _seen=None, _roots=None, wrapper=None)
-        model.parameters, model.names = dict(self.parameters), dict(self.names)
-        model.groups = [{"params": list(values["params"])} for values in groups]
+            parameters=dict(self.parameters), names=dict(self.names), aliases=dict(self.aliases),
+            outside=self.outside, module=None, process_group=None,
+            groups=[{"params": list(values["params"])} for values in groups],
+        )  # fmt: skip
         return model
 
     def reshard(self) -> None:
-        """After a forward pass, FSDP2 may leave gathered copies in the model in place of its shards."""
+        """Put the shards back, where FSDP2 has left gathered copies in the model after a forward pass."""
         fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
         if fsdp is None:
             return
@@ -199,7 +217,7 @@ class Model:
             return True
 
     def note_contents(self) -> None:
-        """Unless a parameter has been replaced, which each step must then look at."""
+        """Note what the module holds, unless a parameter has been replaced: each step must see that."""
         assert self.module is not None
         if all(x in self.names for x in self.module.parameters()):
             modules = list(self.module.modules())

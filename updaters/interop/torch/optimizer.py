@@ -13,33 +13,33 @@ from updaters.checkpoint import upgrade
 from updaters.checkpoint.places import Options, locate
 from updaters.checkpoint.storage import PathLike
 from updaters.config.training import Stored, TrainingConfig, as_stored, stored_as
-from updaters.distributed.optimizer import ShardedOptimizer, carry_across
+from updaters.distributed.optimizer import ShardedOptimizer
 from updaters.distributed.ranks import Ranks
 from updaters.distributed.zero import Zero
 from updaters.drops import Drop, Drops
 from updaters.errors import CheckpointError, ConfigError, brief
-from updaters.interop.torch import following, loading, regrouping
-from updaters.interop.torch import state_dict as state_dicts
-from updaters.interop.torch.binding import Binding
-from updaters.interop.torch.companion import NAME, TorchCompanion
-from updaters.interop.torch.edits import INSTEAD
-from updaters.interop.torch.loan import Loan
-from updaters.interop.torch.moving_schedulers import (
+from updaters.interop.torch.adapter import Adapter
+from updaters.interop.torch.attachment import TorchAttachment
+from updaters.interop.torch.gradients import INSTEAD
+from updaters.interop.torch.load import load
+from updaters.interop.torch.move_schedulers import (
     configured_rates,
     move_schedulers,
     schedulers_to_move,
 )
 from updaters.interop.torch.names import Model, ModelLike
-from updaters.interop.torch.scheduler import Interval, Reporter, check_epochs_end
+from updaters.interop.torch.schedulers import Interval, Reporter, check_epochs_end
+from updaters.interop.torch.start import started
+from updaters.interop.torch.state_dict import share_of, state_dict_of
+from updaters.interop.torch.tensors import Tensors
 from updaters.interop.torch.twins import other_values
-from updaters.state.catalog import ConfigLike, layer_of
+from updaters.state.layout import ConfigLike
+from updaters.state.parameter import layer_of
 from updaters.training import optimizer as core
-from updaters.training.evaluate import swap_in, swap_out, trains_elsewhere
 from updaters.training.rebuild import RebuildReport, carried, check_drops
-from updaters.training.report import StepReport
-from updaters.training.restore import Winner
-from updaters.training.run import Run
+from updaters.training.run import Run, Winner
 from updaters.training.save import save_run
+from updaters.training.step import StepReport
 
 try:  # private names, which only let a step go round torch's wrapper
     from torch._C._autograd import _profiler_enabled
@@ -61,13 +61,13 @@ def _hook_registrar(kind: str) -> Any:
 
 
 class _LateReport:
-    """Shows through where an optimizer has no `report` of its own, and waits for the device."""
+    """The `report` of an optimizer that has none in its own dict. It waits for the device."""
 
     def __get__(self, optimizer: "Optimizer | None", owner: type) -> StepReport | None:
         if optimizer is None:
             return None
         optimizer.__run__.settle()
-        return optimizer.__run__.late_report
+        return optimizer.__run__.stepper.late_report
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -100,31 +100,44 @@ class Optimizer(torch.optim.Optimizer):
         if config is None:
             raise ConfigError("the second argument is the config, such as updaters.AdamW().")
         found = _model(params, model)
-        self._bind(found, *following.started(found, config, sharded, group), on_config_change)
+        self._bind(found, *started(found, config, sharded, group), on_config_change)
 
-    def _bind(self, model: Model, run: Run, loan: Loan, on_config_change: Winner) -> None:
+    def _bind(self, model: Model, run: Run, tensors: Tensors, on_config_change: Winner) -> None:
         super().__init__([{"params": []}], {})
         self._hooks: defaultdict[str, OrderedDict[int, Any]] = defaultdict(OrderedDict)
-        sharded = isinstance(run.team, Zero)
-        self.__run__, run.default_winner = run, on_config_change
-        self.inner = core.over(run, ShardedOptimizer if sharded else core.Optimizer)
-        self._binding = Binding(self, run, model, loan)
-        run.companions[NAME] = TorchCompanion(self._binding)
-        self.defaults.update(self._binding.groups.defaults)
+        self.__run__, self._adapter = run, Adapter(run, model, tensors)
+        run.attach(self._adapter, TorchAttachment(self._adapter), on_config_change)
+        self.inner = core.over(
+            run, ShardedOptimizer if isinstance(run.team, Zero) else core.Optimizer
+        )
+        self.defaults.update(self._adapter.groups.defaults)
         if isinstance(run.team, Zero):
             for buffer in [] if model.module is None else model.module.buffers():
                 run.team.broadcast(buffer)
 
+    # torch's constructor sets these two before there is an adapter.
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Each group that was given, split by the config's own groups. Edits reach the run."""
+        return self._adapter.groups.dicts
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        if hasattr(self, "_adapter"):
+            self._adapter.groups.use(groups)
+
     @property
     def state(self) -> defaultdict[torch.Tensor, Any]:
         """Each trained parameter's live state, under torch's names. Edits reach the run."""
-        state: defaultdict[torch.Tensor, Any] = self._binding.seen_state()
+        state: defaultdict[torch.Tensor, Any] = self._adapter.shown_state(self.__run__)
         return state
 
     @state.setter
     def state(self, state: defaultdict[torch.Tensor, Any]) -> None:
-        if hasattr(self, "_binding"):  # torch's constructor sets it before there is one
-            self._binding.state, self._binding.state_was_seen = state, True
+        if hasattr(self, "_adapter"):
+            self._adapter.shown_state(self.__run__)  # so that what it lacks counts as deleted
+            self._adapter.state.use(state)
 
     def step(
         self,
@@ -146,7 +159,7 @@ class Optimizer(torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]  # or torch would wrap every step in its profiler
 
     def _is_watched(self) -> bool:
-        """By a step hook or the profiler. torch's wrapper for those costs twice a small step."""
+        """Whether a step hook or the profiler is on. torch's wrapper for those costs twice a small step."""
         return bool(
             getattr(self, "_optimizer_step_pre_hooks", True)
             or getattr(self, "_optimizer_step_post_hooks", True)
@@ -160,18 +173,18 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        step = self._binding.step
+        step, run = self._adapter.step, self.__run__
         if torch.compiler.is_compiling():
             step = torch.compiler.disable(step)  # type: ignore[no-untyped-call]
-        self.report = step(batch_size, grad_scale)
-        if self.__run__.is_provisional(self.report):
+        self.report = report = step(run, batch_size, grad_scale)
+        if run.stepper.later is not None and report.updated:  # the device has yet to say
             del self.report
         return loss
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler asks this, and then calls `step` unless it skips it. There is no other sign."""
-        if self._binding.edits is not None:
+        if self._adapter.edits is not None:
             raise ConfigError(
                 "with sharded=True, GradScaler would see only this rank's gradients, and skip the step "
                 f'on some ranks. {INSTEAD} For overflows, set "on_nonfinite": "skip".'
@@ -181,7 +194,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         # torch's own misses frozen parameters, and spends longer on its profiler than on the work.
-        for parameter in self._binding.to_clear():
+        for parameter in self._adapter.to_clear(self.__run__):
             if set_to_none:
                 parameter.grad = None
             elif parameter.grad is not None:
@@ -193,21 +206,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. A parameter of the model that has had no gradient yet moves to this group."""
-        if hasattr(self, "_binding"):
-            regrouping.add(self._binding, param_group)
+        if hasattr(self, "_adapter"):
+            self._adapter.add_param_group(self.__run__, param_group, self.defaults)
 
     def eval(self) -> None:
         """Put a schedule-free rule's evaluation weights into the model. Other rules have none."""
-        run, binding = self.__run__, self._binding
-        if not run.evaluating and any(map(trains_elsewhere, run.catalog.values())):
-            binding.in_eval = True
-            swap_in(run, by_rule=True)
+        self._adapter.set_eval(self.__run__, True)
 
     def train(self) -> None:
         """Put the training weights back, after `eval`."""
-        if self._binding.in_eval:
-            swap_out(self.__run__)
-            self._binding.in_eval = False
+        self._adapter.set_eval(self.__run__, False)
 
     def scheduler(self, interval: Interval = None) -> torch.optim.lr_scheduler.LRScheduler:
         """A scheduler for trainers that want one. It sets nothing, and reports the config's rates.
@@ -244,7 +252,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self, *, share: bool = False) -> dict[str, Any]:
         """The run without the model, in torch's form. With `sharded`, only a `share` can be had."""
-        if state_dicts.share_of(self.__run__) and not share:
+        if share_of(self.__run__) and not share:
             raise CheckpointError(
                 "with sharded=True, each rank holds only a share of the state, which cannot resume "
                 "the run by itself. Call optimizer.save on every rank. Or call "
@@ -252,7 +260,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         for before in self._hooks["before saving"].values():
             before(self)
-        taken = self.__run__.occupied("save", lambda: state_dicts.taken(self._binding))
+        taken = self.__run__.reading(lambda: state_dict_of(self._adapter, self.__run__), "save")
         for after in self._hooks["after saving"].values():
             taken = after(self, taken) or taken
         return taken
@@ -262,8 +270,8 @@ class Optimizer(torch.optim.Optimizer):
         given = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
         for before in self._hooks["before loading"].values():
             given = before(self, given) or given
-        with self.__run__.turns.lock:
-            loading.load(self._binding, given, config or self.__run__.default_winner)
+        run = self.__run__
+        run.reading(lambda: load(self._adapter, run, given, config or run.default_winner))
         for after in self._hooks["after loading"].values():
             after(self)
 
@@ -288,51 +296,43 @@ class Optimizer(torch.optim.Optimizer):
         check_drops(old, wanted, drops)
         rename = self._renamed_in(changed, rename or {})
         group = old.team.group if isinstance(old.team, Ranks) else None
-        with self._binding.as_it_was():
-            renamed = {
-                (rename or {}).get(x, x) for x, entry in old.catalog.items() if not entry.idle
-            }
-            run, loan = following.started(
-                changed, wanted, isinstance(old.team, Zero), group, renamed, old.catalog
+        with self._adapter.as_it_was(old):
+            renamed = {(rename or {}).get(x, x) for x, y in old.layout.items() if not y.idle}
+            run, tensors = started(
+                changed, wanted, isinstance(old.team, Zero), group, renamed, old.layout
             )
-            if isinstance(old.team, Ranks) or isinstance(run.team, Ranks):
-                report = carry_across(old, run, rename, rows)
-            else:
-                report = carried(old, run.catalog, rename, rows, lambda: run)[1]
+            report = carried(old, run.layout, rename, rows, lambda: run)[1]
         new: Optimizer = Optimizer.__new__(Optimizer)
-        new._bind(changed, run, loan, old.default_winner)
-        new._inherit(self._binding, rename or {})
-        names = self._binding.loan.names
+        new._bind(changed, run, tensors, old.default_winner)
+        new._inherit(self, rename)
+        names = self._adapter.tensors.names
         same = {x: changed.parameters.get(_renamed(name, rename), x) for x, name in names.items()}
         move_schedulers(moving, new, same, configured_rates(self))
         return new, report
 
     def _renamed_in(self, changed: Model, rename: Mapping[str, str]) -> Mapping[str, str]:
-        """With each tensor that is still there under another name, as after PEFT wraps its layer."""
+        """`rename`, and each tensor that now has another name, as after PEFT wraps its layer."""
         if not isinstance(rename, Mapping):
             return rename  # the rebuild says what is wrong
         stated = {*rename, *rename.values()}
         return {
             name: now
-            for name, lent in self._binding.loan.lent.items()
-            if (now := changed.names.get(lent.tensor, name)) != name
-            and changed.parameters.get(name) is not lent.tensor
+            for name, view in self._adapter.tensors.by_name.items()
+            if (now := changed.names.get(view.tensor, name)) != name
+            and changed.parameters.get(name) is not view.tensor
             and stated.isdisjoint({name, now, layer_of(name), layer_of(now)})
         } | dict(rename)
 
-    def _inherit(self, old: Binding, rename: Mapping[str, str]) -> None:
-        renamed = partial(_renamed, rename=rename)
-        binding, notes = self._binding, old.states.all_notes(old.state, old.loan)
-        binding.foreign = set(map(renamed, old.foreign))
-        binding.states.set_notes(
-            binding.state, binding.loan, {renamed(x): own for x, own in notes.items()}
-        )
-        members = [[*map(renamed, names)] for names in regrouping.members(old)]
-        same_config = self.inner.config == old.run.catalog.config
-        keys = [
-            other_values(x) if x["params"] else x for x in old.owner.param_groups if same_config
-        ]
-        regrouping.resume(binding, members, keys)
+    def _inherit(self, other: "Optimizer", rename: Mapping[str, str]) -> None:
+        """Take over the param groups and the notes of the optimizer that this was rebuilt from."""
+        renamed, old, adapter = partial(_renamed, rename=rename), other._adapter, self._adapter  # noqa: SLF001
+        adapter.foreign.update(map(renamed, old.foreign))
+        notes = old.state.all_notes(old.tensors)
+        adapter.state.set_notes(adapter.tensors, {renamed(x): own for x, own in notes.items()})
+        same_config = self.inner.config == other.inner.config
+        keys = [other_values(x) if x["params"] else x for x in old.groups.dicts if same_config]
+        adapter.resume_groups(self.__run__, [[*map(renamed, x)] for x in old.members()], keys)
+        adapter.show(self.__run__)
 
     def __copy__(self) -> "Optimizer":
         new = type(self).__new__(type(self))
@@ -343,14 +343,14 @@ class Optimizer(torch.optim.Optimizer):
         """As with torch's, a copy has the parameters, but neither the module nor the hooks."""
         if isinstance(self.__run__.team, Zero):
             raise TypeError("a sharded optimizer cannot be copied or pickled. Use save.")
-        state = self.__run__.occupied("copy", lambda: state_dicts.taken(self._binding))
-        stored = stored_as(self.inner.config) or Stored(names=(*self.__run__.catalog,))
+        state = self.__run__.reading(lambda: state_dict_of(self._adapter, self.__run__), "copy")
+        stored = stored_as(self.inner.config) or Stored(names=(*self.__run__.layout,))
         return {
-            "model": self._binding.model.detached(self.param_groups),
+            "model": self._adapter.model.detached(self.param_groups),
             "config": as_stored(self.inner.config, stored),
             "state_dict": state,
             "on_config_change": self.__run__.default_winner,
-            "foreign": self._binding.foreign,
+            "foreign": self._adapter.foreign,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -359,16 +359,16 @@ class Optimizer(torch.optim.Optimizer):
                 setattr(self, name, value)
             return
         model, config = state["model"], upgrade.pickled_config(state["config"])
-        self._bind(model, *following.started(model, config, False, None), state["on_config_change"])
-        self._binding.foreign = state["foreign"]
+        self._bind(model, *started(model, config, False, None), state["on_config_change"])
+        self._adapter.foreign.update(state["foreign"])
+        self._adapter.show(self.__run__)
         self.load_state_dict(state["state_dict"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Optimizer":
         new = memo[id(self)] = type(self).__new__(type(self))
         state = copy.deepcopy(self.__getstate__(), memo)
-        if (module := memo.get(id(self._binding.model.module))) is not None:  # it was copied first
-            state["model"].module = module
-            state["model"].is_given_whole = self._binding.model.is_given_whole
+        if (module := memo.get(id(self._adapter.model.module))) is not None:  # it was copied first
+            state["model"].rejoin(module, self._adapter.model)
         new.__setstate__(state)
         return new
 

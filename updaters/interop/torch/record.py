@@ -12,18 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from updaters.checkpoint import container, upgrade
+from updaters.checkpoint.contents import Contents
 from updaters.checkpoint.records import VERSIONS, dtype_name, named_dtype
-from updaters.checkpoint.snapshot import Snapshot
 from updaters.checkpoint.source import Source
 from updaters.errors import CheckpointError
-from updaters.state.shelves import KINDS, kind_of
+from updaters.state.parameter import KINDS, kind_of
+from updaters.training.manifest import contents_of
 from updaters.training.run import Run
-from updaters.training.snapshots import local_snapshot
 
-_NAME = "the state_dict"
+NAME = "the state_dict"
 
 
 class Record(NamedTuple):
+    """The run as a checkpoint without arrays, and what ties it to the state dict."""
+
     source: Source
     names: list[str]
     """Of each parameter, by its number in the state dict."""
@@ -36,38 +38,38 @@ class Record(NamedTuple):
 
 def packed(run: Run, **details: Any) -> str:
     """`details` are the fields of a `Record` that the run does not have."""
-    record, buffers, _ = local_snapshot(run, run.extra, run.attachments, {})
+    record, buffers, _ = contents_of(run, run.extra, run.attachments, {}, with_arrays=False)
     arrays = {
         name: [dtype_name(flat.dtype), b"" if kind_of(name) in KINDS else flat.tobytes()]
         for name, flat in buffers.items()
     }
     content = {"version": VERSIONS[-1], "run": record, "buffers": arrays, **details}
-    return base64.b64encode(zlib.compress(container.pack(content))).decode()
+    return base64.b64encode(zlib.compress(container.pack(content), 1)).decode()
 
 
 def unpacked(text: str) -> Record:
     with _reading():
         data = zlib.decompressobj().decompress(base64.b64decode(text), container.MAX_MANIFEST)
-        content = container.unpack(data, _NAME)
+        content = container.unpack(data, NAME)
         _check_version(content["version"])
         buffers = {
             name: np.frombuffer(values, named_dtype(dtype))
             for name, (dtype, values) in content["buffers"].items()
         }
         extents: dict[str, list[list[int]]] = {x: [] for x in buffers if kind_of(x) in KINDS}
-        source = Source.of(Snapshot(content["run"], buffers, extents), _NAME)
+        source = Source.of(Contents(content["run"], buffers, extents), NAME)
         return Record(source, *(content[field] for field in Record._fields[1:]))
 
 
 def first_form(saved: Mapping[str, Any]) -> Source:
     with _reading():
         _check_version(saved["version"])
-        return Source.of(upgrade.first_state_dict(saved, _NAME), _NAME)
+        return Source.of(upgrade.first_state_dict(saved, NAME), NAME)
 
 
 def _check_version(version: object) -> None:
     if version not in VERSIONS:
-        raise CheckpointError(f"{_NAME} has format version {version}. Upgrade updaters.")
+        raise CheckpointError(f"{NAME} has format version {version}. Upgrade updaters.")
 
 
 @contextmanager
@@ -75,4 +77,4 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, zlib.error) as error:
-        raise CheckpointError(f"{_NAME} is incomplete or was altered: {error!r}.") from None
+        raise CheckpointError(f"{NAME} is incomplete or was altered: {error!r}.") from None

@@ -1,5 +1,6 @@
 """A run in the form of torch's own state dicts, which `torch.load(weights_only=True)` accepts."""
 
+import weakref
 from itertools import count
 from typing import Any
 
@@ -9,61 +10,70 @@ import torch
 from updaters.arrays import Array
 from updaters.distributed.zero import Zero
 from updaters.interop.torch import record
-from updaters.interop.torch.binding import Binding
-from updaters.interop.torch.holding import COPIED_BELOW
-from updaters.interop.torch.states import tensors_of
-from updaters.interop.torch.twins import RECORD
+from updaters.interop.torch.adapter import Adapter
+from updaters.interop.torch.arrays import local_of
+from updaters.interop.torch.state_tensors import tensors_of
+from updaters.interop.torch.twins import NO_STATE_YET, RECORD
 from updaters.training.evaluate import trains_elsewhere
 from updaters.training.run import Run
 
 TRAINING_WEIGHTS = "training_weights"
+COPIED_BELOW = (
+    64 * 2**20
+)  # bytes. Larger state is shared until the next step, so saving copies nothing.
 
 
-def taken(binding: Binding) -> dict[str, Any]:
-    binding.sync(adopt=True)
-    run, owner, loan = binding.run, binding.owner, binding.loan
-    if not binding.in_eval:
+def state_dict_of(adapter: Adapter, run: Run) -> dict[str, Any]:
+    """A snapshot: later steps do not change it. As with torch, a new optimizer's has no state."""
+    run.pull()
+    views, dicts, memory = adapter.tensors, adapter.groups.dicts, run.memory
+    if not adapter.in_eval:
         run.check_training("take the state_dict")
-    is_small = sum(flat.nbytes for flat in run.buffers.flat.values()) < COPIED_BELOW
+    is_small = (
+        sum(x.nbytes for kind, each in memory.blocks.items() if kind != "params" for x in each)
+        < COPIED_BELOW
+    )
 
     def prepare(array: Array) -> Array:
         return array.copy() if is_small or not array.ndim else array
 
-    tensors = [tensor for values in owner.param_groups for tensor in values["params"]]
-    state: dict[Any, Any] = {key: x for key, x in binding.state.items() if not torch.is_tensor(key)}
+    tensors = [tensor for values in dicts for tensor in values["params"]]
+    state: dict[Any, Any] = {
+        key: x for key, x in adapter.state.values.items() if not torch.is_tensor(key)
+    }
     for number, tensor in enumerate(tensors):
-        name, own = loan.names[tensor], {}
-        if not run.catalog[name].idle:
-            own = tensors_of(run, loan.lent[name], prepare)
+        view, own = views.by_name[views.names[tensor]], {}
+        if memory.is_allocated and not (parameter := run.layout[view.name]).idle:
+            own = tensors_of(run, view, prepare)
             own["step"] = own["step"].float()
-            if trains_elsewhere(run.catalog[name]):  # in eval mode, the model has other weights
-                weights = (run.training_weights or {}).get(name, loan.lent[name].flat)
-                own[TRAINING_WEIGHTS] = loan.lent[name].shaped(prepare(weights))
-            binding.held.watch(() if is_small else own.values())
-        if own := own | binding.states.notes(binding.state, tensor):
+            if trains_elsewhere(parameter):  # in eval mode, the model has other weights
+                weights = (run.training_weights or {}).get(view.name, view.flat)
+                own[TRAINING_WEIGHTS] = view.shaped(prepare(weights))
+            adapter.shared.extend(
+                () if is_small else (weakref.ref(local_of(x)) for x in own.values())
+            )
+        if own := own | adapter.state.notes(tensor):
             state[number] = own
-    numbers = count()
+    numbers, shown = count(), {id(x.values): x.shown for x in adapter.groups.live}
     groups = [
         {key: _copied(x) for key, x in values.items() if key != "params"}
         | {"params": [next(numbers) for _ in values["params"]]}
-        for values in owner.param_groups
+        for values in dicts
     ]
-    groups[0][RECORD] = record_of(binding)
+    groups[0][RECORD] = record.packed(
+        run,
+        names=[views.names[tensor] for tensor in tensors],
+        shown=[shown.get(id(values), {}) for values in dicts],
+        share=share_of(run),
+        in_eval=adapter.in_eval,
+    )
+    if not memory.is_allocated:
+        groups[0][NO_STATE_YET] = True
     return {"state": state, "param_groups": groups}
 
 
-def record_of(binding: Binding) -> str:
-    groups, shown = binding.owner.param_groups, {id(x.values): x.shown for x in binding.groups.live}
-    return record.packed(
-        binding.run,
-        names=[binding.loan.names[tensor] for values in groups for tensor in values["params"]],
-        shown=[shown.get(id(values), {}) for values in groups],
-        share=share_of(binding.run),
-        in_eval=binding.in_eval,
-    )
-
-
 def share_of(run: Run) -> list[int]:
+    """The rank and the number of ranks, if it holds only a share of the state."""
     is_share = isinstance(run.team, Zero) and run.team.size > 1
     return [run.team.rank, run.team.size] if is_share else []
 

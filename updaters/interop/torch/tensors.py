@@ -1,111 +1,193 @@
-"""Tensors and numpy arrays over the same memory."""
+"""Flat views of a torch model's tensors, which the run steps where they lie."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from updaters.arrays import FLOATS, Array
-from updaters.backends.torch import TORCH_CPU, is_fake
+from updaters.arrays import Array, address, allocate, device_of
+from updaters.backends.torch import is_fake
 from updaters.errors import LayoutError
-from updaters.step.sparse import SparseRows
+from updaters.interop.torch.arrays import any_overlap, as_tensor, guard, is_dtensor
+from updaters.interop.torch.flat_tensor import FlatTensor, look_of
+from updaters.interop.torch.names import Model
+from updaters.state.layout import ConfigLike, Layout
 
-try:  # it is private, and only buys speed
-    from torch._C._dynamo.guards import TensorGuards
-except ImportError:
-    TensorGuards = None  # type: ignore[assignment, misc]
-
-as_tensor = TORCH_CPU.from_host
-_ARRAY_DTYPES = {
-    getattr(torch, name)
-    for name in (*FLOATS, "bool", "complex64", "complex128", "int8", "int16", "int32", "int64")
-}
+_GRAD, _REQUIRES_GRAD = attrgetter("grad"), attrgetter("requires_grad")
 
 
-def is_dtensor(tensor: Any) -> bool:
-    return hasattr(tensor, "device_mesh")  # its module takes a second to import
+class Tensors:
+    """A model's parameters as they lie now. It is made again when they change more than their place."""
 
-
-def local_of(tensor: Any) -> Tensor:
-    """This rank's shard of a DTensor, or else the tensor itself."""
-    with torch.no_grad():
-        local: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
-    return local
-
-
-def obstacle(tensor: Tensor) -> str | None:
-    """Why its values cannot be read as an array, if so."""
-    if torch.nn.parameter.is_lazy(tensor):
-        return "is not initialized yet"
-    if tensor.is_meta:
-        return "is on meta, where it has no values. Move it to a real device"
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_fake(tensor):
-        return f"is a {type(tensor).__name__}, which keeps its values in a form of its own"
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-        return "is sparse, quantized or nested. Make it a dense tensor"
-    if getattr(tensor, "_is_flat_param", False) or hasattr(tensor, "_fsdp_flattened"):
-        return "belongs to FullyShardedDataParallel, which hides its shape. Use fully_shard (FSDP2)"
-    return None
-
-
-def guard(examples: Sequence[Tensor]) -> Callable[..., bool]:
-    """Says whether tensors are just like these in all but their values and where those lie.
-
-    That is class, device, layout, dtype, shape, strides and lazy flags. It is torch.compile's own
-    check, which takes a fifth of the time that asking each tensor does. It also fails under another
-    grad mode or autocast, so a failure only calls for a closer look.
-    """
-    try:
-        return TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    except (TypeError, AttributeError):  # it is gone, or has changed
-        return lambda *tensors: False
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """Autograd gives some zeros no memory, and a storage can be freed under its tensor."""
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
-    return (
-        is_fake(tensor)
-        or not tensor.numel()
-        or (
-            tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
-            and tensor.untyped_storage().nbytes() >= needed
+    def __init__(self, model: Model) -> None:
+        self._each = {tensor: FlatTensor(name, tensor) for tensor, name in model.names.items()}
+        first = _first_of_each_memory(list(self._each.values()))
+        self.by_name = {x.name: x for x in self._each.values() if x.name not in first}
+        self.sharing = {name: [x.tensor] for name, x in self.by_name.items()}
+        """Each parameter's tensors. Two over one memory are one parameter, with two gradients."""
+        for name, other in first.items():
+            self.sharing[other].append(model.parameters[name])
+        self.names = {x: name for name, tensors in self.sharing.items() for x in tensors}
+        self._tied = {
+            x: self.names[y] for x, y in model.parameters.items() if x not in self.by_name
+        }
+        self.own_names, self._aliases, self.outside = (
+            dict(model.names),
+            dict(model.aliases),
+            model.outside,
         )
-    )
+        self.copies = [x for x in self.by_name.values() if x.is_copy]
+        self.unusual = [x for x in self._each.values() if not x.is_ordinary]
+        self._ordinary = [x.tensor for x in self._each.values() if x.is_ordinary]
+        self._addresses = [*map(Tensor.data_ptr, self._ordinary)]
+        self._are_alike = guard(self._ordinary)
+
+    @property
+    def flats(self) -> dict[str, Array]:
+        return {name: x.flat for name, x in self.by_name.items()}
+
+    def has_moved(self) -> bool:
+        are_alike = self._are_alike(*self._ordinary)
+        doubtful = self.unusual if are_alike else self._each.values()
+        if doubtful and any(look_of(x.tensor) != x.look for x in doubtful):
+            return True
+        if not are_alike:
+            self._are_alike = guard(self._ordinary)
+        return [*map(Tensor.data_ptr, self._ordinary)] != self._addresses
+
+    def follow(self) -> dict[str, Array] | None:
+        """Look again at only those that have new memory, as after `p.data = ...`, and return that.
+
+        None if more has changed, or if it takes the whole model to tell.
+        """
+        tensors = self._ordinary
+        if self.unusual or len(self.by_name) < len(tensors) or not self._are_alike(*tensors):
+            return None
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        moved = [tensors[i] for i in np.flatnonzero(np.not_equal(addresses, self._addresses))]
+        new = [FlatTensor(self.names[x], x) for x in moved]
+        stay = all(
+            x.is_ordinary and device_of(x.flat) is device_of(self._each[x.tensor].flat) for x in new
+        )
+        if not stay or any_overlap(tensors):
+            return None
+        for x in new:
+            self._each[x.tensor] = self.by_name[x.name] = x
+        self._addresses = addresses
+        return {x.name: x.flat for x in new}
+
+    def reshaped(self, old: "Tensors") -> list[str]:
+        """The parameters that their old state no longer fits."""
+        return [
+            name
+            for name, x in self.by_name.items()
+            if (then := old.by_name.get(name))
+            and (x.geometry.shape, x.piece) != (then.geometry.shape, then.piece)
+        ]
+
+    def layout(
+        self,
+        config: ConfigLike,
+        with_state: Collection[str] = (),
+        aliases: Mapping[str, str] | None = None,
+    ) -> Layout:
+        """A parameter that needs no gradient gets no state, unless it is among those `with_state`."""
+        specs = [
+            x.spec(name in with_state or needs_gradient(self.in_groups(name)))
+            for name, x in self.by_name.items()
+        ]
+        return Layout.of(config, specs, self._tied, {**(aliases or {}), **self._aliases})
+
+    def in_groups(self, name: str) -> list[Tensor]:
+        return [x for x in self.sharing[name] if x not in self.outside]
+
+    def mesh(self) -> Any:
+        """The largest device mesh that a parameter lies on, if any."""
+        found: list[Any] = [x.tensor for x in self.unusual if is_dtensor(x.tensor)]
+        return max((x.device_mesh for x in found), key=lambda mesh: mesh.size(), default=None)
+
+    def why_not_one_array(self) -> str | None:
+        examples = {x.flat.dtype: name for name, x in self.by_name.items()}
+        if len(examples) > 1:
+            return "but " + ", ".join(f"{name!r} is {dtype}" for dtype, name in examples.items())
+        devices = {x.tensor.device: name for name, x in self.by_name.items()}
+        if len(devices) > 1:
+            return "but " + ", ".join(
+                f"{name!r} is on {device}" for device, name in devices.items()
+            )
+        for name, x in self.by_name.items():
+            if not x.can_train or is_dtensor(x.tensor) or x.tensor.is_complex():
+                return f"but {name!r} is no plain tensor of real floats"
+        return None
+
+    def gather(self, layout: Layout) -> Array:
+        """Point the tensors at one new array. These views are then out of date."""
+        first = next(iter(self.by_name.values())).flat
+        flat = allocate(layout.size, first.dtype, beside=first)
+        for name, parameter in layout.items():
+            old, own = self.by_name[name], flat[parameter.params]
+            own[:] = old.flat
+            view = as_tensor(parameter.geometry.view(own))
+            for tensor in self.sharing[name]:
+                # Along an axis of length 1, the stride still tells torch the memory format.
+                keeps_strides = own.size and not old.is_copy
+                tensor.data = (
+                    view.as_strided(tensor.shape, tensor.stride()) if keeps_strides else view
+                )
+        return flat
 
 
-def resolved(tensor: Tensor, where: str) -> Tensor:
-    """A plain tensor that holds the values which this one stands for: itself, if it is one."""
-    if why := obstacle(tensor):
-        raise LayoutError(f"{where} {why}.")
-    tensor = tensor.detach() if is_fake(tensor) else tensor.detach().as_subclass(Tensor)
-    if not has_memory(tensor):
-        if not getattr(tensor, "_is_zerotensor", bool)():
-            raise LayoutError(f"{where} has no memory: its storage was freed.")
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor.resolve_conj().resolve_neg()
+def needs_gradient(tensors: list[Tensor]) -> bool:
+    return any(map(_REQUIRES_GRAD, tensors)) or any(g is not None for g in map(_GRAD, tensors))
 
 
-def memory_of(tensor: Tensor, where: str) -> Array:
-    """On its own device. A dtype that numpy lacks, such as an 8-bit float, comes as whole numbers."""
-    plain = resolved(tensor, where)
-    if plain.dtype not in _ARRAY_DTYPES:
-        plain = plain.view(getattr(torch, f"uint{8 * plain.element_size()}"))
-    return TORCH_CPU.to_host(plain)
+def _first_of_each_memory(each: list[FlatTensor]) -> dict[str, str]:
+    """For each parameter that is just what an earlier one is, that one. Other overlaps are refused."""
+    spaces: defaultdict[object, list[tuple[tuple[int, int], FlatTensor, Array]]] = defaultdict(list)
+    for flat in each:
+        if flat.memory is not None and flat.memory.size and not is_fake(flat.tensor):
+            space, memory = _located(flat.memory)
+            spaces[space].append((_bounds(memory), flat, memory))
+    return {x: y for placed in spaces.values() for x, y in _repeats(placed).items()}
 
 
-def as_array(tensor: Tensor, where: str) -> Array:
-    """On the host."""
-    return np.asarray(memory_of(tensor, where))
+def _located(memory: Array) -> tuple[object, Array]:
+    """The space that its addresses are in, and a numpy array at those, which must never be read."""
+    if not device_of(memory):
+        return None, memory
+    tensor = as_tensor(memory)
+    interface = {
+        "version": 3, "data": (address(memory), True), "typestr": f"V{memory.itemsize}",
+        "shape": memory.shape, "strides": memory.strides,
+    }  # fmt: skip
+    space = tensor.device, tensor.untyped_storage().data_ptr()
+    return space, np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def as_rows(gradient: Tensor, where: str) -> SparseRows:
-    try:  # only these private accessors give the rows without sorting them first
-        rows, values = gradient._indices()[0], gradient._values()  # noqa: SLF001
-    except AttributeError:
-        gradient = gradient.coalesce()
-        rows, values = gradient.indices()[0], gradient.values()
-    return SparseRows(as_array(rows, where), as_array(values, where))
+def _repeats(placed: list[tuple[tuple[int, int], FlatTensor, Array]]) -> dict[str, str]:
+    first: dict[str, str] = {}
+    reaching: list[tuple[int, FlatTensor, Array]] = []
+    for (start, stop), flat, memory in sorted(placed, key=lambda item: item[0]):
+        reaching = [item for item in reaching if item[0] > start]
+        for _, other, others_memory in reaching:
+            if flat.look == other.look:
+                first[flat.name] = other.name
+                break
+            if np.shares_memory(memory, others_memory):
+                raise LayoutError(
+                    f"{other.name!r} and {flat.name!r} overlap in memory without being the same view, "
+                    "so stepping one would move the other. Clone one, or use one parameter and take "
+                    "the view in forward."
+                )
+        else:
+            reaching.append((stop, flat, memory))
+    return first
+
+
+def _bounds(array: Array) -> tuple[int, int]:
+    reach = sum((n - 1) * step for n, step in zip(array.shape, array.strides, strict=True))
+    return address(array), address(array) + reach + array.itemsize

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
 from typing import Any, NamedTuple
 
 from torch import optim
@@ -29,10 +28,15 @@ _FIELDS = {
 _EXECUTION = ("params", "foreach", "fused", "capturable", "differentiable")
 _USUAL = ("betas", "momentum", "weight_decay", "eps")
 RECORD = "updaters"  # the key under which a state dict's first group carries the run's record
+# A new optimizer's state dict is empty, as torch's is. torch.distributed.checkpoint would then load
+# no state into it and say nothing, but it does report a key that the checkpoint lacks.
+NO_STATE_YET = "no state yet: load through get_state_dict"
 _ADAM = {"m": "exp_avg", "v": "exp_avg_sq", "v_hat": "max_exp_avg_sq"}
 
 
 class _Twin(NamedTuple):
+    """What one of torch's classes is among our rules, and what it calls their slots."""
+
     rules: tuple[str, ...]
     """The first is what it becomes; the others are special cases of it."""
     slots: Mapping[str, str]
@@ -60,14 +64,21 @@ _TWINS: dict[type[optim.Optimizer], _Twin] = {
 }
 
 
-def _keys(kind: type) -> dict[str, tuple[str, ...]]:
-    """The class's hyperparameters, each with our fields for it."""
-    fields = {**_FIELDS, "eps": ("epsilon", "min_scale")} if kind is optim.Adafactor else _FIELDS
-    return {
-        key: fields.get(key, (key,))
-        for key in inspect.signature(kind).parameters
+_BY_RULE = {rule: kind for kind, twin in reversed(_TWINS.items()) for rule in twin.rules}
+
+
+# Each class's hyperparameters, with their defaults, and with our fields for each.
+_DEFAULTS = {
+    kind: {
+        key: x.default
+        for key, x in inspect.signature(kind).parameters.items()
         if key not in _EXECUTION
     }
+    for kind in _TWINS
+}
+_KEYS = {kind: {key: _FIELDS.get(key, (key,)) for key in keys} for kind, keys in _DEFAULTS.items()}
+_KEYS[optim.Adafactor]["eps"] = ("epsilon", "min_scale")
+ALL_KEYS = frozenset(key for keys in _KEYS.values() for key in keys)
 
 
 def read(kind: type[optim.Optimizer], group: Mapping[str, Any], number: int) -> Settings:
@@ -80,7 +91,7 @@ def read(kind: type[optim.Optimizer], group: Mapping[str, Any], number: int) -> 
     if group.get("differentiable"):
         raise ConfigError(f"param group {number} is differentiable, and our step is not.")
     fields: dict[str, Any] = {}
-    for key, names in _keys(kind).items():
+    for key, names in _KEYS[kind].items():
         fields.update(zip(names, group[key] if len(names) > 1 else [group[key]], strict=True))
     fields = {name: value for name, value in fields.items() if value is not None}
     tag, maximize, coupled = _TWINS[kind].rules[0], fields.pop("maximize", False), 0.0
@@ -108,7 +119,7 @@ def write(
     rule = settings.updater
     if (kind := twin_of(rule)) is None:
         raise ConfigError(f"{name!r} uses {rule.type}, whose maths no torch optimizer has.")
-    known = {"epsilon_mode", *(field for names in _keys(kind).values() for field in names)}
+    known = {"epsilon_mode", *(field for names in _KEYS[kind].values() for field in names)}
     for field, value in rule:
         if field not in known and value != type(rule).model_fields[field].default:
             raise ConfigError(f"torch's {kind.__name__} has no {field}, which {name!r} sets.")
@@ -127,7 +138,7 @@ def write(
             kind = optim.SparseAdam
         else:
             drops.add("epsilon_mode", "Adam's raw epsilon, where torch has the corrected one")
-    keys = _keys(kind)
+    keys = _KEYS[kind]
     match settings.regularization:
         case ():
             pass
@@ -151,13 +162,13 @@ def write(
 
 def construct(kind: type[optim.Optimizer], groups: list[dict[str, Any]]) -> optim.Optimizer:
     defaults = {
-        key: value for key, value in groups[0].items() if key in _keys(kind) and key != "lr"
+        key: value for key, value in groups[0].items() if key in _KEYS[kind] and key != "lr"
     }
     return kind(groups, **defaults)
 
 
 def twin_of(rule: UpdaterConfig) -> type[optim.Optimizer] | None:
-    return next((kind for kind, twin in _TWINS.items() if rule.type in twin.rules), None)
+    return _BY_RULE.get(type(rule).__name__)
 
 
 def slot_keys(rule: UpdaterConfig) -> Mapping[str, str]:
@@ -169,11 +180,11 @@ def slot_keys(rule: UpdaterConfig) -> Mapping[str, str]:
 def fields_by_key(rule: UpdaterConfig) -> dict[str, tuple[str, ...]]:
     """The keys of a param group that stand for fields of this rule, other than its rate."""
     kind = twin_of(rule)
-    keys = {key: _FIELDS.get(key, (key,)) for key in _USUAL} | (_keys(kind) if kind else {})
+    keys = {key: _FIELDS.get(key, (key,)) for key in _USUAL} | (_KEYS[kind] if kind else {})
     return {
         key: fields
         for key, fields in keys.items()
-        if key != "lr" and set(fields) <= type(rule).model_fields.keys()
+        if key != "lr" and set(fields) <= vars(rule).keys()
     }
 
 
@@ -181,7 +192,7 @@ def hyperparameters(settings: Settings) -> dict[str, Any]:
     """What a param group shows beside the rate: all that torch's twin needs to go on."""
     rule, values = settings.updater, {}
     if (kind := twin_of(rule)) is not None:
-        values = {key: inspect.signature(kind).parameters[key].default for key in _keys(kind)}
+        values = dict(_DEFAULTS[kind])
         with suppress(ConfigError):  # the defaults leave out what torch has no place for
             values |= write(settings, False, "", Drops(()))[1]
     for key, fields in fields_by_key(rule).items():
@@ -195,13 +206,7 @@ def hyperparameters(settings: Settings) -> dict[str, Any]:
     return values | {"maximize": settings.maximize}
 
 
-@cache
-def all_keys() -> frozenset[str]:
-    """The hyperparameters of all torch's optimizers."""
-    return frozenset(key for kind in _TWINS for key in _keys(kind))
-
-
 def other_values(group: Mapping[str, Any]) -> dict[str, Any]:
     """What schedulers and users have put into a group beside the hyperparameters."""
-    taken = {*_EXECUTION, *all_keys(), "param_names", RECORD}
+    taken = {*_EXECUTION, *ALL_KEYS, "param_names", RECORD, NO_STATE_YET}
     return {key: value for key, value in group.items() if key not in taken}

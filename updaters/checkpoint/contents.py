@@ -1,4 +1,4 @@
-"""A run as plain data: what is written, and what adapters hand over without a file."""
+"""What goes into a checkpoint, as plain data and arrays."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -38,7 +38,7 @@ def read(flat: Flat, start: int, out: Array) -> Array:
     return out
 
 
-class Snapshot(NamedTuple):
+class Contents(NamedTuple):
     run: dict[str, Any]
     """The fields of a `RunRecord`."""
     buffers: dict[str, Any]
@@ -46,7 +46,7 @@ class Snapshot(NamedTuple):
     extents: Mapping[str, list[list[int]]]
     """For buffers held only in part: the [start, count] of each extent, which lie end to end."""
 
-    def copied(self, spare: dict[str, Array] | None = None) -> "Snapshot":
+    def copied(self, spare: dict[str, Array] | None = None) -> "Contents":
         """One that the run can no longer change. It takes the `spare` arrays that fit."""
         copies = {}
         for name, flat in self.buffers.items():

@@ -1,4 +1,4 @@
-"""One parameter as the run borrows it, and the way between its tensors and flat arrays."""
+"""One parameter as a flat array, and the way between tensors of its shape and such arrays."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from updaters.arrays import Array, Geometry, address, is_float
 from updaters.config.blocks import Blocks, bytes_for
 from updaters.errors import LayoutError
-from updaters.interop.torch.tensors import (
+from updaters.interop.torch.arrays import (
     as_tensor,
     is_dtensor,
     local_of,
@@ -18,12 +18,14 @@ from updaters.interop.torch.tensors import (
     obstacle,
     resolved,
 )
+from updaters.state.parameter import Spec
 
 
-class Lent:
-    """A complex tensor counts as a real one whose last axis is twice as long.
+class FlatTensor:
+    """A parameter as the run steps it: `flat` is its own memory if that will do, and else a copy.
 
-    `flat` is the tensor's own memory wherever that can be stepped in place. Else it is a copy.
+    Of a DTensor, it is this rank's shard. A complex tensor counts as a real one whose last axis is
+    twice as long.
     """
 
     def __init__(self, name: str, tensor: Tensor) -> None:
@@ -54,19 +56,21 @@ class Lent:
         self.is_copy |= not self.obstacle and (local.is_neg() or local.is_conj())
         if self.is_copy and tensor.requires_grad and 0 in local.squeeze().stride():
             raise LayoutError(f"{self._where} is expanded, so its values share memory. Clone it.")
-
-    @property
-    def can_train(self) -> bool:
-        return is_float(self.flat.dtype)
-
-    @property
-    def is_ordinary(self) -> bool:
+        self.can_train = is_float(self.flat.dtype)
+        self.is_ordinary = not (
+            self.obstacle or self.is_copy or is_dtensor(tensor) or tensor.is_complex()
+        )
         """Whether the run sees it just as torch does, so that its gradient needs no conversion."""
-        tensor = self.tensor
-        return not (self.obstacle or self.is_copy or is_dtensor(tensor) or tensor.is_complex())
+
+    def spec(self, has_state: bool) -> Spec:
+        # torch's shards may end where no block of 8-bit state does.
+        wide = self._cut is not None and not Blocks.of(self.geometry).by_rows
+        return Spec(
+            self.name, self.geometry, self.flat.dtype, not (has_state and self.can_train), wide
+        )
 
     def _values(self, tensor: Any, where: str) -> Array:
-        """Those that this rank holds, of a tensor shaped like the parameter."""
+        """The values that this rank holds, of a tensor shaped like the parameter."""
         own: Any = self.tensor
         if is_dtensor(tensor):
             with torch.no_grad():
@@ -124,11 +128,6 @@ class Lent:
         return DTensor.from_local(
             local, own.device_mesh, placements, shape=torch.Size([rows, width]), stride=(width, 1)
         )
-
-    @property
-    def is_cut_within_blocks(self) -> bool:
-        """Whether torch's shards may end where no block of 8-bit state does."""
-        return self._cut is not None and not Blocks.of(self.geometry).by_rows
 
     def refresh(self) -> None:
         """Bring a copy up to date."""

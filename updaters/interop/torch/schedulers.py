@@ -7,7 +7,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from updaters.config.schedule import Schedule, by_epoch
 from updaters.errors import ConfigError, brief
-from updaters.interop.torch.companion import binding_of
+from updaters.interop.torch.adapter import adapter_of
+from updaters.training.optimizer import Optimizer, over
 from updaters.training.run import Run
 
 Interval: TypeAlias = Literal["epoch", "step", "manual"] | None
@@ -18,12 +19,12 @@ _WAYS = (
 
 
 class Reporter(LRScheduler):
-    """It sets no rate. As with torch's own, `get_last_lr` changes at `step`, to the next update's."""
+    """A scheduler that sets no rate. As in torch, `step` moves `get_last_lr` on to the next update's."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, interval: Interval) -> None:
         # The base's constructor would write an initial_lr, which marks a group as driven from outside.
         self.optimizer, self._interval = optimizer, interval
-        run = binding_of(optimizer).run
+        run = adapter_of(optimizer)[1]
         if interval not in (None, "epoch", "step", "manual"):
             raise ConfigError(f"scheduler: there is no interval {brief(interval)}. {_WAYS}")
         self._check_it_is_heard(run)
@@ -32,23 +33,24 @@ class Reporter(LRScheduler):
         self.base_lrs = self._last_lr = self.get_lr()
 
     def _check_it_is_heard(self, run: Run) -> None:
-        """At each step too, since a restore or a rebuild may bring another config."""
+        """Raise if the config waits for what it would never hear. A restore may bring another config."""
         if self._interval in (None, "step") and (schedules := _by_epoch(run)):
             raise ConfigError(f"the config's {schedules[0].type} waits for epochs to end. {_WAYS}")
-        if run.catalog.config.plateau is not None and self._interval is None:
+        if run.layout.config.plateau is not None and self._interval is None:
             raise ConfigError(f"the config's plateau waits for scheduler.step(metric). {_WAYS}")
 
     def get_lr(self) -> list[Any]:
-        (binding := binding_of(self.optimizer)).sync()
-        rates = {id(x.values): x.rate() for x in binding.groups.live}
-        return [rates.get(id(x), x["lr"]) for x in binding.owner.param_groups]
+        adapter, run = adapter_of(self.optimizer)
+        run.pull("edits")
+        rates = {id(x.values): x.rate(run.progress) for x in adapter.groups.live}
+        return [rates.get(id(x), x["lr"]) for x in adapter.groups.dicts]
 
     def step(self, metrics: Any = None) -> None:
         """Observe the plateau's metric, and with `interval="epoch"` end an epoch."""
-        binding = binding_of(self.optimizer)
-        inner: Any = vars(binding.owner)["inner"]
-        binding.sync()
-        self._check_it_is_heard(run := binding.run)
+        adapter, run = adapter_of(self.optimizer)
+        inner = over(run, Optimizer)
+        run.pull("edits")
+        self._check_it_is_heard(run)
         if self._interval == "epoch" and run.epochs_ended > self._epochs_ended:
             raise ConfigError(f"the loop calls end_epoch too, so epochs would count twice. {_WAYS}")
         if metrics is not None:
@@ -60,9 +62,9 @@ class Reporter(LRScheduler):
                 'only now and then, pass interval="manual".'
             )
         if self._interval == "epoch":
-            run.epoch += 1
+            run.end_epoch(by_the_loop=False)
         if metrics is not None or self._interval == "epoch":
-            binding.groups.show_rates()
+            adapter.groups.show_rates(run.progress)
         self.last_epoch += 1
         self._step_count += 1
         self._last_lr = self.get_lr()
@@ -77,13 +79,17 @@ class Reporter(LRScheduler):
 
 
 def _by_epoch(run: Run) -> list[Schedule]:
-    return by_epoch((run.catalog.config, *run.tuning.rates.entries.values()))
+    return by_epoch((run.layout.config, *run.progress.hyperparameters.rates.entries.values()))
 
 
 def check_epochs_end(run: Run, closure: Any) -> None:
-    """Lightning's closure holds its module, which knows whether an epoch has passed unheard."""
+    """Raise if an epoch has passed unheard. Lightning's closure holds its module, which knows."""
     module = next(iter(getattr(closure, "args", ())), None)
-    if not run.epoch and getattr(module, "current_epoch", None) and (schedules := _by_epoch(run)):
+    if (
+        not run.progress.epoch
+        and getattr(module, "current_epoch", None)
+        and (schedules := _by_epoch(run))
+    ):
         raise ConfigError(
             f"an epoch has passed, but the config's {schedules[0].type} was not told. Return "
             '[optimizer], [optimizer.scheduler(interval="epoch")] from configure_optimizers.'

@@ -9,14 +9,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from updaters.drops import Drops
 from updaters.errors import ConfigError, brief
-from updaters.interop.torch.companion import binding_of
-from updaters.interop.torch.scheduler import Reporter
+from updaters.interop.torch.adapter import adapter_of
+from updaters.interop.torch.schedulers import Reporter
 
 
 def schedulers_to_move(
     old: Sequence[torch.optim.Optimizer], given: Any, drops: Drops
 ) -> list[tuple[Any, list[dict[str, Any]]]]:
-    """Each with the groups that it drives. One that is not `given` would stay with the old optimizer."""
+    """Each scheduler, with the groups that it drives. One that is not `given` would be left behind."""
 
     def within(scheduler: Any) -> list[Any]:
         """SequentialLR's and ChainedScheduler's parts, and what accelerate's wrapper holds."""
@@ -53,9 +53,9 @@ def schedulers_to_move(
 
 
 def configured_rates(optimizer: torch.optim.Optimizer) -> dict[Any, float]:
-    """By tensor, for those whose config gives them a plain rate."""
-    binding = binding_of(optimizer)
-    settings = {x: binding.run.catalog[name].settings for x, name in binding.loan.names.items()}
+    """The rate of each tensor whose config gives it a plain one."""
+    adapter, run = adapter_of(optimizer)
+    settings = {x: run.layout[name].settings for x, name in adapter.tensors.names.items()}
     rates = {x: getattr(y.updater, "learning_rate", None) for x, y in settings.items()}
     return {
         x: y * settings[x].learning_rate_scale for x, y in rates.items() if isinstance(y, float)
@@ -68,7 +68,7 @@ def move_schedulers(
     same: dict[Any, Any],
     old_rates: dict[Any, float] | None = None,
 ) -> None:
-    """`same` maps an old tensor to the new one. Each new group goes on from that of its members.
+    """Point them at `new`, whose groups go on from their members' old ones. `same` maps old tensors to new.
 
     Given the `old_rates` of a rebuild, a group whose config has another rate is scaled to that.
     """

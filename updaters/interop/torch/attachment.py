@@ -1,27 +1,28 @@
 """What a checkpoint holds of a torch optimizer beside its run: the model's state and users' keys."""
 
+import json
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from pydantic import ConfigDict, Field
 from torch.nn.parameter import is_lazy
 
-from updaters.checkpoint import upgrade
 from updaters.checkpoint.records import ByName, List, Record, validated
 from updaters.errors import CheckpointError, listed
-from updaters.interop.torch import generators, regrouping
-from updaters.interop.torch.binding import Binding
+from updaters.interop.torch import generators
+from updaters.interop.torch.adapter import Adapter
+from updaters.interop.torch.arrays import local_of, obstacle
 from updaters.interop.torch.model_state import LEAVE_THEM_OUT, ModelState, revived, stored
 from updaters.interop.torch.names import plain_name
-from updaters.interop.torch.tensors import local_of, obstacle
 from updaters.interop.torch.twins import other_values
-from updaters.training.run import run_of
-
-NAME = "torch"
+from updaters.training.manifest import is_own_config, outline_of
+from updaters.training.run import Run
 
 
 class _Attachment(Record):
+    """What a checkpoint has under "torch"."""
+
     model_config = ConfigDict(arbitrary_types_allowed=True, extra="ignore")
 
     buffers: ByName[np.ndarray] = Field(default_factory=dict)
@@ -34,40 +35,34 @@ class _Attachment(Record):
     notes: ByName[ByName[Any]] = Field(default_factory=dict)
 
 
-class TorchCompanion:
+class TorchAttachment:
+    """The `ModelAttachment` of a torch optimizer."""
+
+    key = "torch"
     advice = (
         "To carry its state into a changed model, build the model as it was saved and restore that. "
         "Then change the model, and call optimizer.rebuild(model)."
     )
 
-    def __init__(self, binding: Binding) -> None:
-        self.binding, self._model = binding, binding.model
-        self.gather, self.weights_changed = binding.gather, binding.weights_changed
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter, self._model = adapter, adapter.model
         self._first_states = self.generators()
-
-    def sync(self) -> None:
-        self.binding.sync(adopt=True)
-
-    def sync_settings(self) -> None:
-        self.binding.take_settings()
 
     def same_name(self, name: str) -> str:
         return plain_name(self._model.numbered.get(name, name))
 
-    def capture(self, frozen: bool) -> dict[str, Any]:
-        binding, groups = self.binding, self.binding.owner.param_groups
-        unreadable = [
-            name for name, x in binding.loan.lent.items() if x.obstacle and not is_lazy(x.tensor)
-        ]
+    def capture(self, run: Run, frozen: bool) -> dict[str, Any]:
+        adapter, groups = self._adapter, self._adapter.groups.dicts
+        unreadable = [x for x in adapter.tensors.unusual if x.obstacle and not is_lazy(x.tensor)]
         if unreadable and frozen:
             raise CheckpointError(
-                f"cannot save {listed(unreadable)}: the first {binding.loan.lent[unreadable[0]].obstacle}. "
+                f"cannot save {listed(x.name for x in unreadable)}: the first {unreadable[0].obstacle}. "
                 + LEAVE_THEM_OUT
             )
-        notes = binding.states.all_notes(binding.state, binding.loan)
+        notes = adapter.state.all_notes(adapter.tensors)
         return {
             **self._model_state().capture(frozen),
-            "config": binding.run.catalog.config.to_json(),
+            "config": json.dumps(outline_of(run.layout).config),
             # The run has the hyperparameters, other than those of an empty group.
             "groups": [
                 stored(
@@ -75,7 +70,7 @@ class TorchCompanion:
                 )
                 for i, x in enumerate(groups)
             ],
-            "members": regrouping.members(binding),
+            "members": adapter.members(),
             "notes": {name: stored(own, f"the state of {name!r}") for name, own in notes.items()},
         }
 
@@ -99,27 +94,19 @@ class TorchCompanion:
     def check(self, saved: Any) -> list[str]:
         return list(self._model_state().faults(dict(_checked(saved))))
 
-    def restore(self, saved: Any) -> None:
-        binding, attachment = self.binding, _checked(saved)
+    def restore(self, run: Run, saved: Any) -> None:
+        adapter, attachment = self._adapter, _checked(saved)
         self._model_state().restore(dict(attachment))
-        same_config = upgrade.is_config(attachment.config, binding.run.catalog.config)
-        binding.show()
-        binding.states.set_notes(binding.state, binding.loan, revived(attachment.notes))
-        regrouping.resume(
-            binding, attachment.members, revived(attachment.groups) if same_config else []
+        adapter.state.set_notes(adapter.tensors, revived(attachment.notes))
+        same_config = is_own_config(run.layout, attachment.config)
+        adapter.resume_groups(
+            run, attachment.members, revived(attachment.groups) if same_config else []
         )
 
     def _model_state(self) -> ModelState:
         self._model.reshard()
         self._model.check_not_replaced(self._model.parameters)
         return ModelState(self._model)
-
-
-def binding_of(optimizer: Any) -> Binding:
-    """Through any wrapper that a trainer has put around it."""
-    while not hasattr(optimizer, "inner"):
-        optimizer = optimizer.optimizer
-    return cast(TorchCompanion, run_of(optimizer).companions[NAME]).binding
 
 
 def _checked(saved: Any) -> _Attachment:

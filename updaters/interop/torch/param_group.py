@@ -1,0 +1,238 @@
+"""One of torch's param groups, kept in step with the run: edits become overrides, or raise."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from updaters.config.problems import located
+from updaters.config.schedule import Schedule
+from updaters.config.settings import Settings, exactly, has_rate
+from updaters.config.updater import rate_of
+from updaters.errors import ConfigError, brief
+from updaters.interop.torch import twins
+from updaters.state.parameter import Parameter
+from updaters.training.hyperparameters import fields_in, with_fields
+from updaters.training.progress import Progress
+
+
+class ParamGroup:
+    """The dict `values`, whose parameters all match the same groups of the config."""
+
+    def __init__(self, first: Parameter, values: dict[str, Any], names: list[str]) -> None:
+        self.values, self.names = values, names
+        self._first, self._patterns = first, tuple(map(exactly, names))
+        self._fields = {"lr": ("learning_rate",), **twins.fields_by_key(first.updater)}
+        self.shown: dict[str, Any] = {}
+        """The hyperparameters as the run has them."""
+        self.seen: dict[str, Any] = {}
+        """A copy of `values` from the last `take`, if any edit since must show as another object."""
+
+    def follows_config(self, progress: Progress) -> bool:
+        """Whether a schedule or a plateau decides its rate."""
+        source = progress.hyperparameters.source_of(self._first.name)
+        return isinstance(source, Schedule) or progress.layout.config.plateau is not None
+
+    def rate(self, progress: Progress) -> float:
+        """That of the next update."""
+        first = self._first
+        return progress.rate_of(first.name) if has_rate(first.settings) else float(not first.frozen)
+
+    def edited(self, progress: Progress) -> set[str]:
+        """The keys whose values are not the config's."""
+        configured = twins.hyperparameters(self._first.settings)
+        keys = {key for key, x in configured.items() if plain(self.values.get(key)) != x}
+        is_set = progress.hyperparameters.rates.of(self._first.name) is not None
+        return keys | {"lr"} if is_set or plain(self.values.get("lr")) != self.shown["lr"] else keys
+
+    def align_with(self, progress: Progress, name: str) -> None:
+        """Give all members the overrides of this one."""
+        found = progress.hyperparameters
+        if (rate := found.rates.of(name)) is not None:
+            found.set_rate(rate, self._patterns)
+        if fields := found.fields.of(name):
+            found.set_fields(self._patterns, name, fields)
+
+    def take_epsilon_mode(self, progress: Progress, mode: str) -> None:
+        """torch's Adam and SparseAdam differ in it, though their groups have no such key."""
+        found, first = progress.hyperparameters, self._first
+        if getattr(first.updater, "epsilon_mode", mode) != mode and not first.frozen:
+            fields = {**(found.fields.of(first.name) or {}), "epsilon_mode": mode}
+            found.set_fields(self._patterns, first.name, fields)
+
+    def show(self, progress: Progress) -> None:
+        """Write the run's hyperparameters into the dict."""
+        shown = twins.hyperparameters(progress.hyperparameters.settings_of(self._first.name))
+        self.shown, self.seen = {"lr": None, **shown}, {}
+        for key, value in shown.items():
+            if key not in self.values or plain(self.values[key]) != value:
+                self.values[key] = value
+        self.show_rate(progress)
+
+    def show_rate(self, progress: Progress) -> None:
+        rate = self.rate(progress)
+        if isinstance(held := self.values.get("lr"), Tensor):
+            self.shown["lr"] = float(held.detach().fill_(rate))
+        else:
+            self.values["lr"] = self.shown["lr"] = rate
+            if self.seen:
+                self.seen["lr"] = rate
+
+    def take(self, progress: Progress) -> None:
+        """Hand the run what has been written into the dict."""
+        if self._take_numbers(progress):
+            return
+        found, first, values, self.seen = progress.hyperparameters, self._first, self.values, {}
+        if not first.frozen:
+            if missing := [key for key in self.shown if key not in values]:
+                raise ConfigError(
+                    f"{missing[0]!r} was deleted from the param_group of {first.name!r}."
+                )
+            if changed := changed_fields(first.settings, first.name, self.shown, values):
+                configured = fields_in(first.settings)
+                wanted = {**(found.fields.of(first.name) or {}), **changed}
+                with located(f"the param_group of {first.name!r}"):
+                    fields = {name: x for name, x in wanted.items() if x != configured[name]}
+                    found.set_fields(self._patterns, first.name, fields)
+                self.shown |= {key: plain(values[key]) for key in self.shown if key != "lr"}
+            if (rate := plain(values["lr"])) != self.shown["lr"]:
+                self._take_rate(progress, rate)
+        each = [x for y in map(values.get, self.shown) for x in (y if type(y) is tuple else (y,))]
+        if all(isinstance(x, float | int | str | tuple | None) for x in each):
+            self.seen = dict(values)
+
+    def _take_numbers(self, progress: Progress) -> bool:
+        """The short way, if only floats have changed that the run can set in place."""
+        values, seen, numbers, changed = self.values, self.seen, {}, {}
+        if len(values) != len(seen):
+            return False
+        for key, value in values.items():
+            if value is not (old := seen.get(key, seen)):
+                fields = self._fields.get(key, ())
+                now, then = (
+                    (value, old) if type(value) is type(old) is tuple else ((value,), (old,))
+                )
+                if not len(now) == len(then) == len(fields) or key not in self.shown:
+                    return False
+                changed[key] = value
+                for field, new, earlier in zip(fields, now, then, strict=True):
+                    if type(new) is not float:
+                        return False
+                    if new != earlier:
+                        numbers[field] = new
+        scale = self._first.settings.learning_rate_scale
+        if "learning_rate" in numbers:
+            if not scale:
+                return False
+            numbers["learning_rate"] /= scale
+        if numbers and not progress.hyperparameters.set_numbers(self._patterns, numbers):
+            return False
+        self.shown.update(changed)
+        seen.update(changed)
+        if scale != 1:
+            self.show_rate(progress)
+        return True
+
+    def _take_rate(self, progress: Progress, rate: Any) -> None:
+        follows_config = self.follows_config(progress)
+        # A constant scheduler, such as a trainer insists on. From 0, any other looks constant too.
+        if follows_config and rate and rate == plain(self.values.get("initial_lr")):
+            return
+        _check_rate(self._first, rate, follows_config)
+        scale = self._first.settings.learning_rate_scale
+        progress.hyperparameters.set_rate(rate / (scale or 1), self._patterns)
+        self.shown["lr"] = rate
+
+
+def _check_rate(parameter: Parameter, rate: Any, follows_config: bool) -> None:
+    if follows_config:
+        raise ConfigError(
+            f"the rate of {parameter.name!r} follows the config's schedule or plateau, but its "
+            f"param_group's lr was set to {brief(rate)} as well. Use one of the two: take "
+            "optimizer.scheduler() and a learning_rate_scale, or give the config a plain "
+            "learning_rate."
+        )
+    where = f"the param_group of {parameter.name!r}"
+    if not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+        raise ConfigError(f"{where}: expected a number from 0 as its lr, got {brief(rate)}.")
+    if not parameter.updater.has_learning_rate or (
+        rate and not parameter.settings.learning_rate_scale
+    ):
+        raise ConfigError(
+            f"{where} cannot have the lr {rate}: its rule has no rate, or its scale is 0."
+        )
+
+
+def configured(progress: Progress, parameter: Parameter) -> dict[str, Any]:
+    """What the config gives a group of such parameters now."""
+    settings, now = parameter.settings, (progress.iteration.item(), progress.epoch)
+    rate = progress.hyperparameters.configured_rate(settings, *now)
+    return {"lr": 1.0 if math.isnan(rate) else rate, **twins.hyperparameters(settings)}
+
+
+def check_given_rate(progress: Progress, parameter: Parameter, values: Mapping[str, Any]) -> None:
+    """Raise if a group that is about to be added cannot have its rate."""
+    follows_config = isinstance(rate_of(parameter.updater), Schedule) or bool(
+        progress.layout.config.plateau
+    )
+    if (
+        "lr" in values
+        and not parameter.frozen
+        and plain(values["lr"]) != configured(progress, parameter)["lr"]
+    ):
+        _check_rate(parameter, plain(values["lr"]), follows_config)
+
+
+def check_given(parameter: Parameter, values: Mapping[str, Any]) -> None:
+    """Raise if a group that is about to be added or loaded cannot have its other values."""
+    if parameter.frozen:
+        return
+    shown = twins.hyperparameters(parameter.settings)
+    with_fields(parameter, changed_fields(parameter.settings, parameter.name, shown, values))
+
+
+def changed_fields(
+    settings: Settings, name: str, shown: Mapping[str, Any], values: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The rule's fields for those of a group's values that differ from the `shown` ones."""
+    rule, changed = settings.updater, {}
+    fields, keys = type(rule).model_fields, {"maximize": ("maximize",), **twins.fields_by_key(rule)}
+    for key, given in values.items():
+        if key == "differentiable" and given:
+            raise ConfigError(
+                f"the param_group of {name!r} is differentiable, and our step is not."
+            )
+        if key == "lr" or not (key in twins.ALL_KEYS or key in fields):
+            continue
+        value = plain(given)
+        if key in keys and key not in shown:
+            raise ConfigError(
+                f"{key!r} of {name!r} follows the config's schedule, but was set in its param_group "
+                "as well. Use one of the two: a group in the config can give it another value."
+            )
+        if value == shown.get(key, 0):  # what the rule lacks can be turned off
+            continue
+        if key == "decoupled_weight_decay" and key not in fields and not values.get("weight_decay"):
+            continue
+        if key not in shown or key not in keys:
+            raise ConfigError(
+                f"{key!r} was set to {brief(value)} in the param_group of {name!r}, but under its "
+                f"{rule.type} a group can set only lr, {', '.join(x for x in keys if x in shown)}. "
+                "Change the config, with optimizer.rebuild(model, config=...)."
+            )
+        parts = value if len(keys[key]) > 1 else (value,)
+        if not isinstance(parts, tuple) or len(parts) != len(keys[key]):
+            raise ConfigError(
+                f"the param_group of {name!r}: {key} takes a pair, got {brief(value)}."
+            )
+        for field, part in zip(keys[key], parts, strict=True):
+            changed[field] = fields[field].default if part is None and field in fields else part
+    return changed
+
+
+def plain(value: Any) -> Any:
+    """The value without tensors and numpy's numbers, and with a tuple for a list."""
+    if isinstance(value, tuple | list):
+        return tuple(map(plain, value))
+    return value.item() if hasattr(value, "item") and set(value.shape) <= {1} else value

@@ -1,0 +1,117 @@
+"""Whether a saved run fits a live one, and if not, all the reasons why."""
+
+from collections.abc import Iterator, Mapping
+
+from updaters.checkpoint.upgrade import unboxed_names
+from updaters.config.base import differences
+from updaters.errors import CheckpointError, brief, bullets
+from updaters.state.layout import Layout
+from updaters.training.run import Run
+from updaters.training.save import weights_checksum
+from updaters.training.transfer import Snapshot, keeps_state, same_names
+
+
+def saved_names(run: Run, saved: Layout) -> dict[str, str]:
+    """For each of the run's names, tied ones included, what the checkpoint calls it, if anything."""
+    here, there = [*run.layout, *run.layout.tied], same_names([*saved, *saved.tied])
+    names = {name: name for name in here if name in there}
+    if len(names) == len(here):
+        return names
+    boxed = {old: name for name, old in unboxed_names(there).items() if name in run.layout}
+    for old, name in (run.layout.aliases | boxed).items():
+        if name not in names and old in there and old not in names:
+            names[name] = old
+    if (model := run.model) is not None:
+        used = set(names.values())
+        others = {model.same_name(name): name for name in there if name not in used}
+        for name in here:
+            if name not in names and model.same_name(name) in others:
+                names[name] = others.pop(model.same_name(name))
+    return names
+
+
+def model_faults(
+    run: Run, saved: Snapshot, names: Mapping[str, str], dtypes: bool
+) -> Iterator[str]:
+    if saved.layout is run.layout and not saved.absent:
+        return
+    here, there = _name_sets(run.layout), _name_sets(saved.layout)
+    mismatched: dict[str, None] = {}
+    for name, tied in here.items():
+        if name not in names:
+            yield f"{name!r} is missing from the checkpoint"
+            continue
+        now, then = run.layout[name], saved.layout[names[name]]
+        if now.shape != then.shape:
+            yield f"{name!r} has the shape {now.shape}, but was saved as {then.shape}"
+        elif {names.get(x) for x in tied} != there[names[name]]:
+            yield f"{name!r} is tied as {sorted(tied)}, but was saved as {sorted(there[names[name]])}"
+        elif dtypes and now.dtype != then.dtype:
+            is_mixed = run.layout.dtype is None or saved.layout.dtype is None
+            whose = f"the dtype of {name!r}" if is_mixed else "the parameters' dtype"
+            mismatched[f"{whose} is {now.dtype}, but was saved as {then.dtype}"] = None
+        elif (
+            then.name in saved.absent and weights_checksum(run, now.name) != saved.absent[then.name]
+        ):
+            yield f"{name!r} was left out of the checkpoint, and the model's is not the one it was saved with"
+    used = set(names.values())
+    yield from (
+        f"{name!r} is unexpected: only the checkpoint has it" for name in there if name not in used
+    )
+    yield from mismatched
+
+
+def _name_sets(layout: Layout) -> dict[str, set[str]]:
+    """For each name, all the names of its parameter."""
+    sets = {name: {name} for name in layout}
+    for alias, first in layout.tied.items():
+        sets[alias] = sets[first]
+        sets[first].add(alias)
+    return sets
+
+
+def config_error(run: Run, saved: Snapshot) -> CheckpointError:
+    changed = differences(saved.layout.config.to_dict(), run.layout.config.to_dict())
+    lines = [f"{path}: saved {brief(then)}, now {brief(now)}" for path, then, now in changed]
+    lines = lines or ["a type is the user's own in one, and the library's in the other"]
+    return CheckpointError(
+        f"{saved.name} was saved under another config, so nothing was restored:{bullets(lines)}\n"
+        'Pass config="current" to go on under the new one with the saved state, or config="saved".'
+        + " If a trainer makes this call, give that to the optimizer as on_config_change."
+        * bool(run.model)
+    )
+
+
+def check_state_fits(layout: Layout, saved: Snapshot, sources: Mapping[str, str]) -> None:
+    """Raise unless the saved state means the same under the current config."""
+    faults, config, progress = [], layout.config, saved.progress
+    for name, now in layout.items():
+        then = saved.layout[sources[name]]
+        if now.frozen != then.frozen and not (now.idle and then.idle):
+            faults.append(f"{name!r} is {'frozen' if now.frozen else 'no longer frozen'}")
+        elif not (now.idle or then.idle or keeps_state(then, now)):
+            faults.append(
+                f"{name!r} has {then.updater.type}'s state {list(then.slots)}, and now needs "
+                f"{now.updater.type}'s {list(now.slots)}"
+            )
+    if progress.accumulation.calls >= config.accumulate:
+        faults.append(f"{progress.accumulation.calls} gradients are waiting to be applied")
+    if saved.layout.config.ema is not None and config.ema is None:
+        faults.append(
+            'it has a moving average, and the config has no "ema" (rebuild takes drop=["ema"])'
+        )
+    plateau = progress.hyperparameters.plateau
+    if plateau and plateau.learning_rate != 1 and config.plateau is None:
+        faults.append(
+            'its plateau has cut the rate, and the config has none (rebuild takes drop=["plateau"])'
+        )
+    if faults:
+        raise CheckpointError(
+            f"the state in {saved.name} does not fit the current config:{bullets(faults)}\n"
+            "To keep what can be kept, restore it under the saved config, and call rebuild with config=."
+        )
+    if saved.layout.config != config:
+        carried = progress.hyperparameters.carried_to(layout, sources)
+        progress.hyperparameters.warn_of_jump(
+            carried, sources, progress.iteration.item(), progress.epoch
+        )
