@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from contenders import ours, torchs
+from contenders import torchs
 from harness import duration, heading, model, race, row
 from steps import FUSED_ADAMW
 
@@ -77,7 +77,8 @@ def add_param_groups(make, tensors, folder):
 def first_step(make, tensors, folder):
     data = model(VALUES * tensors, tensors), model(VALUES * tensors, tensors, seed=1)
     if make is ADAPTED:
-        return lambda: ours(up.Sgd(learning_rate=0.1), data[0], {}).step(data[1])
+        config = up.TrainingConfig(updater=up.Sgd(learning_rate=0.1))
+        return lambda: up.Optimizer(config, data[0]).step(data[1])
     params = torchs(torch.optim.SGD, *data).params
     return lambda: torch.optim.SGD(params, lr=0.1).step()
 

@@ -33,6 +33,7 @@ MAX_ELEMENTS = 2**48
 _PLAIN_DTYPE = re.compile(r"[<>|]([biufc]\d\d?|[SU][1-9]\d{0,5}|[mM]8(\[\d{0,6}[a-zA-Z]{1,2}\])?)")
 
 LARGEST_COUNT = 2**53
+_ONE_OF_EACH, _ONLY_WEIGHTS = {kind: kind for kind in KINDS}, {"params": "params"}
 
 T = TypeVar("T")
 Whole = Annotated[int, Field(ge=0, le=LARGEST_COUNT)]
@@ -84,9 +85,10 @@ def named_dtype(name: str) -> DType:
 
 
 def count_of(shape: list[int]) -> int:
-    if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+    count = math.prod(shape)
+    if (count or math.prod(filter(None, shape))) > MAX_ELEMENTS:
         raise ValueError(f"the shape {shape} is impossibly large.")
-    return math.prod(shape)
+    return count
 
 
 class Record(BaseModel):
@@ -164,14 +166,10 @@ class ParameterRecord(Record):
         )
         return Slot(0.0, geometry, record.encoding)
 
-    def length_of(self, name: str) -> int:
-        """A slot's, in its buffer."""
-        record = self.slots[name]
-        return count_of(record.shape) if record.encoding is None else self.slot(name).length
-
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        Geometry.ordered(tuple(self.shape), self.axes)
+        if sorted(self.axes) != [*range(len(self.shape))]:
+            Geometry.ordered(tuple(self.shape), self.axes)  # which says what is wrong
         if (self.dtype is None) != (self.buffers is None):
             raise ValueError("dtype and buffers go together.")
         if self.dtype is not None and self.buffers is not None:
@@ -184,7 +182,7 @@ class ParameterRecord(Record):
                 "params" in self.buffers
             ):
                 raise ValueError("its slots need a buffer, and its weights a buffer or a checksum.")
-        if any(len(values) != len(self.steps) for values in self.scalars.values()):
+        if not {len(self.steps)}.issuperset(map(len, self.scalars.values())):
             raise ValueError("each scalar needs one value for each step count.")
         if not self.shape and (len(self.steps) > 1 or self.pending == "rows"):
             raise ValueError("a scalar parameter has no rows.")
@@ -251,32 +249,36 @@ class RunRecord(ProgressRecord):
 
     @model_validator(mode="after")
     def _offsets_follow_on(self) -> Self:
-        for name, parameter in self.parameters.items():
-            locations = self.locations[name]
-            if "params" in locations and parameter.offset != locations["params"].start:
-                raise ValueError(
-                    f"{name!r} is at offset {parameter.offset}, not {locations['params'].start}."
-                )
-            state = locations["state"].start if "state" in locations else 0
-            for slot_name, slot in parameter.slots.items():
-                if slot.offset != state or "state" not in locations:
-                    raise ValueError(f"{slot_name!r} of {name!r} is at {slot.offset}, not {state}.")
-                state += parameter.length_of(slot_name)
+        self.sizes()
         return self
 
     @cached_property
     def _located(self) -> tuple[dict[str, dict[str, Location]], dict[str, int]]:
+        """Raises unless each array begins where the one before it ends."""
         locations: dict[str, dict[str, Location]] = {}
         plain = all(parameter.buffers is None for parameter in self.parameters.values())
         sizes = dict.fromkeys(KINDS if plain else (), 0)
         for name, parameter in self.parameters.items():
-            buffers, size, locations[name] = parameter.buffers, count_of(parameter.shape), {}
+            size, buffers = count_of(parameter.shape), parameter.buffers
             if buffers is None:
-                buffers = {kind: kind for kind in (KINDS[:1] if parameter.frozen else KINDS)}
+                buffers = _ONLY_WEIGHTS if parameter.frozen else _ONE_OF_EACH
+            own = locations[name] = {}
             for kind, buffer in buffers.items():
-                length = sum(map(parameter.length_of, parameter.slots)) if kind == "state" else size
-                locations[name][kind] = Location(buffer, sizes.get(buffer, 0))
-                sizes[buffer] = sizes.get(buffer, 0) + length
+                own[kind] = Location(buffer, start := sizes.get(buffer, 0))
+                sizes[buffer] = start + size * (kind != "state")
+            if "params" in own and parameter.offset != own["params"].start:
+                raise ValueError(
+                    f"{name!r} is at offset {parameter.offset}, not {own['params'].start}."
+                )
+            for slot, record in parameter.slots.items():
+                if record.offset != (expected := sizes.get(buffers.get("state", ""))):
+                    raise ValueError(
+                        f"{slot!r} of {name!r} is at {record.offset}, not {expected or 0}."
+                    )
+                is_plain = record.encoding is None
+                sizes[buffers["state"]] += (
+                    count_of(record.shape) if is_plain else parameter.slot(slot).length
+                )
         return locations, sizes
 
     @property

@@ -126,10 +126,14 @@ class Config(Described):
             )
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self.to_dict() == other.to_dict()
+        if type(other) is not type(self):
+            return False
+        return vars(self) == vars(other) or self.to_dict() == other.to_dict()  # as for a NaN
 
     def __hash__(self) -> int:
-        return hash(json.dumps(self.to_dict(), sort_keys=True))
+        # Only those fields that are quick to hash. A NaN's hash would differ between equal configs.
+        values = (x for x in vars(self).values() if isinstance(x, int | float | str | Config))
+        return hash((type(self).__name__, *(x for x in values if type(x) is not float or x == x)))
 
 
 class Tagged(Config):
@@ -221,7 +225,7 @@ def tagged_in(value: object) -> Iterator[Tagged]:
 def plain(value: Any) -> Any:
     """A field's value as JSON data."""
     if isinstance(value, float):
-        # Adding zero turns -0.0 into 0.0, so that equal configs hash alike.
+        # Adding zero turns -0.0 into 0.0, so that equal configs have the same JSON.
         return value + 0.0 if math.isfinite(value) else json.dumps(value)
     if isinstance(value, Config):
         return value.to_dict()

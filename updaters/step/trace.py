@@ -9,12 +9,14 @@ as they were, and none needs a temporary.
 """
 
 from collections import defaultdict
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from updaters.arrays import FLOAT32, Geometry, Shape
 from updaters.config.base import tagged_in
+from updaters.config.registry import is_built_in
 from updaters.config.schedule import Schedule
 from updaters.config.settings import Settings
 from updaters.config.slots import needs_shape, slots_of
@@ -154,7 +156,14 @@ def trace(recipe: Recipe, shape: Shape, masked: bool = False) -> Trace:
     """A prelude's arguments are t, the iteration, the scale, the norm, and which clock it is.
 
     With `masked`, a further stream has each element's clock, and only this clock's elements change.
+    A user's rule is traced anew each time, since a function that it calls may have been redefined.
     """
+    return (_remembered if is_built_in(type(recipe.settings.updater)) else _trace)(
+        recipe, shape, masked
+    )
+
+
+def _trace(recipe: Recipe, shape: Shape, masked: bool) -> Trace:
     rule, axes = recipe.settings.updater, recipe.axes(shape)
     frame = _Recording(shape, recipe.work_dtype)
     frame.sums, frame.domains = [], [*map(domain_of, axes)]
@@ -200,6 +209,9 @@ def trace(recipe: Recipe, shape: Shape, masked: bool = False) -> Trace:
     ]
     sums = tuple(total for total, _, _ in frame.sums)
     return Trace(tuple(passes), sums, tuple(frame.domains), tuple(inputs), frame.reads_shape)
+
+
+_remembered = lru_cache(256)(_trace)
 
 
 def reads_weights(plan: Plan) -> bool:

@@ -41,6 +41,8 @@ class Outline:
     """Of the file's buffers. There is one for each kind of array and dtype."""
     locations: dict[str, dict[str, Location]] = field(default_factory=dict)
     """Of each parameter's arrays, by key."""
+    starts: dict[str, dict[str, Location]] = field(default_factory=dict)
+    """Of its first array of each kind."""
     records: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each parameter's `ParameterRecord`, without its progress."""
     loaded_with: set[object] = field(default_factory=set)
@@ -81,7 +83,7 @@ def outline_of(layout: Layout, absent: Collection[str] = ()) -> Outline:
     }
     in_use = [kind for kind, _ in {pair for own in wanted.values() for pair in own.items()}]
     for name, parameter in layout.items():
-        starts = {}
+        starts = outline.starts[name] = {}
         for kind, dtype in wanted[name].items():
             buffer = kind if in_use.count(kind) == 1 else f"{kind}/{dtype.name}"
             span = parameter.state if kind == "state" else parameter.params
@@ -363,9 +365,7 @@ def _check_buffers(source: Source, layout: Layout, outline: Outline) -> None:
                 f"{parameter.updater.type} now declares {now}. Register the rule as it was."
             )
         there, is_right = record.locations[name], parameter.idle or is_float(parameter.dtype)
-        for key, location in outline.locations[name].items():
-            is_right &= "/" in key or there.get(key) == location
-        if not is_right:
+        if not (is_right and outline.starts[name].items() <= there.items()):
             raise source.invalid(f"the arrays of {name!r} are not those that its config needs")
     waiting = record.accumulation
     sizes = {x: y for x, y in outline.sizes.items() if waiting.calls or kind_of(x) != "accumulator"}

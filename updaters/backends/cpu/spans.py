@@ -41,8 +41,9 @@ def bundle(tables: Sequence[Array]) -> Work:
 
 def tasks_of(costs: Array) -> tuple[Array, int]:
     """Where each task begins and the last one ends, and how many helpers are worth waking."""
+    if (total := int(costs.sum())) <= _SMALLEST_TASK:
+        return np.array([0, len(costs)], np.int64), 0
     ends = np.cumsum(costs)
-    total = int(ends[-1]) if len(ends) else 0
     size = min(max(total // _TASKS, _SMALLEST_TASK), _LARGEST_TASK)
     cuts = np.searchsorted(ends, np.arange(size, total, size), side="right")
     return np.concatenate([[0], cuts, [len(costs)]]).astype(np.int64), total // _ELEMENTS_PER_HELPER
@@ -88,7 +89,8 @@ def mask_of(target: Target) -> Array:
 def dense(index: int, target: Target) -> Array:
     """The spans of a whole gradient."""
     piece, clock = target.piece, target.clocks.start
-    if target.settings.frozen:  # its gradient is at most cleared
+    is_one = 0 < len(piece) <= _SPAN and target.row_clocks is None and not any(target.encodings)
+    if is_one or target.settings.frozen:  # a frozen one's gradient is at most cleared
         return np.array([(index, clock, piece.start, 0, len(piece))], np.int64)
     if target.row_clocks is None or is_masked(target):
         clock = clock if target.row_clocks is None else EVERY_CLOCK

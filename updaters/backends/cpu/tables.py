@@ -21,6 +21,7 @@ from updaters.step.plan import FIRST_SLOT, AnyArray, Plan, Recipe, Target
 from updaters.step.trace import Trace, trace
 
 Address = Callable[[AnyArray], int]
+_YIELD = np.array([[YIELD_ADDRESS, 0, 0]])
 
 
 class Traced(NamedTuple):
@@ -35,8 +36,10 @@ class Tables:
         self._plan = plan
         kinds: defaultdict[object, list[int]] = defaultdict(list)
         for index, x in enumerate(plan.targets):
-            if not x.settings.frozen:
-                kinds[x.cohort, x.dtypes(), x.encodings, tuple(x.slots), is_masked(x)].append(index)
+            if not x.settings.frozen:  # a cohort's further arrays follow from these dtypes
+                kinds[
+                    x.cohort, x.dtype, x.state_dtype, x.encodings, tuple(x.slots), is_masked(x)
+                ].append(index)
         self._kinds = list(kinds.values())
         """Targets that share a recipe."""
         self.targets = np.array([*map(_row, plan.targets, scopes_of(plan.targets))], driver.TARGET)
@@ -68,8 +71,9 @@ class Tables:
                 others.append(each)
                 continue
             kernel = compiler.kernel(recipe, traced, is_masked(self._plan.targets[indices[0]]))
-            self.targets["prelude"][indices], self.targets["body"][indices] = kernel[:2]
-            self.targets["recipe"][indices] = len(kernels)
+            rows = np.array(indices)
+            self.targets["prelude"][rows], self.targets["body"][rows] = kernel[:2]
+            self.targets["recipe"][rows] = len(kernels)
             kernels.append(kernel)
         inputs = np.zeros(
             (len(kernels), max((len(kernel.inputs) for kernel in kernels), default=0))
@@ -82,12 +86,11 @@ class Tables:
             self.targets, self.streams, self.squares, self.norms, inputs, coefficients,
             *self._plan.counters,
         )  # fmt: skip
-        self._index = np.vstack([driver.index_of(*self._arrays), [YIELD_ADDRESS, 0, 0]])
+        self._index = np.concatenate([driver.index_of(*self._arrays), _YIELD])
         self.settings = settings
         return others
 
     def _traced(self, indices: list[int], settings: Settings) -> list[Traced]:
-        """Traced anew for each plan, since a function that the rule calls may have been redefined."""
         first = self._plan.targets[indices[0]]
         recipe, masked = self._plan.recipe(first, settings), is_masked(first)
         if gets_arrays(settings.updater) or takes_batches(settings.updater):
@@ -111,17 +114,11 @@ class Tables:
 def _row(target: Target, scope: int) -> tuple[int, ...]:
     """A row of `driver.TARGET`, before its code is compiled."""
     frozen, dtype = target.settings.frozen, target.gradient_dtype
-    fields = {
-        "sum_of_squares": 0 if frozen else compiler.sum_of_squares(dtype),
-        "cohort": target.cohort,
-        "first_clock": target.clocks.start,
-        "end_clock": target.clocks.stop,
-        "scope": scope,
-        "divide_by_batch": target.settings.divide_by_batch,
-        "seed": target.seed,
-        "gradient_itemsize": dtype.itemsize,
-    }
-    return tuple(fields.get(name, 0) for name in driver.TARGET.names or ())
+    measure, clocks = 0 if frozen else compiler.sum_of_squares(dtype), target.clocks
+    return (
+        0, 0, measure, 0, target.cohort, clocks.start, clocks.stop, scope,
+        target.settings.divide_by_batch, target.seed, dtype.itemsize,
+    )  # fmt: skip
 
 
 def _addresses(targets: Sequence[Target], address: Address) -> Array:

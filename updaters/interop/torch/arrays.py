@@ -18,6 +18,7 @@ try:  # it is private, and only buys speed
 except ImportError:
     TensorGuards = None  # type: ignore[assignment, misc]
 
+LARGEST_OFFSET = 2**40  # a tensor whose storage was freed has only its offset as an address
 as_tensor = TORCH_CPU.from_host
 _ARRAY_DTYPES = {
     getattr(torch, name)
@@ -97,6 +98,18 @@ def has_memory(tensor: Tensor) -> bool:
             tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
             and tensor.untyped_storage().nbytes() >= needed
         )
+    )
+
+
+def is_plain_array(tensor: Tensor) -> bool:
+    """Whether numpy can use it just as it is, in C order. It is quick, and may say no in error."""
+    return (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.dtype in (torch.float32, torch.float64)
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and tensor.data_ptr() > LARGEST_OFFSET
     )
 
 

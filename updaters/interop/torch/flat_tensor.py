@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from updaters.arrays import Array, Geometry, address, is_float
+from updaters.arrays import Array, Geometry, address, device_of, is_float
 from updaters.config.blocks import Blocks, bytes_for
 from updaters.errors import LayoutError
 from updaters.interop.torch.arrays import (
     as_tensor,
     is_dtensor,
+    is_plain_array,
     local_of,
     memory_of,
     obstacle,
@@ -61,6 +62,7 @@ class FlatTensor:
             self.obstacle or self.is_copy or is_dtensor(tensor) or tensor.is_complex()
         )
         """Whether the run sees it just as torch does, so that its gradient needs no conversion."""
+        self._is_plain = self.is_ordinary and not device_of(self.flat) and local.is_contiguous()
 
     def spec(self, has_state: bool) -> Spec:
         # torch's shards may end where no block of 8-bit state does.
@@ -90,6 +92,8 @@ class FlatTensor:
 
     def flattened(self, tensor: Tensor, where: str) -> Array:
         """The values of a tensor shaped like the parameter, laid out as `flat` is."""
+        if self._is_plain and is_plain_array(tensor) and tensor.shape == self.geometry.shape:
+            return tensor.numpy(force=True).ravel()
         if tuple(tensor.shape) not in (tuple(self.tensor.shape), self.geometry.shape):
             raise LayoutError(
                 f"{where}: expected the shape {tuple(self.tensor.shape)}, got {tuple(tensor.shape)}."

@@ -13,13 +13,19 @@ from torch import Tensor
 
 from updaters.arrays import Array
 from updaters.errors import GradientError, LayoutError
-from updaters.interop.torch.arrays import as_rows, as_tensor, guard, has_memory, obstacle
+from updaters.interop.torch.arrays import (
+    LARGEST_OFFSET,
+    as_rows,
+    as_tensor,
+    guard,
+    has_memory,
+    obstacle,
+)
 from updaters.interop.torch.tensors import Tensors
 from updaters.state.layout import Layout
 from updaters.step.gradients import Gradients
 
 _GRAD = attrgetter("grad")
-_LARGEST_OFFSET = 2**40
 INSTEAD = "Put GlobalNorm into the config, and pass grad_scale= or batch_size= to step."
 
 
@@ -50,9 +56,8 @@ class Reader:
             grads, tensors = [*compress(grads, has)], [*compress(tensors, has)]
             numbers = [*compress(numbers, has)]
         is_plain = numbers == self._guarded and self._are_plain(*grads)
-        # One whose storage was freed has only its offset as an address.
         if not (
-            is_plain and min(map(Tensor.data_ptr, grads), default=0) > _LARGEST_OFFSET
+            is_plain and min(map(Tensor.data_ptr, grads), default=0) > LARGEST_OFFSET
         ) and not self._lie_like(grads, tensors, numbers):
             if any(map(_lists_rows, grads)) and self._views.mesh() is None:
                 return dict(self._by_name(tensors)), tensors

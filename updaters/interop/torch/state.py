@@ -106,10 +106,9 @@ class State:
                 if key in PER_WEIGHT_KEYS.values() and (value is None or name in reshaped):
                     continue
                 if name in reshaped or not self._is_as_shown(value, shown.get(key)):
-                    is_number = (
-                        isinstance(value, Tensor) and not value.ndim
-                    )  # it may be a live count
-                    found.setdefault(name, {})[key] = value.clone() if is_number else value
+                    if isinstance(value, Tensor) and not value.ndim:  # it may be a live count
+                        value = value.clone()
+                    found.setdefault(name, {})[key] = value
         return found
 
     def _is_as_shown(self, value: Any, shown: Tensor | None) -> bool:

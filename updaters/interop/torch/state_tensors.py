@@ -1,6 +1,9 @@
 """A parameter's state as tensors under torch's keys, and such tensors as the run's arrays."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
+from itertools import repeat
+from operator import contains
 from typing import Any
 
 import numpy as np
@@ -10,13 +13,14 @@ from updaters.arrays import Array, address
 from updaters.backends.torch import is_fake
 from updaters.config.fields import to_number, to_whole_number
 from updaters.config.problems import located
+from updaters.config.slots import CODES as CODED
 from updaters.config.slots import Slot
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import LayoutError, brief
 from updaters.interop.torch.arrays import as_array, as_tensor, is_dtensor
 from updaters.interop.torch.flat_tensor import FlatTensor
 from updaters.interop.torch.tensors import Tensors
-from updaters.interop.torch.twins import slot_keys
+from updaters.interop.torch.twins import SLOT_KEYS, slot_keys
 from updaters.state.parameter import Parameter
 from updaters.state.part import Part
 from updaters.training.run import Run
@@ -38,9 +42,14 @@ def state_keys(rule: UpdaterConfig) -> set[str]:
 
 
 def torch_keys(parameter: Parameter) -> dict[str, str]:
-    """torch's key for each of ours."""
-    known = slot_keys(parameter.settings.updater)
-    return {f"state/{slot}": known.get(slot, slot) for slot in parameter.slots} | PER_WEIGHT_KEYS
+    """torch's key for each of its arrays, other than its weights."""
+    return _torch_keys(type(parameter.settings.updater).__name__, *parameter.arrays)
+
+
+@cache
+def _torch_keys(rule: str, *keys: str) -> dict[str, str]:
+    known = SLOT_KEYS.get(rule, {})
+    return {x: PER_WEIGHT_KEYS.get(x) or known.get(x[6:], x[6:]) for x in keys if x != "params"}
 
 
 def tensors_of(
@@ -115,8 +124,7 @@ class TensorReader:
             return {}
         found, values, view = {}, self._values_of(after), self._tensors.by_name[after.name]
         for key, name in torch_keys(after).items():
-            if (target := wanted.get(key)) is None:
-                continue
+            target = wanted[key]
             given = (
                 name if values.get(name) is not None or name + CODES not in values else name + CODES
             )
@@ -130,7 +138,10 @@ class TensorReader:
                     part = _values(view, after.is_aside(key), target, value, where)
                 else:
                     part = _codes(before.arrays.get(key), target, value, where)
-                found[key] = self._apart(part, target)
+                is_apart = type(value) is Tensor and not any(
+                    map(contains, self._written, repeat(value.data_ptr()))
+                )
+                found[key] = part if is_apart else self._apart(part, target)
         return found
 
     def _apart(self, part: Part, target: Part) -> Part:
@@ -148,10 +159,9 @@ class TensorReader:
 
 
 def _values(view: FlatTensor, is_aside: bool, target: Part, value: Any, where: str) -> Part:
-    slot, piece = (
-        Slot(0.0, target.slot.geometry, target.slot.encoding if not target.slot.is_coded else None),
-        target.piece,
-    )
+    slot, piece = target.slot, target.piece
+    if slot.encoding in CODED:
+        slot = slot._replace(encoding=None)
     if not is_aside:
         if len(piece) < view.flat.size and value.shape == (len(piece),):
             return Part(slot, piece, as_array(value, where))  # this rank's share

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import optim
@@ -66,6 +67,8 @@ _TWINS: dict[type[optim.Optimizer], _Twin] = {
 
 _BY_RULE = {rule: kind for kind, twin in reversed(_TWINS.items()) for rule in twin.rules}
 
+
+SLOT_KEYS = {rule: _TWINS[kind].slots for rule, kind in _BY_RULE.items()}
 
 # Each class's hyperparameters, with their defaults, and with our fields for each.
 _DEFAULTS = {
@@ -173,8 +176,7 @@ def twin_of(rule: UpdaterConfig) -> type[optim.Optimizer] | None:
 
 def slot_keys(rule: UpdaterConfig) -> Mapping[str, str]:
     """torch's name for those of the rule's slots that it has one for."""
-    kind = twin_of(rule)
-    return {} if kind is None else _TWINS[kind].slots
+    return SLOT_KEYS.get(type(rule).__name__, {})
 
 
 def fields_by_key(rule: UpdaterConfig) -> dict[str, tuple[str, ...]]:
@@ -188,7 +190,8 @@ def fields_by_key(rule: UpdaterConfig) -> dict[str, tuple[str, ...]]:
     }
 
 
-def hyperparameters(settings: Settings) -> dict[str, Any]:
+@lru_cache(256)
+def hyperparameters(settings: Settings) -> Mapping[str, Any]:
     """What a param group shows beside the rate: all that torch's twin needs to go on."""
     rule, values = settings.updater, {}
     if (kind := twin_of(rule)) is not None:
