@@ -3,18 +3,21 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 # The settings keep one worker's idle threads from spinning on the other's core.
 PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2
-NEWEST_PYTHON ?= $(shell $(BIN)/python tests/newest_python.py)
+NEWEST_PYTHON ?= $(shell $(BIN)/python tests/support/newest_python.py)
 
 # Tests and benchmarks start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest test-slow test-trainers test-versions test-oldest test-newest test-dl4j test-s3 bench-s3 test-gpu bench-gpu bench schemas surface
+.PHONY: demo test quick lint pytest test-slow test-trainers test-versions test-oldest test-newest test-dl4j test-s3 bench-s3 test-gpu bench-gpu bench schemas surface
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
 
 test: .venv/dev
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+quick: .venv/dev
+	$(PYTEST) --quick
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -53,11 +56,11 @@ test-s3: .venv/s3
 	$(BIN)/pytest -q -m s3
 
 bench-s3: .venv/s3
-	PYTHONPATH=tests $(BIN)/python benchmarks/uploads.py
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/uploads.py
 
 # These two need a CUDA card.
 test-gpu: .venv/trainers
-	TEST_DEVICE=cuda $(BIN)/python -m pytest -q -m "" tests/test_devices.py
+	TEST_DEVICE=cuda $(BIN)/python -m pytest -q -m "" tests/backends/test_devices.py
 
 bench-gpu: .venv/dev
 	$(BIN)/python -m benchmarks.gpu
@@ -70,7 +73,7 @@ schemas: .venv/demo
 	for kind in training updater schedule; do $(BIN)/updaters schema $$kind > schemas/$$kind.schema.json; done
 
 surface: .venv/dev
-	$(BIN)/python tests/test_surface.py
+	PYTHONPATH=tests/support $(BIN)/python tests/project/test_surface.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

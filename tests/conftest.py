@@ -3,7 +3,9 @@ import json
 import os
 import signal
 import sys
+from collections import Counter
 from importlib.util import find_spec
+from multiprocessing.process import BaseProcess
 
 import pytest
 from helpers import BY_ROWS, VARIANTS
@@ -18,13 +20,7 @@ if os.environ.get("TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported
 
 # For the core tests, which run without the large frameworks.
-collect_ignore_glob = [
-    *(
-        ["test_torch*", "torch_models.py", "devices.py", "test_trainers.py"]
-        * (not find_spec("torch"))
-    ),
-    *(["jax_runs.py"] * (not find_spec("optax"))),
-]
+collect_ignore_glob = ["support/*", "workers/*", *["interop/torch/*"] * (not find_spec("torch"))]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=150, database=None
@@ -34,6 +30,31 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # With torch, JAX and numba imported, each full collection walks a million objects.
 gc.set_threshold(50_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip each test that starts a process")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Under --quick, the files that compile for each case run only every sixth of a test's cases."""
+    if config.getoption("quick"):
+        slow, seen = ("test_jax.py", "test_devices.py", "test_preemption.py"), Counter()
+        for item in (x for x in items if x.path.name in slow):
+            if seen[item.originalname] % 6:
+                item.add_marker(pytest.mark.skip(reason="make test runs it"))
+            seen[item.originalname] += 1
+
+
+def pytest_collection_finish(session):
+    def skip_on_start(event, arguments):
+        is_python = event == "subprocess.Popen" and sys.executable in arguments[1]
+        if (is_python or event == "os.fork") and "PYTEST_CURRENT_TEST" in os.environ:
+            pytest.skip("it starts a process")
+
+    if session.config.getoption("quick"):
+        sys.addaudithook(skip_on_start)
+        BaseProcess.start = lambda self: pytest.skip("it starts a process")
 
 
 def pytest_sessionstart():

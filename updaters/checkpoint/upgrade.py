@@ -90,7 +90,7 @@ def put_gradients(pickled: Any, grads: Views) -> None:
         for name, values in pickled.items():
             grads[name] = values
     else:
-        grads.flat = pickled
+        grads.flat[:] = pickled
 
 
 def _config(self: Config, state: dict[str, Any]) -> None:

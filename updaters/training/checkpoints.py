@@ -217,7 +217,8 @@ class Checkpoints:
         except CheckpointError as error:  # this save may be the last chance, and makes up for it
             warn(f"an earlier background save failed: {error}")
         path = self._save(run, metrics, extra, in_background=False)
-        self._stop.pending, self._should_stop = False, True
+        self._stop.clear()
+        self._should_stop = True
         return path
 
     def restore_latest(self, optimizer: HasRun, config: Winner = None) -> bool:

@@ -29,6 +29,9 @@ class StopRequest:
         if callable(earlier) and (again or earlier is not signal.default_int_handler):
             earlier(number, frame)
 
+    def clear(self) -> None:
+        self.pending = False
+
     def close(self) -> None:
         if threading.current_thread() is threading.main_thread():
             for number, earlier in self._earlier.items():

@@ -48,7 +48,7 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None, drop: Drop 
     )
     optimizer = Optimizer.from_buffers(layout, params=params, initialize=True)
     run = run_of(optimizer)
-    optimizer.iteration, optimizer.epoch = network.iteration, network.epoch
+    run.progress.set(epoch=network.epoch)
     run.progress.counts[:] = network.iteration  # DL4J has no count but the iteration
     resting: dict[str, dict[str, Any]] = {}
     if state is not None:

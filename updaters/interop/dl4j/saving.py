@@ -79,7 +79,7 @@ def save(optimizer: Optimizer, path: PathLike, *, drop: Drop = ()) -> None:
         except ConfigError as error:
             raise CheckpointError(f"cannot write {path}: layer {layer.name!r}: {error}") from None
         wanted |= own
-    network.json |= {"iterationCount": optimizer.iteration, "epochCount": optimizer.epoch}
+    network.json.update(iterationCount=optimizer.iteration, epochCount=optimizer.epoch)
     text = json.dumps(network.json, indent=2)
 
     # Reading it back shows what DL4J will make of it, and which blocks it will form.

@@ -13,6 +13,7 @@ from updaters.errors import ConfigError
 from updaters.interop.optax.chains import Part, Role, replaced
 from updaters.interop.optax.trees import by_name
 from updaters.training.optimizer import Optimizer
+from updaters.training.run import run_of
 
 _LATEST = 2**24  # the last count that optax's float32 schedules can tell from the next
 _LARGE = 1e4
@@ -73,7 +74,8 @@ class _Trial:
                 jnp.full_like(part.value, iteration) if part.role is Role.ITERATION else part.value
             )
 
-        self._ours.iteration, self._state = iteration, replaced(self._state, moved)
+        run_of(self._ours).progress.set(iteration)
+        self._state = replaced(self._state, moved)
 
     def differing(self, size: float, leeway: float = 0.0) -> str | None:
         """A parameter that one more update moves differently, by more than this share of it."""

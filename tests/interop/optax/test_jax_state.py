@@ -136,7 +136,7 @@ def test_an_nnx_parameter_has_one_name(nnx):
 
 def test_sharded_state_gives_the_result_of_one_device():
     python(
-        ROOT / "tests" / "mesh_worker.py",
+        ROOT / "tests" / "workers" / "mesh_worker.py",
         env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"},
     )
 

@@ -25,7 +25,7 @@ def test_trainer_with_a_lora_on_a_bfloat16_base(tmp_path):
 
 
 def test_trainer_on_two_processes(tmp_path):
-    torchrun(2, "tests/trainer_worker.py", tmp_path)
+    torchrun(2, "tests/workers/trainer_worker.py", tmp_path)
     assert (tmp_path / "plain" / "checkpoint-6" / "optimizer.pt").exists()
 
 
@@ -111,9 +111,12 @@ def test_lightning_tells_the_config_of_epochs_and_metrics(tmp_path, is_told, has
 
 def test_ddp_and_fsdp2_end_where_torchs_adamw_does(tmp_path):
     for ranks in (2, 3):
-        torchrun(ranks, "tests/fsdp_worker.py", tmp_path)
+        torchrun(ranks, "tests/workers/fsdp_worker.py", tmp_path)
     assert up.load(tmp_path / "fsdp.ckpt").iteration == 3
 
 
 def test_replicas_save_together_through_delays_kills_and_restarts(tmp_path):
-    assert "kills_and_restarts" in python("tests/replicas_worker.py", tmp_path, timeout=900).stdout
+    assert (
+        "kills_and_restarts"
+        in python("tests/workers/replicas_worker.py", tmp_path, timeout=900).stdout
+    )

@@ -187,7 +187,7 @@ def test_kernels_that_cannot_be_trusted_give_way_to_the_reference(fault, monkeyp
 
 def test_every_kernel_compiles_for_an_h100_without_spills():
     env = {"TRITON_INTERPRET": "0", "UPDATERS_BACKEND": "triton"}
-    assert int(python("tests/compile_worker.py", env=env).stdout.split()[0]) > len(RULES)
+    assert int(python("tests/workers/compile_worker.py", env=env).stdout.split()[0]) > len(RULES)
 
 
 @pytest.mark.trainers
@@ -201,7 +201,7 @@ def test_trainer_resumes(tmp_path, monkeypatch):
 def test_ddp_and_fsdp2_on_gloo(tmp_path):
     torchrun(
         2,
-        "tests/fsdp_worker.py",
+        "tests/workers/fsdp_worker.py",
         tmp_path,
         env={"UPDATERS_BACKEND": "triton", "TRITON_INTERPRET": "1"},
     )

@@ -1,6 +1,6 @@
 """Two ranks that each hold a whole run, and save it. Each check forks them anew, which is quick.
 
-python tests/replicas_worker.py FOLDER [CHECK...]
+PYTHONPATH=tests/support python tests/workers/replicas_worker.py FOLDER [CHECK...]
 """
 
 import datetime

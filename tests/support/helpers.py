@@ -14,7 +14,7 @@ import pytest
 import updaters as up
 from updaters.training.run import run_of
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 RECORDED = ROOT / "tests" / "recorded"
 ON_WINDOWS = sys.platform == "win32"
 needs_posix = pytest.mark.skipif(
@@ -129,13 +129,14 @@ def fingerprint(opt):
 
 
 def python(*arguments, env=(), check=True, cwd=ROOT, timeout=240):
+    paths = str(Path(__file__).parent), os.environ.get("PYTHONPATH")
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,
         text=True,
         cwd=cwd,
         timeout=timeout,
-        env={**os.environ, **dict(env)},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **dict(env)},
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 from collections import Counter
 from pathlib import Path
 from typing import ClassVar
@@ -37,6 +38,9 @@ class S3File(fsspec.spec.AbstractBufferedFile):
         self.fs.uploads.pop(id(self), None)
 
 
+COUNTING = threading.Lock()
+
+
 class Bucket(fsspec.AbstractFileSystem):
     protocol, cachable = "bucket", False
     objects: ClassVar = {}
@@ -51,8 +55,10 @@ class Bucket(fsspec.AbstractFileSystem):
         return S3File(self, path, mode, block_size=2**20, autocommit=autocommit)
 
     def cat_file(self, path, start=None, end=None):
-        self.downloaded[path] += len(self.objects[path][start:end])
-        return self.objects[path][start:end]
+        data = self.objects[path][start:end]
+        with COUNTING:  # several threads read
+            self.downloaded[path] += len(data)
+        return data
 
     def ls(self, path, detail=True, **_):
         if not self.reachable:

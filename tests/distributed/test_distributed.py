@@ -20,14 +20,14 @@ pytestmark = pytest.mark.xdist_group("distributed")
 def folder(tmp_path_factory):
     """Running the worker is itself the test of stepping, on three ranks. Two then resume."""
     folder = tmp_path_factory.mktemp("sharded")
-    torchrun(3, "tests/sharded_worker.py", folder)
-    torchrun(2, "tests/sharded_worker.py", folder, "check_saving_and_restoring")
+    torchrun(3, "tests/workers/sharded_worker.py", folder)
+    torchrun(2, "tests/workers/sharded_worker.py", folder, "check_saving_and_restoring")
     return folder
 
 
 @pytest.mark.slow
 def test_the_workers_checks_hold_on_two_ranks(tmp_path):
-    torchrun(2, "tests/sharded_worker.py", tmp_path)
+    torchrun(2, "tests/workers/sharded_worker.py", tmp_path)
 
 
 def test_a_save_on_three_ranks_restores_on_two_and_on_one(folder):

@@ -208,3 +208,10 @@ def test_a_slot_that_rows_cannot_explain_is_refused():
         up.Optimizer(Flattened(), {"w": np.ones((2, 4))}).rebuild(
             {"w": np.ones((3, 4))}, rows={"w": [0, 1, -1]}
         )
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "8bit"])
+def test_a_rebuild_mixes_no_dtypes_whatever_the_state_is_in(state_dtype):
+    opt = up.Optimizer({"updater": up.Adam(), "state_dtype": state_dtype}, {"a": np.ones(4, "f4")})
+    with pytest.raises(up.LayoutError, match="one dtype"):
+        opt.rebuild({"a": np.ones(4, "f4"), "b": np.ones(4, "f8")})

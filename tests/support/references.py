@@ -1,6 +1,6 @@
 """The reference checkpoints in state/. `write` made the latest version's. For the next, adapt it:
 
-torchrun --nproc-per-node 2 tests/references.py state/vN
+torchrun --nproc-per-node 2 tests/support/references.py state/vN
 """
 
 import json
@@ -125,7 +125,7 @@ def write(folder):
     torch.save(optimizer.state_dict(), folder / "state_dict.pt")
 
     runs["own.ckpt"] = advance(up.Optimizer(up.register(Halving)(), values), range(3))
-    runs["narrow.ckpt"] = up.load(Path(__file__).parent / "released/2ec0235/narrow start.ckpt")
+    runs["narrow.ckpt"] = up.load(Path(__file__).parents[1] / "released/2ec0235/narrow start.ckpt")
     for name in ("own.ckpt", "narrow.ckpt"):
         runs[name].save(folder / name)
     lines = [f"{json.dumps(name)}: {json.dumps(outcome_by_name(x))}" for name, x in runs.items()]
