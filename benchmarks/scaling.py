@@ -13,7 +13,9 @@ from harness import duration, heading, model, race, row
 
 import updaters as up
 
-CONFIG = up.TrainingConfig.load(Path(__file__).parent.parent / "config" / "finetune.json")
+CONFIG = up.TrainingConfig.load(Path(__file__).parent.parent / "config" / "adamw.json").for_steps(
+    10**6
+)
 
 
 def _first_step(weights):

@@ -28,7 +28,7 @@ figure = Figure(figsize=(8, 3), layout="constrained")
 by_steps, by_seconds = figure.subplots(1, 2, sharey=True)
 print("rule   " + "".join(f"{rate:8}" for rate in RATES) + "  seconds")
 for name, file in CONFIGS.items():
-    config = up.TrainingConfig.load(Path(__file__).parent.parent / "config" / file)
+    config = up.TrainingConfig.load(Path(__file__).parent.parent / "config" / file).for_steps(STEPS)
     runs = {rate: list(train(at_rate(config, rate), STEPS)) for rate in RATES}
     best = min(runs, key=lambda rate: runs[rate][-1][2])
     steps, seconds, losses = zip(*runs[best], strict=True)

@@ -12,7 +12,7 @@ from sklearn.model_selection import train_test_split
 
 import updaters as up
 
-CONFIG = Path(__file__).parent.parent / "config" / "digits.json"
+CONFIG = Path(__file__).with_name("digits.json")
 EPOCHS, BATCH, HIDDEN = 40, 32, 128
 
 images, labels = load_digits(return_X_y=True)

@@ -15,7 +15,7 @@ import updaters as up
 from updaters.interop import torch as ut
 
 NAME, TINY = "distilbert/distilgpt2", "--tiny" in sys.argv
-CONFIG = up.TrainingConfig.load(Path(__file__).parent.parent / "config" / "finetune.json")
+CONFIG = up.TrainingConfig.load(Path(__file__).with_suffix(".json"))
 SCHEDULE = CONFIG.updater.learning_rate
 LENGTH, BATCH = 64, 4
 

@@ -13,7 +13,7 @@ from sklearn.model_selection import train_test_split
 
 import updaters as up
 
-CONFIG = up.TrainingConfig.load(Path(__file__).parent.parent / "config" / "layers.json")
+CONFIG = up.TrainingConfig.load(Path(__file__).with_name("layers.json"))
 EPOCHS, BATCH = 20, 32
 
 

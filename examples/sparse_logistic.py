@@ -26,7 +26,7 @@ def probability(rows):
     return 1 / (1 + np.exp(-(opt.params["weight"][rows].sum(axis=1) + opt.params["bias"])))
 
 
-config = up.TrainingConfig.load(Path(__file__).parent.parent / "config" / "sparse-linear.json")
+config = up.TrainingConfig.load(Path(__file__).with_name("sparse_logistic.json"))
 opt = up.Optimizer(config, {"weight": np.zeros(BINS * len(edges)), "bias": 0.0})
 rng = np.random.default_rng(0)
 for _ in range(EPOCHS):

@@ -14,7 +14,7 @@ from updaters.interop import optax as uo
 from updaters.interop import torch as ut
 
 jax.config.update("jax_enable_x64", True)
-CONFIG = up.TrainingConfig.load(Path(__file__).parent.parent / "config" / "digits.json")
+CONFIG = up.TrainingConfig.load(Path(__file__).with_name("digits.json"))
 STEPS, BATCH = 300, 32
 SHAPES = {"0.weight": (32, 64), "0.bias": (32,), "2.weight": (10, 32), "2.bias": (10,)}
 images, labels = load_digits(return_X_y=True)

@@ -8,7 +8,7 @@ import updaters as up
 from updaters.cli import plotting
 from updaters.config import registry
 
-DIGITS = ROOT / "config" / "digits.json"
+DIGITS = ROOT / "examples" / "digits.json"
 ZIP = RECORDED / "dl4j-runs" / "mlp_float32.zip"
 SHAPES = {"fc.weight": (3, 2), "fc.bias": (3,)}
 

@@ -1,12 +1,13 @@
 """Writing and changing configs and checkpoints from the terminal."""
 
 import json
+import re
 
 import jsonschema
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import RECORDED, RULES, fingerprint, random_arrays, train
+from helpers import RECORDED, ROOT, RULES, fingerprint, random_arrays, train
 
 import updaters as up
 from updaters.interop import dl4j
@@ -241,3 +242,22 @@ def test_files_without_their_frozen_weights_are_averaged_changed_and_exported(ru
     opt.params["fc.weight"] += 1
     store.save(opt)
     assert "checksum" in run("average", "run", "-o", "x.ckpt", code=1)
+
+
+def test_a_recipe_is_written_and_checked_on_a_model(run, path):
+    shapes = {f"blocks.{i}.{x}.weight": (4, 4) for i in range(3) for x in ("up", "down")}
+    up.Optimizer(up.Sgd(), random_arrays(shapes | {"head.weight": (2, 4)}, dtype=np.float32)).save(
+        path
+    )
+    run("init", "muon.json", "--recipe", "Muon")
+    assert up.TrainingConfig.load("muon.json") == up.TrainingConfig.load(
+        ROOT / "config" / "muon.json"
+    )
+    assert run("check", "muon.json", "--model", path, "--json")["rules"] == {
+        "Muon": {"parameters": 6, "values": 96, "state_bytes": 96 * 4},
+        "AdamW": {"parameters": 1, "values": 8, "state_bytes": 2 * 8 * 4},
+    }
+    assert re.search(
+        r"blocks\.\*\.up\.weight x3 .* matrix .* Muon", run("check", "muon.json", "--model", path)
+    )
+    assert "expected one of" in run("init", "x.json", "--recipe", "moon", code=1)

@@ -33,7 +33,7 @@ def adam(**fields):
         ('{"type": "Adam", "beta1": 0.9, "beta1": 0.8}', "'beta1' is repeated"),
         ('{"type": "Adam",\n}', "line [12]"),
         ("[]", "expected an object"),
-        ("config/digits.json", "TrainingConfig.load"),
+        ("examples/digits.json", "TrainingConfig.load"),
         (adam() | {"clip": 1.0}, 'clip: expected an object such as {"type": "GlobalNorm"'),
         (adam() | {"groups": {"match": "*", "learning_rate": 1}}, 'inside "updater"'),
         (adam(weight_decay=0.1), "AdamW"),
@@ -76,7 +76,7 @@ def adam(**fields):
             adam() | {"groups": [{"match": "*", "updater": {"weight_decay": 0}}]},
             r"groups\[0\].updater.weight_decay: Adam has no such",
         ),
-        (adam() | {"groups": [{"frozen": True}]}, "needs match or ndim"),
+        (adam() | {"groups": [{"frozen": True}]}, "needs match, ndim or role"),
         (adam() | {"groups": [{"match": "*", "clip": None}]}, "null is ambiguous"),
         (adam() | {"plateau": {"learning_rate": 1}}, "plateau.learning_rate"),
         (adam() | {"plateau": {"decay_factor": 2}}, "plateau.decay_factor"),
@@ -302,7 +302,9 @@ def test_a_shipped_config_fits_the_schema_and_trains(file):
     config = up.TrainingConfig.load(file)
     for data in (json.loads(file.read_text()), config.to_dict()):
         jsonschema.validate(data, json_schema("training"))
-    opt = train(up.Optimizer(config, {"fc.weight": np.ones((3, 2)), "fc.bias": np.ones(3)}), 8)
+    opt = train(
+        up.Optimizer(config.for_steps(8), {"fc.weight": np.ones((3, 2)), "fc.bias": np.ones(3)}), 8
+    )
     assert (opt.params.flat != 1).all()
 
 
@@ -327,7 +329,8 @@ def test_parsing_and_loading_import_nothing_heavy(path):
     up.Optimizer(ADAM, {"w": np.ones(2)}).save(path)
     python(
         "-c",
-        f"import sys, updaters as up; up.TrainingConfig.load('config/digits.json'); up.load({str(path)!r})\n"
+        "import sys, updaters as up; up.TrainingConfig.load('examples/digits.json')\n"
+        f"up.load({str(path)!r})\n"
         "assert not {'numba', 'torch', 'ml_dtypes'} & sys.modules.keys()",
     )
 

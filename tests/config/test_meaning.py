@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16
 import updaters as up
 from updaters.errors import suggest
 
-DIGITS = up.TrainingConfig.load(ROOT / "config" / "digits.json")
+DIGITS = up.TrainingConfig.load(ROOT / "examples" / "digits.json")
 
 
 def test_override_changes_only_what_it_names():
@@ -178,8 +178,8 @@ def test_sparse_gradients_in_other_forms_are_not_told_to_change_their_dtype():
             opt.step({"t": gradient})
 
 
-def test_a_share_as_warmup_steps_is_told_to_multiply():
-    with pytest.raises(up.ConfigError, match="warmup_steps: .*by total_steps"):
+def test_a_share_as_warmup_steps_names_warmup_share():
+    with pytest.raises(up.ConfigError, match="warmup_steps: .*as warmup_share"):
         up.WarmupCosine(peak=1, total_steps=100, warmup_steps=0.1)
 
 

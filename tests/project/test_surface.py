@@ -30,6 +30,7 @@ REQUIRED = {
     "updater": {"type": "Sgd"}, "values": {"0": 1}, "base_schedule": FIXED, "schedules": [FIXED],
     "boundaries": [],
 }  # fmt: skip
+ONE_OF = {up.Group: {"match": "*"}, up.WarmupStableDecay: {"decay_steps": 2}}
 
 
 def signature(function):
@@ -86,7 +87,7 @@ def describe(value, described):
             n: REQUIRED.get(n, 2) for n, field in value.model_fields.items() if field.is_required()
         }
         about["fields"], about["required"] = " ".join(value.model_fields), " ".join(required)
-        about["json"] = value(**required, **({"match": "*"} if value is up.Group else {})).to_json()
+        about["json"] = value(**required, **ONE_OF.get(value, {})).to_json()
     return about | {"bases": " ".join(about["bases"])}
 
 

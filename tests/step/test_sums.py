@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import ROOT, fingerprint, random_arrays, train
+from helpers import fingerprint, random_arrays, train
 
 import updaters as up
 from updaters.config.updater import Clock, RuleState
@@ -166,22 +166,6 @@ def test_a_users_rule_keeps_a_name_that_we_added_later():
     with pytest.warns(up.UpdatersWarning, match="configs get yours"):
         up.register(Prodigy)
     assert type(up.UpdaterConfig.parse({"type": "Prodigy"})) is Prodigy
-
-
-def test_the_muon_config_keeps_embeddings_and_heads_on_adamw():
-    others = [
-        "transformer.wte.weight", "transformer.wpe.weight", "lm_head.weight", "model.embed_tokens.weight",
-        "tok_emb.weight", "shared.weight",
-        "classifier.weight", "fc.weight", "output.weight", "Embed_0.embedding",
-    ]  # fmt: skip
-    hidden = [
-        "h.0.mlp.c_fc.weight",
-        "layers.0.multihead_attn.in_proj_weight",
-        "layer.0.output.dense.weight",
-    ]
-    shapes = dict.fromkeys(others + hidden, (4, 4)) | {"conv.weight": (4, 4, 3, 3)}
-    layout = up.Layout(up.TrainingConfig.load(ROOT / "config" / "muon.json"), shapes)
-    assert [name for name in layout if layout[name].updater.type == "AdamW"] == others
 
 
 def test_rows_with_a_clock_of_their_own_read_the_shared_sums_once():

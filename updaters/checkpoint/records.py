@@ -21,6 +21,7 @@ from pydantic import (
 from updaters.arrays import MAX_RANK, DType, Geometry, float_dtype, is_bfloat16
 from updaters.config.problems import explain
 from updaters.config.slots import Slot
+from updaters.config.structure import Axes, Role, Structure
 from updaters.config.text import check_limits
 from updaters.errors import MOST_LISTED, DamagedCheckpointError, bullets
 from updaters.process import no_fork
@@ -152,6 +153,21 @@ class ParameterRecord(Record):
     dormant: bool = False
     checksum: int | None = None
     key: str | None = None
+    # From version 3.
+    role: Role | None = None
+    outputs: Dimensions | None = None
+    stacked: Dimensions | None = None
+    depth: Whole | None = None
+    stated: bool = False
+
+    @property
+    def structure(self) -> Structure:
+        outputs = (
+            self.outputs if self.outputs is not None else [0] if self.shape or not self.role else []
+        )
+        return Structure(
+            self.role, Axes(tuple(outputs), tuple(self.stacked or ())), self.depth, self.stated
+        )
 
     @property
     def geometry(self) -> Geometry:
@@ -170,6 +186,16 @@ class ParameterRecord(Record):
     def _is_consistent(self) -> Self:
         if sorted(self.axes) != [*range(len(self.shape))]:
             Geometry.ordered(tuple(self.shape), self.axes)  # which says what is wrong
+        if self.outputs is not None or self.stacked:
+            used = [*self.structure.axes.outputs, *(self.stacked or ())]
+            if (
+                len(set(used)) < len(used)
+                or max(used, default=-1) >= len(self.shape)
+                or (len(self.shape) > len(used) and not self.structure.axes.outputs)
+            ):
+                raise ValueError(
+                    "its outputs and its stacked axes are not distinct axes of its shape."
+                )
         if (self.dtype is None) != (self.buffers is None):
             raise ValueError("dtype and buffers go together.")
         if self.dtype is not None and self.buffers is not None:

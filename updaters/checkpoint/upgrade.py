@@ -19,6 +19,7 @@ from updaters.checkpoint.records import RunRecord, named_dtype
 from updaters.config import registry
 from updaters.config.base import Config, tagged_in
 from updaters.config.settings import Settings
+from updaters.config.structure import FIRST_AXIS, Structure
 from updaters.config.training import Stored, TrainingConfig, as_stored, stored_as
 from updaters.errors import ConfigError
 from updaters.standalone.layer import LayerUpdater
@@ -38,7 +39,21 @@ def config_of(run: RunRecord) -> TrainingConfig:
         _check_whose(config, run.config)
     boxed = {old: name for name, old in unboxed_names(run.parameters).items()}
     narrow_starts = run.own_types is None or run.narrow_starts
-    return as_stored(config, Stored(boxed | run.aliases, narrow_starts, (*run.parameters,)))
+    structures = {name: (tuple(x.shape), x.structure) for name, x in run.parameters.items()}
+    structures |= {name: structures[old] for name, old in unboxed_names(run.parameters).items()}
+    return as_stored(
+        config, Stored(boxed | run.aliases, narrow_starts, (*run.parameters,), structures)
+    )
+
+
+def with_first_axis(config: Any) -> Any:
+    """A config's data as an earlier release wrote it, in which AdaptiveClip had the axis 0 by default."""
+    if isinstance(config, list):
+        return [*map(with_first_axis, config)]
+    if not isinstance(config, dict):
+        return config
+    own = {key: with_first_axis(x) for key, x in config.items()}
+    return {"axis": 0} | own if own.get("type") == "AdaptiveClip" else own
 
 
 def unboxed_names(names: Iterable[str]) -> dict[str, str]:
@@ -129,7 +144,7 @@ def _parameter_of(
     slots = {x: slice(state.start + end - n, state.start + end) for (x, n), end in ends}
     return Parameter(
         name, geometry, params=params, state=state, slots=slots, number=number, settings=settings,
-        idle=settings.frozen, arrays=arrays, dtypes=dtypes,
+        idle=settings.frozen, arrays=arrays, dtypes=dtypes, structure=Structure(), axes=FIRST_AXIS,
     )  # fmt: skip
 
 
@@ -153,7 +168,10 @@ def _layout(self: Layout, state: dict[str, Any]) -> None:
     elif "specs" not in state:
         places, idle = state.get("entries") or state["_placements"], state.get("dormant", ())
         wide = state.get("wide", ())
-        specs = [(x, *y.geometry, "float32", x in idle, x in wide) for x, y in places.items()]
+        specs = [
+            (x, *y.geometry, "float32", x in idle, x in wide, (None, (0,), ()))
+            for x, y in places.items()
+        ]
         state = {"aliases": {}, **state, "specs": specs, "config": pickled_config(state["config"])}
     _set_layout(self, state)
 

@@ -1,6 +1,9 @@
 """`updaters check --model`: what a config does to each parameter, and the memory that it needs."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from updaters.checkpoint.places import locate
@@ -15,6 +18,8 @@ from updaters.state.patterns import check_patterns
 from updaters.training.manifest import outline_of
 from updaters.training.run import run_of
 
+_BLOCK_NUMBER = re.compile(r"(?<![^._])\d+(?=\.)")
+
 
 def layout_of(config: TrainingConfig, model: str, layers: Sequence[str]) -> Layout:
     if kind_of(model) in (Kind.ZIP, Kind.SAFETENSORS):
@@ -22,7 +27,7 @@ def layout_of(config: TrainingConfig, model: str, layers: Sequence[str]) -> Layo
     with Source.open(locate(model)) as source:
         saved = source.run
         specs = [
-            Spec(name, x.geometry, source.dtype_of(name), x.dormant)
+            Spec(name, x.geometry, source.dtype_of(name), x.dormant, structure=x.structure)
             for name, x in saved.parameters.items()
         ]
         return Layout.of(config, specs, saved.tied, saved.aliases)
@@ -32,38 +37,72 @@ def report(config: TrainingConfig, model: str, layers: Sequence[str]) -> dict[st
     check_patterns(layout := layout_of(config, model, layers))
     sizes = {name: kind.itemsize * n for name, (kind, n) in outline_of(layout).sizes.items()}
     grads = sum(x.dtype.itemsize * x.geometry.size for x in layout.values() if not x.unallocated)
+    parameters: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "shape": parameter.shape,
+            "role": parameter.role,
+            "axes": parameter.axes._asdict(),
+            "learning_rate_scale": parameter.settings.learning_rate_scale,
+            "groups": parameter.settings.groups,
+            "frozen": parameter.frozen,
+            "trained": not parameter.idle,
+            "updater": parameter.updater.to_dict(),
+            "state_size": sum(slot.geometry.size for slot in parameter.slot_specs.values()),
+            "state_bytes": (parameter.state.stop - parameter.state.start)
+            * parameter.dtypes["state"].itemsize,
+        }
+        for name, parameter in layout.items()
+    ]
+    rules: dict[str, Counter[str]] = {}
+    for own in parameters:
+        totals = {
+            "parameters": 1,
+            "values": math.prod(own["shape"]),
+            "state_bytes": own["state_bytes"],
+        }
+        rules.setdefault(_rule(own), Counter()).update(totals)
     return {
         "config": config.to_dict(),
         "bytes": sizes | {"grads": grads},
-        "parameters": [
-            {
-                "name": name,
-                "shape": parameter.shape,
-                "groups": parameter.settings.groups,
-                "frozen": parameter.frozen,
-                "trained": not parameter.idle,
-                "updater": parameter.updater.to_dict(),
-                "state_size": sum(slot.geometry.size for slot in parameter.slot_specs.values()),
-                "state_bytes": (parameter.state.stop - parameter.state.start)
-                * parameter.dtypes["state"].itemsize,
-            }
-            for name, parameter in layout.items()
-        ],
+        "parameters": parameters,
+        "rules": rules,
     }
+
+
+def _rule(parameter: dict[str, Any]) -> str:
+    return str(parameter["updater"]["type"]) if parameter["trained"] else "frozen"
+
+
+def _folded(parameters: list[dict[str, Any]]) -> Iterator[tuple[Any, ...]]:
+    """One row for those that differ only in the numbers of their blocks."""
+    rows: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for own in parameters:
+        key = (
+            _BLOCK_NUMBER.sub("*", own["name"]),
+            own["shape"],
+            own["role"],
+            own["groups"],
+            _rule(own),
+        )
+        rows.setdefault(key, []).append(own)
+    for (name, shape, role, groups, rule), each in rows.items():
+        yield (
+            f"{name} x{len(each)}" if len(each) > 1 else each[0]["name"], shape, role,
+            ",".join(map(str, groups)) or "-", rule, f"{sum(x['state_bytes'] for x in each):,}",
+        )  # fmt: skip
 
 
 def show(found: dict[str, Any]) -> None:
     table(
-        ("parameter", "shape", "groups", "updater", "state values", "bytes"),
-        (
-            (
-                p["name"], p["shape"], ",".join(map(str, p["groups"])) or "-",
-                "frozen" if not p["trained"] else p["updater"]["type"], f"{p['state_size']:,}",
-                f"{p['state_bytes']:,}",
-            )
-            for p in found["parameters"]
-        ),
-    )  # fmt: skip
+        ("parameter", "shape", "role", "groups", "updater", "state bytes"),
+        _folded(found["parameters"]),
+    )
+    say()
+    table(
+        ("updater", "parameters", "values", "state bytes"),
+        ((rule, *(f"{x:,}" for x in totals.values())) for rule, totals in found["rules"].items()),
+    )
     parts = ", ".join(f"{name} {size_text(size)}" for name, size in found["bytes"].items())
     say()
     say(f"memory: {size_text(sum(found['bytes'].values()))}", f"({parts})")

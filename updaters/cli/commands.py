@@ -76,14 +76,20 @@ def _options(
 @app.command()
 def init(
     target: Annotated[str, Argument(metavar="FILE", help="A .json or .yaml name.")] = "config.json",
-    rule: Annotated[str, Option(help="The rule's type.")] = "AdamW",
+    recipe: Annotated[
+        str | None, Option(help="A whole config that fits any model; see --list.")
+    ] = None,
+    rule: Annotated[str | None, Option(help="The rule's type; by default AdamW.")] = None,
     schedule: Annotated[
         str | None, Option(help="The schedule's type; by default a constant.")
     ] = None,
-    steps: Annotated[int, Option(min=10, max=2**53, help="The schedule's length.")] = 1000,
+    steps: Annotated[
+        int | None,
+        Option(min=10, max=2**53, help='The length: by default 1000, and "auto" in a recipe.'),
+    ] = None,
     settings: Settings = None,
     list_types: Annotated[
-        bool, Option("--list", help="List the rules and schedules instead.")
+        bool, Option("--list", help="List the recipes, rules and schedules instead.")
     ] = False,
     force: Force = False,
 ) -> None:
@@ -92,7 +98,14 @@ def init(
         starting.show_types()
         return
     suffix = files.check_target(target, force, (".json", ".yaml", ".yml"))
-    config = files.changed(starting.starter(rule, schedule, steps), settings)
+    if recipe and (rule or schedule):
+        raise ConfigError("a recipe has its own rule and schedule. Change them with --set.")
+    first = (
+        starting.recipe(recipe, steps)
+        if recipe
+        else starting.starter(rule or "AdamW", schedule, steps or 1000)
+    )
+    config = files.changed(first, settings)
     schema = starting.write(config, target, suffix)
     say(f"wrote {target},", f"and {schema} for your editor")
 
@@ -105,7 +118,7 @@ def check(
     as_json: AsJson = False,
     settings: Settings = None,
 ) -> None:
-    """Validate a config; with a model, show its groups and memory."""
+    """Validate a config; with a model, show its roles, groups and memory."""
     parsed = files.changed(files.open_config(config, layers or ()), settings)
     if model is not None:
         _print(checking.report(parsed, model, layers or ()), as_json, checking.show)
@@ -244,6 +257,7 @@ def plot(
     """Draw a config's rates, or a directory's history."""
     if not files.is_directory(config):
         parsed = files.changed(files.open_config(config, layers or ()), settings)
+        parsed = plotting.filled(parsed, steps, steps_per_epoch)
         layout = None if model is None else checking.layout_of(parsed, model, layers or ())
         plotting.plot(parsed, output, steps, steps_per_epoch, layout, log)
     elif steps or model or settings:

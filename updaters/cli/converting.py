@@ -20,10 +20,12 @@ from updaters.file_kinds import Kind
 from updaters.interop import dl4j
 from updaters.state.layout import Layout
 from updaters.state.memory import precise
-from updaters.training.create import from_values, laid_out
+from updaters.state.patterns import check_patterns
+from updaters.training.create import from_values
 from updaters.training.optimizer import Optimizer, over
-from updaters.training.rebuild import carried, check_drops
+from updaters.training.rebuild import Matching, carried, check_drops
 from updaters.training.run import Run, run_of
+from updaters.training.transfer import same_names
 
 
 def checked_suffix(target: str, force: bool, average: bool) -> str:
@@ -55,17 +57,17 @@ def under(config: TrainingConfig, optimizer: Optimizer, drop: Drop) -> Optimizer
     old = run_of(optimizer)
     if config == old.layout.config:
         return optimizer
-    layout, arrays = laid_out(config, old.params, old.layout)
+    check_patterns(layout := old.layout.changed(config), old.layout)
     check_drops(old, config, Drops(drop))
     _check_same_training(old, layout)
+    same, arrays = same_names(layout), {name: old.params[name] for name in layout}
     new, report = carried(
-        old, layout, None, None, lambda: from_values(layout, arrays, old.team), True
+        old, layout, Matching(same), lambda: from_values(layout, arrays, old.team), True
     )
     new.set_absent(old.absent)
     if lost := [name for name in report.dropped if not old.layout[name].idle]:
         which = "any parameter" if not report.kept else listed(lost)
         say(f"the new config has no use for the state of {which}")
-    same = {name: name for name in old.layout}
     before, after = old.progress.hyperparameters, new.progress.hyperparameters
     before.warn_of_jump(after, same, optimizer.iteration, optimizer.epoch)
     return over(new, Optimizer)

@@ -13,11 +13,17 @@ from updaters.state.layout import Layout
 _POINTS, _DEFAULT_STEPS, _MOST_CURVES = 2000, 1000, 40
 
 
+def filled(config: TrainingConfig, steps: int | None, steps_per_epoch: int) -> TrainingConfig:
+    """An "auto" length is that of the plot."""
+    steps = steps or _DEFAULT_STEPS
+    return config.for_steps(steps, epochs=-(-steps // steps_per_epoch))
+
+
 def curves(config: TrainingConfig, layout: Layout | None = None) -> dict[str, Settings]:
     """The settings to draw: those that a model's parameters get, or else each group's."""
     if layout is not None:
         examples = {
-            parameter.settings.groups: parameter for parameter in reversed(list(layout.values()))
+            parameter.settings.kind: parameter for parameter in reversed(list(layout.values()))
         }
         found = {
             f"like {parameter.name[:60]}": parameter.settings
@@ -26,7 +32,11 @@ def curves(config: TrainingConfig, layout: Layout | None = None) -> dict[str, Se
     else:
         found = {"default": apply_groups(config, ())}
         for index, group in enumerate(config.groups):
-            selector = ", ".join(group.match or ()) or f"ndim {list(group.ndim or ())}"
+            selector = (
+                ", ".join(group.match or group.role or ())
+                or f"ndim {list(group.ndim or ())}" * bool(group.ndim)
+                or "all"
+            )
             found[f"{index}: {selector[:60]}"] = _alone(config, index)
     return {label: s for label, s in found.items() if has_rate(s)}
 
@@ -40,6 +50,7 @@ def _alone(config: TrainingConfig, index: int) -> Settings:
         for number, earlier in enumerate(config.groups[:index])
         if matching(earlier.match or ["*"], patterns) == set(patterns)
         and earlier.ndim in (None, group.ndim)
+        and earlier.role in (None, group.role)
     ]
     try:
         return apply_groups(config, (*covering, index))

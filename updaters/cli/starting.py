@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+import updaters
 from updaters.checkpoint.places import replacing
 from updaters.cli.output import say
 from updaters.config import registry
@@ -14,10 +15,25 @@ from updaters.config.problems import located
 from updaters.config.schedule import Schedule
 from updaters.config.schema import json_schema
 from updaters.config.training import TrainingConfig
-from updaters.config.updater import UpdaterConfig
-from updaters.errors import ConfigError
+from updaters.config.updater import UpdaterConfig, rate_of
+from updaters.errors import ConfigError, LayoutError, brief, listed
+from updaters.rules.adam import AdamW
 
 _SCHEMA = "updaters.schema.json"
+
+
+def recipes() -> dict[str, Path]:
+    """A wheel has them inside the package, and a checkout beside it."""
+    package = Path(updaters.__file__).parent
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "config"
+    return {path.stem: path for path in sorted(folder.glob("*.json"))}
+
+
+def recipe(name: str, steps: int | None) -> TrainingConfig:
+    if (path := recipes().get(name.lower())) is None:
+        raise ConfigError(f"--recipe: expected one of {listed(recipes())}, got {brief(name)}.")
+    config = TrainingConfig.load(path)
+    return config if steps is None else config.for_steps(steps)
 
 
 def starter(rule_name: str, schedule: str | None, steps: int) -> TrainingConfig:
@@ -39,9 +55,23 @@ def starter(rule_name: str, schedule: str | None, steps: int) -> TrainingConfig:
             wanted = (
                 x
                 for x, field in kind.model_fields.items()
-                if field.is_required() or x == "warmup_steps"
+                if field.is_required() or x in ("warmup_steps", "decay_steps")
             )
             rule = rule.replace(learning_rate=kind(**{name: values[name] for name in wanted}))
+    try:
+        rule.slot_shapes((2,))
+    except LayoutError:  # it takes only matrices
+        others = AdamW(learning_rate=rate_of(rule), weight_decay=0)
+        return TrainingConfig(
+            updater=others,
+            groups=[
+                {
+                    "role": "matrix",
+                    "optional": True,
+                    "updater": rule.replace(learning_rate=rate_of(rule)),
+                }
+            ],
+        )
     return TrainingConfig(updater=rule)
 
 
@@ -83,6 +113,8 @@ def write(config: TrainingConfig, path: str, suffix: str) -> str:
 
 
 def show_types() -> None:
+    say("Recipes:", *recipes())
+    say()
     for heading, family in (("Rules", UpdaterConfig), ("Schedules", Schedule)):
         say(f"{heading}, with their defaults:")
         for name, kind in family.registered().items():

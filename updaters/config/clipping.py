@@ -7,6 +7,7 @@ from pydantic import Field
 from updaters.config.base import Tagged
 from updaters.config.fields import Integer, Limit, NonNegative
 from updaters.config.registry import register
+from updaters.config.structure import Axes
 from updaters.errors import LayoutError
 
 Threshold = Annotated[Limit, Field(description="The largest size that passes unchanged.")]
@@ -65,11 +66,13 @@ class AdaptiveClip(Clip):
     """The largest norm of a unit's gradient, as a share of its weights'."""
     epsilon: NonNegative = 1e-3
     """A floor on the weights' norm, so that weights of zero can move."""
-    axis: Integer = 0
-    """The axis along which the units lie: 0 in torch, and -1 in flax. A vector is one unit."""
+    axis: Integer | None = None
+    """The axis along which the units lie; by default the parameter's outputs. A vector is one unit."""
 
 
-def axes_within_a_unit(clip: AdaptiveClip, ndim: int) -> tuple[int, ...]:
+def axes_within_a_unit(clip: AdaptiveClip, ndim: int, axes: Axes) -> tuple[int, ...]:
+    if clip.axis is None:
+        return axes.inputs(ndim) or tuple(x for x in range(ndim) if x not in axes.stacked)
     if ndim > 1 and not -ndim <= clip.axis < ndim:
         raise LayoutError(f"it has {ndim} axes, so AdaptiveClip cannot take the axis {clip.axis}.")
     return tuple(axis for axis in range(ndim) if ndim < 2 or axis != clip.axis % ndim)

@@ -13,11 +13,13 @@ from updaters.config.fields import (
     ItemByItem,
     NonNegative,
     OneOrMany,
+    Positive,
     nested,
     refers_to,
 )
 from updaters.config.problems import Problem
 from updaters.config.regularization import Regularization
+from updaters.config.structure import GivenAxes, Role
 from updaters.config.updater import UpdaterConfig
 
 StateDtype = Literal["float32", "float64", "bfloat16", "8bit"]
@@ -50,7 +52,12 @@ class Group(Config):
     match: Annotated[tuple[str, ...], Field(min_length=1), ItemByItem, OneOrMany] | None = None
     """Case-sensitive patterns such as "*.bias"; a name must match one of them."""
     ndim: Annotated[tuple[Count, ...], Field(min_length=1), ItemByItem, OneOrMany] | None = None
-    """Select only parameters with this number of axes, or one of these numbers."""
+    """Select only parameters with this number of axes, or one of these. Stacked axes do not count."""
+    role: (
+        Annotated[tuple[Annotated[Role, AnyCase], ...], Field(min_length=1), ItemByItem, OneOrMany]
+        | None
+    ) = None
+    """Select only parameters with this role in the model, or one of these."""
     optional: bool = False
     """Allow the group to match nothing."""
     updater: (
@@ -64,6 +71,10 @@ class Group(Config):
     """With a type, another updater. Without one, changes to the fields of the current updater."""
     learning_rate_scale: NonNegative | None = None
     """A factor on the learning rate, whatever its schedule."""
+    layer_decay: Annotated[Positive, Field(le=1)] | None = None
+    """A further factor on the learning rate, for each layer between a parameter and the head."""
+    axes: Annotated[GivenAxes, nested(GivenAxes), refers_to("GivenAxes")] | None = None
+    """What these parameters' axes mean, in place of what was found."""
     frozen: bool | None = None
     """Keep no state for these parameters, and never change them."""
     regularization: Regularizations | None = None
@@ -91,9 +102,12 @@ class Group(Config):
             *,
             match: str | Sequence[str] | None = None,
             ndim: int | Sequence[int] | None = None,
+            role: Role | Sequence[Role] | None = None,
             optional: bool = False,
             updater: Given[UpdaterConfig] | None = None,
             learning_rate_scale: float | None = None,
+            layer_decay: float | None = None,
+            axes: Given[GivenAxes] | None = None,
             frozen: bool | None = None,
             regularization: Given[Regularization] | Sequence[Given[Regularization]] = ...,
             clip: Given[Clip] | Literal[False] = ...,
@@ -112,6 +126,6 @@ class Group(Config):
 
     @model_validator(mode="after")
     def _selects_something(self) -> Self:
-        if self.match is None and self.ndim is None:
-            raise ValueError('a group needs match or ndim. To select everything, match "*".')
+        if self.match is None and self.ndim is None and self.role is None and not self.layer_decay:
+            raise ValueError('a group needs match, ndim or role. To select everything, match "*".')
         return self

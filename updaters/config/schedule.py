@@ -12,6 +12,7 @@ from pydantic import Field, PlainValidator
 
 from updaters.config.base import C, Config, Tagged, coerce, tagged_in
 from updaters.config.fields import AnyCase, nested, refers_to, to_number
+from updaters.config.length import check_filled, is_filled
 from updaters.config.registry import is_built_in
 from updaters.errors import ConfigError, brief
 
@@ -109,6 +110,7 @@ def evaluate(
     except OverflowError:
         value = math.inf
     except (ArithmeticError, ValueError):
+        check_filled(setting)
         value = math.nan
     if not bounds.admit(value):
         raise ConfigError(
@@ -149,7 +151,8 @@ def with_values(config: C, value_of: Callable[[Schedule], Any], **given: Any) ->
 def to_setting(value: object, bounds: Bounds = FROM_ZERO) -> float | Schedule:
     if isinstance(value, Schedule | Mapping):
         schedule = coerce(Schedule, value)
-        if bounds != FROM_ZERO and not bounds.admit(first := evaluate(schedule, 0, 0)):
+        is_known = bounds != FROM_ZERO and is_filled(schedule)
+        if is_known and not bounds.admit(first := evaluate(schedule, 0, 0)):
             raise ConfigError(f"must stay {bounds}, but this schedule starts at {first}.")
         return schedule
     if callable(value):

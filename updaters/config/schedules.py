@@ -6,7 +6,7 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
 from updaters.config.arithmetic import (
     at_least,
@@ -22,15 +22,19 @@ from updaters.config.base import Given
 from updaters.config.fields import (
     AnyCase,
     Count,
+    Decay,
     ItemByItem,
     NonNegative,
     Positive,
     PositiveCount,
     Share,
     to_number,
+    to_whole_number,
 )
+from updaters.config.length import AUTO, check_filled
 from updaters.config.registry import register
 from updaters.config.schedule import CounterSchedule, NestedSchedule, Schedule
+from updaters.errors import ConfigError, brief
 
 Peak = Annotated[NonNegative, Field(description="The highest value.")]
 StartValue = Annotated[NonNegative, Field(description="The value at the start.")]
@@ -39,16 +43,38 @@ EndValue = Annotated[NonNegative, Field(description="The value that the decay en
 
 def _not_a_share(value: object) -> object:
     if isinstance(value, float | str) and 0 < to_number(value) < 1:
-        raise ValueError(
-            f"expected a count of steps, got {value}. Multiply that share by total_steps."
-        )
+        raise ValueError(f"expected a count of steps, got {value}. Write a share as warmup_share.")
     return value
 
 
 WarmupSteps = Annotated[
     Count, BeforeValidator(_not_a_share), Field(description="Steps of linear rise to the peak.")
 ]
-TotalSteps = Annotated[PositiveCount, Field(description="Steps in all, any warmup included.")]
+WarmupShare = Annotated[
+    Decay | None,
+    Field(description="The share of total_steps that the rise takes, in place of warmup_steps."),
+]
+
+
+def _count_or_auto(value: object) -> int | str:
+    if isinstance(value, str) and value.lower() == AUTO:
+        return AUTO
+    try:
+        return to_whole_number(value, least=1)
+    except ConfigError:
+        raise ConfigError(
+            f'expected a whole number from 1, or "auto", got {brief(value)}.'
+        ) from None
+
+
+Length = Annotated[
+    int | Literal["auto"],
+    PlainValidator(_count_or_auto),
+    WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"const": AUTO}]}),
+]
+TotalSteps = Annotated[
+    Length, Field(description='Steps in all, any warmup included. "auto" is the length of the run.')
+]
 Curve = Annotated[
     Literal["linear", "cosine"], AnyCase, Field(description="The shape of the change.")
 ]
@@ -60,8 +86,35 @@ def _blend(start: float, end: float, progress: float, curve: str, exponent: floa
     return end + (start - end) * power(remaining, exponent)
 
 
-def _warmed(schedule: "WarmupCosine | WarmupStableDecay", i: int, afterwards: float) -> float:
-    first, peak, steps = schedule.initial_value, schedule.peak, schedule.warmup_steps
+def _known(length: int | str, schedule: Schedule) -> int:
+    if isinstance(length, str):
+        check_filled(schedule)
+    return int(length)
+
+
+def _share_of(total: int, share: float) -> int:
+    """Rounded up, as Hugging Face's Trainer does. 0.07 of 100 is a hair over 7 in floats."""
+    return math.ceil(round(total * share, 6))
+
+
+def _warmup(schedule: "WarmupCosine | WarmupStableDecay", total: int, least_after: int) -> int:
+    share = schedule.warmup_share
+    return (
+        schedule.warmup_steps
+        if share is None
+        else max(min(_share_of(total, share), total - least_after), 0)
+    )
+
+
+def _check_one_warmup(schedule: "WarmupCosine | WarmupStableDecay") -> None:
+    if schedule.warmup_steps and schedule.warmup_share is not None:
+        raise ValueError("give warmup_steps or warmup_share, not both.")
+
+
+def _warmed(
+    schedule: "WarmupCosine | WarmupStableDecay", i: int, steps: int, afterwards: float
+) -> float:
+    first, peak = schedule.initial_value, schedule.peak
     return choose(i < steps, lambda: _blend(first, peak, ratio(i, steps), "linear"), afterwards)
 
 
@@ -71,13 +124,13 @@ class Linear(CounterSchedule):
 
     initial_value: StartValue
     end_value: EndValue = 0.0
-    steps: PositiveCount
-    """Steps that the change takes."""
+    steps: Length
+    """Steps that the change takes. "auto" is the rest of the run."""
     delay_steps: Count = 0
     """Steps before the change begins."""
 
     def at(self, i: int) -> float:
-        progress = ratio(i - self.delay_steps, self.steps)
+        progress = ratio(i - self.delay_steps, _known(self.steps, self))
         return _blend(self.initial_value, self.end_value, progress, "linear")
 
 
@@ -87,14 +140,18 @@ class Polynomial(CounterSchedule):
 
     initial_value: StartValue
     end_value: EndValue = 0.0
-    steps: PositiveCount
-    """Steps that the decay takes."""
+    steps: Length
+    """Steps that the decay takes. "auto" is the length of the run."""
     power: Positive = 1.0
     """The exponent; 1 is a straight line."""
 
     def at(self, i: int) -> float:
         return _blend(
-            self.initial_value, self.end_value, ratio(i, self.steps), "linear", self.power
+            self.initial_value,
+            self.end_value,
+            ratio(i, _known(self.steps, self)),
+            "linear",
+            self.power,
         )
 
 
@@ -109,6 +166,7 @@ class WarmupCosine(CounterSchedule):
 
     peak: Peak
     warmup_steps: WarmupSteps = 0
+    warmup_share: WarmupShare = None
     total_steps: TotalSteps
     initial_value: StartValue = 0.0
     end_value: EndValue = 0.0
@@ -117,7 +175,8 @@ class WarmupCosine(CounterSchedule):
 
     @model_validator(mode="after")
     def _warmup_fits(self) -> Self:
-        if self.warmup_steps >= self.total_steps:
+        _check_one_warmup(self)
+        if self.total_steps != "auto" and self.warmup_steps >= self.total_steps:
             raise ValueError(
                 f"warmup_steps ({self.warmup_steps}) must be below total_steps "
                 f"({self.total_steps}), which includes the warmup."
@@ -125,8 +184,11 @@ class WarmupCosine(CounterSchedule):
         return self
 
     def at(self, i: int) -> float:
-        progress = ratio(i - self.warmup_steps, self.total_steps - self.warmup_steps)
-        return _warmed(self, i, _blend(self.peak, self.end_value, progress, "cosine", self.power))
+        warmup = _warmup(self, total := _known(self.total_steps, self), 1)
+        progress = ratio(i - warmup, total - warmup)
+        return _warmed(
+            self, i, warmup, _blend(self.peak, self.end_value, progress, "cosine", self.power)
+        )
 
 
 @register
@@ -135,8 +197,11 @@ class WarmupStableDecay(CounterSchedule):
 
     peak: Peak
     warmup_steps: WarmupSteps = 0
-    decay_steps: PositiveCount
+    warmup_share: WarmupShare = None
+    decay_steps: PositiveCount | None = None
     """Steps in the final decay."""
+    decay_share: Annotated[Positive, Field(le=1)] | None = None
+    """The share of total_steps that the final decay takes, in place of decay_steps."""
     total_steps: TotalSteps
     initial_value: StartValue = 0.0
     end_value: EndValue = 0.0
@@ -144,16 +209,30 @@ class WarmupStableDecay(CounterSchedule):
 
     @model_validator(mode="after")
     def _phases_fit(self) -> Self:
-        if self.warmup_steps + self.decay_steps > self.total_steps:
+        _check_one_warmup(self)
+        if (self.decay_steps is None) == (self.decay_share is None):
+            raise ValueError("give either decay_steps or decay_share.")
+        if (self.warmup_share or 0) + (self.decay_share or 0) > 1:
+            raise ValueError("warmup_share plus decay_share must be at most 1.")
+        if (
+            self.total_steps != "auto"
+            and sum(steps := self._phases(self.total_steps)) > self.total_steps
+        ):
             raise ValueError(
-                f"warmup_steps ({self.warmup_steps}) plus decay_steps ({self.decay_steps}) must "
+                f"warmup_steps ({steps[0]}) plus decay_steps ({steps[1]}) must "
                 f"be at most total_steps ({self.total_steps})."
             )
         return self
 
+    def _phases(self, total: int) -> tuple[int, int]:
+        """The steps of the warmup and of the decay."""
+        decay = self.decay_steps or max(_share_of(total, self.decay_share or 0), 1)
+        return _warmup(self, total, decay), decay
+
     def at(self, i: int) -> float:
-        progress = ratio(i - (self.total_steps - self.decay_steps), self.decay_steps)
-        return _warmed(self, i, _blend(self.peak, self.end_value, progress, self.curve))
+        warmup, decay = self._phases(total := _known(self.total_steps, self))
+        progress = ratio(i - (total - decay), decay)
+        return _warmed(self, i, warmup, _blend(self.peak, self.end_value, progress, self.curve))
 
 
 @register
@@ -216,10 +295,11 @@ class OneCycle(CounterSchedule):
         return self
 
     def at(self, i: int) -> float:
-        first, top = self.peak / self.initial_divisor, self.warmup_share * self.total_steps - 1
+        total = _known(self.total_steps, self)
+        first, top = self.peak / self.initial_divisor, self.warmup_share * total - 1
         last = first / self.final_divisor
         back = [(2 * top, first)] if self.three_phase else []
-        knots = [(0.0, first), (top, self.peak), *back, (self.total_steps - 1.0, last)]
+        knots = [(0.0, first), (top, self.peak), *back, (total - 1.0, last)]
         value = last
         for (start, start_value), (end, end_value) in reversed([*pairwise(knots)]):
             if start < end:

@@ -10,6 +10,7 @@ from updaters.config.group import Group
 from updaters.config.plateau import Plateau
 from updaters.config.regularization import Regularization
 from updaters.config.schedule import Schedule
+from updaters.config.structure import GivenAxes
 from updaters.config.training import Ema, TrainingConfig
 from updaters.config.updater import UpdaterConfig
 
@@ -51,14 +52,18 @@ def json_schema(root: str) -> Schema:
 
 
 def _definitions() -> Schema:
-    definitions = {cls.__name__: _object(cls) for cls in (TrainingConfig, Group, Plateau, Ema)}
+    definitions = {
+        cls.__name__: _object(cls) for cls in (TrainingConfig, Group, GivenAxes, Plateau, Ema)
+    }
     for family in _FAMILIES:
         known = sorted(family.registered().items())  # not in the order that they were imported in
         members = {f"{family_of(family)}.{name}": cls for name, cls in known}
         definitions[family.__name__] = {"oneOf": [{"x-kind": key} for key in members]}
         definitions |= {key: _object(cls) for key, cls in members.items()}
-    for name in ("match", "ndim", "regularization"):
+    for name in ("match", "ndim", "role", "regularization"):
         _allow_one_item(definitions["Group"]["properties"][name]["anyOf"][0])
+    for name in ("outputs", "stacked"):
+        _allow_one_item(definitions["GivenAxes"]["properties"][name]["anyOf"][0])
     _allow_one_item(definitions["TrainingConfig"]["properties"]["regularization"])
 
     any_rule_fields = {

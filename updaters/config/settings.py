@@ -8,11 +8,13 @@ from fnmatch import fnmatchcase
 from itertools import islice
 
 from updaters.config.base import fields_of
-from updaters.config.clipping import Clip
+from updaters.config.clipping import AdaptiveClip, Clip
 from updaters.config.group import Group
+from updaters.config.matrix import takes_batches, with_axes
 from updaters.config.problems import Problem, invalid, problems_of
 from updaters.config.regularization import Regularization
 from updaters.config.slots import starts_at_weights
+from updaters.config.structure import FIRST_AXIS, Axes, Structure
 from updaters.config.training import TrainingConfig, stored_as
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import MOST_LISTED, ConfigError, listed, suggest
@@ -21,6 +23,14 @@ _WILDCARD = re.compile(r"[*?\[]")
 NEEDS_NAMES = (
     "the pattern {!r} needs named parameters, and these are only numbered. Give them by name: in "
     "torch, pass the model, or model=model beside its parameters."
+)
+_NEEDS_STRUCTURE = (
+    "{} needs to know the model, and these parameters are only numbered. Give them by name, or "
+    "give roles=. In torch, pass the model, or model=model beside its parameters."
+)
+_NO_DEPTH = (
+    "{!r} has no one depth, as where layers are stacked under scan. Leave it out of this group, and "
+    "give it a learning_rate_scale."
 )
 NARROW = ("bfloat16", "float32")  # the state dtypes that can be narrower than the weights
 _PLAIN_FIELDS = (
@@ -49,6 +59,15 @@ class Settings:
     clip_group: int | None = None
     """The group that set `clip`. A GlobalNorm spans the parameters that got it from one place."""
     state_dtype: str | None = None
+    depth: int = 0
+    """The power of `layer_decay` that `learning_rate_scale` has in it."""
+    axes: Axes = FIRST_AXIS
+    """The parameter's, if its rule or its clip reads them."""
+
+    @property
+    def kind(self) -> tuple[tuple[int, ...], int]:
+        """Under one config, parameters of one kind have the same rate and fields."""
+        return self.groups, self.depth
 
 
 def has_rate(settings: Settings) -> bool:
@@ -101,36 +120,89 @@ def near_misses(
 
 def resolve(
     config: TrainingConfig,
-    ndims: Mapping[str, int],
+    model: Mapping[str, tuple[int, Structure]],
     tied: Mapping[str, str],
     aliases: Mapping[str, str],
     is_whole: bool = True,
-) -> dict[str, Settings]:
-    """Each parameter's settings. Parameters that match the same groups share one object.
+) -> dict[str, tuple[Settings, Axes]]:
+    """Each parameter's settings and axes, from its ndim and its structure. Equal ones share an object.
 
     In a whole model, each group that is not optional must match something.
     """
     problems: list[Problem] = []
+    axes = {name: structure.axes for name, (_, structure) in model.items()}
     matched: defaultdict[str, tuple[int, ...]] = defaultdict(tuple)
-    for index, group in enumerate(config.groups):
+    # Those that set axes go first, since axes decide what `ndim` selects.
+    for index, group in sorted(enumerate(config.groups), key=lambda item: item[1].axes is None):
+        if (group.role or group.layer_decay) and is_whole and _is_nameless(model):
+            problems.append(
+                Problem(
+                    ("groups", index),
+                    _NEEDS_STRUCTURE.format("role" if group.role else "layer_decay"),
+                )
+            )
+            break
         names = [
             name
-            for name in matching(group.match or ["*"], ndims, aliases)
-            if group.ndim is None or ndims[name] in group.ndim
+            for name in matching(group.match or ["*"], model, aliases)
+            if (group.ndim is None or axes[name].ndim(model[name][0]) in group.ndim)
+            and (group.role is None or (model[name][1].role or "other") in group.role)
         ]
-        for name in names:
+        for name in sorted(names) if group.axes else names:
             matched[name] += (index,)
+            try:
+                axes[name] = (
+                    group.axes.applied(axes[name], model[name][0]) if group.axes else axes[name]
+                )
+            except ConfigError as error:
+                problems.append(Problem(("groups", index, "axes"), f"for {name!r}, {error}"))
         if is_whole and not names and not group.optional and len(problems) <= MOST_LISTED:
-            problems.append(Problem(("groups", index), _unmatched(group, ndims, tied, aliases)))
-    by_groups = {}
-    for groups, name in {matched[name]: name for name in ndims}.items():
+            problems.append(Problem(("groups", index), _unmatched(group, model, tied, aliases)))
+    by_groups: dict[tuple[int, ...], Settings] = {}
+    for groups, name in {matched[name]: name for name in model}.items():
         try:
-            by_groups[groups] = apply_groups(config, groups)
+            by_groups[groups] = apply_groups(config, tuple(sorted(groups)))
         except ConfigError as error:
             problems += [Problem(path, f"for {name!r}, {why}") for path, why in problems_of(error)]
     if problems:
         raise invalid(problems)
-    return {name: by_groups[matched[name]] for name in ndims}
+    found, known, alike = {}, {}, dict[object, Settings]()
+    for name, (_, structure) in model.items():
+        if (key := (matched[name], axes[name], structure.depth)) not in known:
+            settings = _fitted(
+                config, by_groups[matched[name]], name, structure._replace(axes=axes[name])
+            )
+            known[key] = alike.setdefault((settings.kind, settings.axes), settings), axes[name]
+        found[name] = known[key]
+    return found
+
+
+def _is_nameless(model: Mapping[str, tuple[int, Structure]]) -> bool:
+    return not has_letters(model) and all(
+        x.role in (None, "other") and not x.is_stated for _, x in model.values()
+    )
+
+
+def _fitted(
+    config: TrainingConfig, settings: Settings, name: str, structure: Structure
+) -> Settings:
+    """The settings for a parameter of this depth and these axes."""
+    decays = [(x, decay) for x in settings.groups if (decay := config.groups[x].layer_decay)]
+    if decays and decays[-1][1] != 1 and not settings.frozen:
+        if structure.depth is None:
+            raise invalid(
+                [Problem(("groups", decays[-1][0], "layer_decay"), _NO_DEPTH.format(name))]
+            )
+        scale = settings.learning_rate_scale * decays[-1][1] ** structure.depth
+        settings = replace(settings, learning_rate_scale=scale, depth=structure.depth)
+    by_unit = isinstance(settings.clip, AdaptiveClip) and settings.clip.axis is None
+    # A "stack" says outright where its matrices are.
+    rule = settings.updater
+    reads_axes = takes_batches(rule) and getattr(rule, "matrices", None) != "stack"
+    if (by_unit or reads_axes) and structure.axes != FIRST_AXIS and not settings.frozen:
+        rule = with_axes(rule, structure.axes) if reads_axes else rule
+        return replace(settings, updater=rule, axes=structure.axes)
+    return settings
 
 
 def apply_groups(config: TrainingConfig, groups: tuple[int, ...]) -> Settings:
@@ -173,6 +245,7 @@ def _unmatched(
         return NEEDS_NAMES.format(group.match[0])
     selectors = [f"match {listed(group.match)}"] if group.match else []
     selectors += [f"ndim {list(group.ndim)}"] if group.ndim else []
+    selectors += [f"role {listed(group.role)}"] if group.role else []
     hint = ""
     if group.match and not matching(group.match, names, aliases):
         hint = " ".join(near_misses(group.match, names, tied, aliases)) or suggest(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from updaters.arrays import FLOAT32, Array, Geometry, Shape
 from updaters.config.blocks import Blocks
+from updaters.config.matrix import axes_for, with_axes
 from updaters.config.updater import (
     FROM_WEIGHTS,
     Start,
@@ -144,4 +145,4 @@ def shares_state(first: UpdaterConfig, second: UpdaterConfig, shape: Shape) -> b
         slots, scalars = rule.slot_shapes(shape), list(rule.scalars())
         return (state_family(type(rule)), slots, scalars) if slots or scalars else None
 
-    return meaning(first) == meaning(second)
+    return meaning(first) == meaning(with_axes(second, axes_for(first)))

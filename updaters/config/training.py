@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import PrivateAttr
 
+from updaters.arrays import Shape
 from updaters.config import registry
 from updaters.config.base import Config, Given, coerce, fields_of
 from updaters.config.clipping import Clip
@@ -19,9 +20,11 @@ from updaters.config.fields import (
     refers_to,
 )
 from updaters.config.group import Group, Regularizations, StateDtype, is_partial
+from updaters.config.length import filled
 from updaters.config.plateau import Plateau
 from updaters.config.problems import Problem, problems_of
 from updaters.config.regularization import Regularization
+from updaters.config.structure import Structure
 from updaters.config.updater import UpdaterConfig, rate_of
 from updaters.errors import MOST_LISTED, ConfigError
 
@@ -43,6 +46,8 @@ class Stored(NamedTuple):
     """Whether `state_dtype` also narrows the slots that start at the weights."""
     names: tuple[str, ...] = ()
     """Of its model. A pattern that matched none of them may go on matching nothing."""
+    structures: Mapping[str, tuple[Shape, Structure]] = {}
+    """Of its model's parameters. One of the same name and shape keeps its role and its axes."""
 
 
 class TrainingConfig(Config):
@@ -90,6 +95,18 @@ class TrainingConfig(Config):
             state_dtype: StateDtype | None = None,
             master_weights: bool = True,
         ) -> None: ...
+
+    @property
+    def reads_roles(self) -> bool:
+        """Whether a group goes by the parameters' roles or depths."""
+        return any(group.role or group.layer_decay for group in self.groups)
+
+    def for_steps(self, steps: int, *, epochs: int | None = None) -> Self:
+        """A copy in which each "auto" length is that of a run of this many updates.
+
+        A schedule that counts epochs takes its length from `epochs`.
+        """
+        return filled(self, steps, epochs)
 
     @classmethod
     def _coerce(cls, value: object) -> Self:

@@ -105,7 +105,7 @@ class Ranks(Team):
         model = {
             "tied": layout.tied,
             "parameters": {
-                name: f"number {x.number}, shape {x.shape}, axes {x.axes}, {x.dtype}"
+                name: f"number {x.number}, shape {x.shape}, axes {x.order}, {x.dtype}, {x.role}"
                 for name, x in layout.items()
             },
         }

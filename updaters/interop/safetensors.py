@@ -13,7 +13,7 @@ from updaters.checkpoint.records import ByName, Record, validated
 from updaters.checkpoint.storage import PathLike, failing_as
 from updaters.errors import CheckpointError, require
 from updaters.state.layout import ConfigLike
-from updaters.training.attachment import all_attachments
+from updaters.training.attachment import BUFFERS, all_attachments
 from updaters.training.evaluate import evaluation_weights, has_average, trains_elsewhere
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import HasRun, run_of
@@ -82,7 +82,7 @@ def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
     tensors = dict(evaluation_weights(run, by_rule=not average) if differ else run.params)
     tensors = {name: x for name, x in tensors.items() if run.layout[name].name not in run.absent}
     attachments = all_attachments(run, frozen=not run.absent)
-    for adapter in ("safetensors", "torch"):
+    for adapter in ("safetensors", "torch", BUFFERS):
         tensors |= _carried(attachments, adapter).buffers
     # The format has no strides, and its writer does not look at them.
     tensors = {name: np.require(array, requirements="C") for name, array in tensors.items()}

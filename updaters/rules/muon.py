@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema
 
 from updaters.arrays import Shape
 from updaters.config.fields import AnyCase, Count, to_number
-from updaters.config.matrix import Kit, MatrixRule
+from updaters.config.matrix import Kit, MatrixRule, axes_for
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import Mean
@@ -69,31 +69,36 @@ class Muon(MatrixRule):
     adjust_learning_rate: Annotated[Literal["original", "match_rms_adamw"], AnyCase] = "original"
     """How a matrix's shape scales its rate; match_rms_adamw lets you reuse AdamW's rate."""
     matrices: Annotated[Literal["flatten", "stack"], AnyCase] = "flatten"
-    """For more than two axes: one matrix of the first axis by the rest, or each trailing matrix."""
+    """For more than two axes: one matrix of the outputs by the rest, or each trailing matrix."""
 
     def slots(self) -> Slots:
         return {"m": Mean(0)}
 
     def slot_shapes(self, shape: Shape) -> dict[str, Shape]:
-        if len(shape) < 2:
+        if len(self._inner_shape(shape)) < 2:
             raise LayoutError(
                 f"Muon needs a matrix, got the shape {shape}. "
-                'Give it a group with "ndim": 2, and the other parameters another rule.'
+                'Give it a group with "role": "matrix", and the other parameters another rule.'
             )
         return super().slot_shapes(shape)
 
     def _update_batch(self, kit: Kit, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         state.m = kit.mix(state.m, g, self.momentum)
         direction = kit.mix(state.m, g, self.momentum) if self.nesterov else state.m
-        rows, columns = (
-            g.shape[-2:] if self.matrices == "stack" else (g.shape[1], math.prod(g.shape[2:]))
-        )
+        axes, xp = axes_for(self), kit.xp
+        outputs = 1 + sum(x not in axes.stacked for x in range(axes.outputs[0]))
+        if self.matrices == "stack":
+            (rows, columns), outputs = g.shape[-2:], 1
+        else:
+            direction = direction if outputs == 1 else xp.moveaxis(direction, outputs, 1)
+            rows, columns = direction.shape[1], math.prod(direction.shape[2:])
         if self.adjust_learning_rate == "original":
             scale = math.sqrt(max(1, rows / columns))
         else:
             scale = 0.2 * math.sqrt(max(rows, columns))
-        matrices = self._orthogonalise(kit, kit.xp.reshape(direction, (-1, rows, columns)))
-        step = self.learning_rate * scale * kit.xp.reshape(matrices, g.shape)
+        matrices = self._orthogonalise(kit, xp.reshape(direction, (-1, rows, columns)))
+        step = self.learning_rate * scale * xp.reshape(matrices, direction.shape)
+        step = step if outputs == 1 else xp.moveaxis(step, 1, outputs)
         return decayed(step, w, self.weight_decay, self.learning_rate)
 
     def _orthogonalise(self, kit: Kit, x: Value) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 
 from updaters.arrays import Shape
 from updaters.config.fields import Count, PositiveCount
-from updaters.config.matrix import Kit, MatrixRule
+from updaters.config.matrix import Kit, MatrixRule, axes_for
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import Sum
@@ -40,10 +40,11 @@ class SOAP(AdamMoments, MatrixRule):
         return {**super().slots(), **dict.fromkeys(squares, Sum(0))}
 
     def slot_shapes(self, shape: Shape) -> dict[str, Shape]:
+        inner, stacked = self._inner_shape(shape), [shape[x] for x in axes_for(self).stacked]
         squares = {
-            f"{kind}{axis}": (length, length)
-            for axis, length in enumerate(shape[:_MOST_AXES])
-            if len(shape) > 1 and length <= self.max_precondition_size
+            f"{kind}{axis}": (*stacked, length, length)
+            for axis, length in enumerate(inner[:_MOST_AXES])
+            if len(inner) > 1 and length <= self.max_precondition_size
             for kind in ("factor", "basis")
         }
         return {"m": shape, "v": shape, **squares}

@@ -7,6 +7,7 @@ import numpy as np
 
 from updaters import arrays
 from updaters.arrays import FLOAT16, Array, Geometry, Order, is_float
+from updaters.config.length import check_filled
 from updaters.config.slots import needs_shape, slots_of, starts_at_weights
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import LayoutError, listed
@@ -26,6 +27,7 @@ def instantiate(
     scalars: Mapping[str, float] | None,
 ) -> GradientUpdater:
     """Checks everything before it writes anything."""
+    check_filled(rule)
     geometry = None
     if shape is not None:
         geometry = Geometry.ordered(arrays.as_shape(shape, "shape"), order)

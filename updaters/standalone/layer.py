@@ -8,6 +8,7 @@ import numpy as np
 from updaters import arrays
 from updaters.arrays import BYTE, FLOAT16, FLOAT32, FLOAT64, Array, DType, Footprint
 from updaters.config.clipping import GlobalNorm
+from updaters.config.length import check_filled
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.errors import ConfigError, GradientError, LayoutError, brief, suggest
@@ -271,6 +272,7 @@ class LayerUpdater(GradientUpdater):
 
 def check_can_stand_alone(layout: Layout, members: list[Parameter], follows_a_run: bool) -> None:
     """An updater sees only these parameters, and only one call."""
+    check_filled(layout.config)
     config, trained = layout.config, [x for x in members if not x.frozen]
 
     def spans_others(key: Callable[[Parameter], object], members: list[Parameter]) -> bool:

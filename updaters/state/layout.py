@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from updaters.arrays import Array, DType, Geometry, as_shape
-from updaters.config.settings import resolve
+from updaters.config.settings import Settings, resolve
+from updaters.config.structure import Axes, Structure
 from updaters.config.training import TrainingConfig, stored_as
 from updaters.config.updater import UpdaterConfig
 from updaters.errors import LayoutError, brief, joined, suggest
 from updaters.state.inputs import Nested, check_names, dotted
 from updaters.state.parameter import Parameter, Spec, arrays_of, layer_of
 from updaters.state.patterns import check_patterns
+from updaters.state.roles import by_names, stated
 
 if TYPE_CHECKING:
     from updaters.standalone.layer import LayerUpdater
@@ -45,7 +47,8 @@ class Layout(Mapping[str, Parameter]):
 
     Nested mappings, and lists of them, give dotted names.
     `order` is "C", "F" or a tuple of axes, for all parameters or by name. `tied` maps each further
-    name of a parameter to its first.
+    name of a parameter to its first. `roles` says by name or pattern what a parameter is, where its
+    name does not.
 
     >>> layout = Layout({"type": "Adam"}, {"fc.weight": (3, 2), "fc.bias": (3,)})
     >>> layout.size, layout.state_size, layout["fc.bias"].slots["v"]
@@ -59,6 +62,7 @@ class Layout(Mapping[str, Parameter]):
         *,
         order: str | Mapping[str, Any] = "C",
         tied: Mapping[str, str] | None = None,
+        roles: Mapping[str, Any] | None = None,
     ) -> None:
         check_names(shapes := dotted(shapes))
         orders = dotted(order) if isinstance(order, Mapping) else dict.fromkeys(shapes, order)
@@ -68,7 +72,7 @@ class Layout(Mapping[str, Parameter]):
             Spec(name, Geometry.ordered(as_shape(x, f"parameter {name!r}"), orders.get(name, "C")))
             for name, x in shapes.items()
         ]
-        self._lay_out(config, specs, tied, None)
+        self._lay_out(config, specs, tied, None, roles)
         check_patterns(self)
 
     @classmethod
@@ -78,6 +82,7 @@ class Layout(Mapping[str, Parameter]):
         specs: Iterable[Spec],
         tied: Mapping[str, str] | None = None,
         aliases: Mapping[str, str] | None = None,
+        roles: Mapping[str, Any] | None = None,
         is_whole: bool = True,
     ) -> Self:
         """From what an adapter has found. `aliases` are further names that patterns match.
@@ -85,7 +90,7 @@ class Layout(Mapping[str, Parameter]):
         If these are not the whole model, a group may match none of them.
         """
         layout = cls.__new__(cls)
-        layout._lay_out(config, specs, tied, aliases, is_whole)  # noqa: SLF001
+        layout._lay_out(config, specs, tied, aliases, roles, is_whole)  # noqa: SLF001
         return layout
 
     def changed(
@@ -93,15 +98,16 @@ class Layout(Mapping[str, Parameter]):
         config: ConfigLike | None = None,
         unallocated: Iterable[str] | None = None,
         aliases: Mapping[str, str] | None = None,
+        roles: Mapping[str, Any] | None = None,
     ) -> "Layout":
-        """The same model under another config, or with state for other parameters."""
+        """The same model under another config, with state for other parameters, or with other roles."""
         names = self.unallocated if unallocated is None else set(unallocated)
         specs = [
             x if x.unallocated == (x.name in names) else replace(x, unallocated=x.name in names)
             for x in self.values()
         ]
         config = self.config if config is None else config
-        return Layout.of(config, specs, self.tied, {**(aliases or {}), **self.aliases})
+        return Layout.of(config, specs, self.tied, {**(aliases or {}), **self.aliases}, roles)
 
     def _lay_out(
         self,
@@ -109,24 +115,28 @@ class Layout(Mapping[str, Parameter]):
         specs: Iterable[Spec],
         tied: Mapping[str, str] | None,
         aliases: Mapping[str, str] | None,
+        roles: Mapping[str, Any] | None = None,
         is_whole: bool = True,
     ) -> None:
         self.config = config if type(config) is TrainingConfig else TrainingConfig.parse(config)
         by_layer: dict[str, list[Spec]] = {}
-        ndims = {}
+        by_name = {}
         for spec in specs:
             by_layer.setdefault(layer_of(spec.name), []).append(spec)
-            ndims[spec.name] = len(spec.geometry.shape)
-        check_names(ndims)
-        self._name(ndims, tied or {}, aliases or {})
-        settings = resolve(self.config, ndims, self.tied, self.aliases, is_whole)
+            by_name[spec.name] = spec
+        check_names(by_name)
+        self._name(by_name, tied or {}, aliases or {})
+        structures = _structures(self.config, by_name)
+        structures = structures if roles is None else stated(structures, roles, self._first_names)
+        model = {name: (len(x.geometry.shape), structures[name]) for name, x in by_name.items()}
+        settings = resolve(self.config, model, self.tied, self.aliases, is_whole)
         self.size = self.state_size = 0
         self.parameters: dict[str, Parameter] = {}
         """By their first names."""
         self.derived: dict[object, Any] = {}
         """What others have worked out from this layout, which never changes."""
         self._layers = {
-            layer: [self._append(x, settings[x.name]) for x in members]
+            layer: [self._append(x, structures[x.name], *settings[x.name]) for x in members]
             for layer, members in by_layer.items()
         }
         self.unallocated = frozenset(x.name for x in self.parameters.values() if x.unallocated)
@@ -149,7 +159,9 @@ class Layout(Mapping[str, Parameter]):
         for name in self.tied.keys() & names.keys():
             raise LayoutError(f"{name!r} is tied to another name. Leave it out of the shapes.")
 
-    def _append(self, spec: Spec, settings: Any) -> Parameter:
+    def _append(
+        self, spec: Spec, structure: Structure, settings: Settings, axes: Axes
+    ) -> Parameter:
         alike = id(settings), spec.geometry, spec.dtype, spec.unallocated, spec.wide
         if alike not in self.derived:
             arrays, dtypes = arrays_of(self.config, spec, settings)
@@ -165,6 +177,7 @@ class Layout(Mapping[str, Parameter]):
             params=slice(self.size, self.size + size), state=slice(start, self.state_size),
             slots=slots, number=len(self.parameters), settings=settings,
             idle=settings.frozen or spec.unallocated, arrays=arrays, dtypes=dtypes,
+            structure=structure, axes=axes,
         )  # fmt: skip
         self.size += size
         return parameter
@@ -243,16 +256,51 @@ class Layout(Mapping[str, Parameter]):
         return self.parameters.items()
 
     def __getstate__(self) -> dict[str, Any]:
-        specs = [(x.name, *x.geometry, x.dtype, x.unallocated, x.wide) for x in self.values()]
+        specs = [
+            (
+                x.name,
+                *x.geometry,
+                x.dtype,
+                x.unallocated,
+                x.wide,
+                (x.structure.role, *x.structure.axes, *x.structure[2:]),
+            )
+            for x in self.values()
+        ]
         return {"config": self.config, "specs": specs, "tied": self.tied, "aliases": self.aliases}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         specs = [
-            Spec(name, Geometry(shape, axes), np.dtype(dtype), *rest)
-            for name, shape, axes, dtype, *rest in state["specs"]
+            Spec(
+                name,
+                Geometry(shape, order),
+                np.dtype(dtype),
+                idle,
+                wide,
+                Structure(role, Axes(outputs, stacked), *rest),
+            )
+            for name, shape, order, dtype, idle, wide, (role, outputs, stacked, *rest) in state[
+                "specs"
+            ]
         ]
         self._lay_out(state["config"], specs, state["tied"], state["aliases"])
 
     def __repr__(self) -> str:
         parts = joined(f"{name!r}: {x.shape} {x.rule_name}" for name, x in self.items())
         return f"<Layout of {self.size:,} values and {self.state_size:,} state values: {parts}>"
+
+
+def _structures(config: TrainingConfig, specs: Mapping[str, Spec]) -> dict[str, Structure]:
+    """What the user stated wins, then a stored config's, then the adapter's, and then the names'."""
+    stored, found = stored_as(config), {}
+    needs_roles = config.reads_roles
+    for name, spec in specs.items():
+        own = spec.structure
+        if stored is not None and not (own and own.is_stated):
+            shape, saved = stored.structures.get(name, (None, None))
+            own = saved if shape == spec.geometry.shape else own
+        if own is not None and (own.role or not needs_roles):
+            found[name] = own
+    if len(found) == len(specs):
+        return found
+    return by_names(tuple((name, x.geometry.shape) for name, x in specs.items())) | found

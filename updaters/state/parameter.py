@@ -17,6 +17,7 @@ from updaters.arrays import (
 from updaters.config.clipping import AdaptiveClip, axes_within_a_unit
 from updaters.config.settings import Settings
 from updaters.config.slots import Slot, in_bytes, slots_of, starts_at_weights
+from updaters.config.structure import Axes, Structure
 from updaters.config.training import TrainingConfig, stored_as
 from updaters.config.updater import FROM_WEIGHTS, UpdaterConfig
 from updaters.errors import LayoutError
@@ -45,13 +46,15 @@ class Spec:
     """It has no state yet, and gets it with its first gradient."""
     wide: bool = field(default=False, compare=False, repr=False)
     """Its "8bit" state stays float32, since ranks cut it where no block of codes ends."""
+    structure: Structure | None = field(default=None, compare=False, repr=False)
+    """None if only its name can tell."""
 
     @property
     def shape(self) -> Shape:
         return self.geometry.shape
 
     @property
-    def axes(self) -> tuple[int, ...]:
+    def order(self) -> tuple[int, ...]:
         """Its axes in memory order, slowest first: (0, 1) is C order, and (1, 0) is F order."""
         return self.geometry.axes
 
@@ -74,6 +77,9 @@ class Parameter(Spec):
     state: slice
     """Its part of the flat state: all its slots, end to end."""
     slots: Mapping[str, slice]
+    structure: Structure = field(compare=False, repr=False)
+    axes: Axes = field(compare=False)
+    """Its `outputs`, and the axes along which separate parameters are `stacked` in it."""
     number: int = field(repr=False)
     """Its position in the layout."""
     settings: Settings = field(repr=False)
@@ -84,6 +90,11 @@ class Parameter(Spec):
     """Its weights, its slots and its further arrays, by key."""
     dtypes: Mapping[str, DType] = field(compare=False, repr=False)
     """What each kind of its arrays is stored in."""
+
+    @property
+    def role(self) -> str:
+        """What it is in the model, as a group's `role` selects it."""
+        return self.structure.role or "other"
 
     @property
     def updater(self) -> UpdaterConfig:
@@ -128,7 +139,7 @@ def arrays_of(
     try:
         slots = in_bytes(rule, geometry, spec.wide) if state == "8bit" else slots_of(rule, geometry)
         if isinstance(settings.clip, AdaptiveClip):
-            axes_within_a_unit(settings.clip, len(geometry.shape))
+            axes_within_a_unit(settings.clip, len(geometry.shape), settings.axes)
     except LayoutError as error:
         raise LayoutError(f"parameter {spec.name!r}: {error}") from None
     if spec.dtype == FLOAT16 and "master" not in dtypes:

@@ -37,7 +37,7 @@ def clipped(g: Value, w: Value, recipe: Recipe, scale: Value, norm: Value) -> Va
     if isinstance(clip, ClipElementWiseAbsoluteValue):
         return np.clip(g, -clip.threshold, clip.threshold)
     if isinstance(clip, AdaptiveClip):
-        within = axes_within_a_unit(clip, g.ndim)
+        within = axes_within_a_unit(clip, g.ndim, recipe.settings.axes)
         weights, size = (np.linalg.norm(x, axis=within, keepdims=True) for x in (w, g))
         limit = clip.threshold * np.maximum(weights, clip.epsilon)
         return g * np.where(size < limit, 1.0, limit / np.maximum(size, _LEAST_UNIT_NORM))

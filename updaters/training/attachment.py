@@ -1,12 +1,14 @@
 """What saving and restoring ask of an adapter's model, beside the parameters that the run steps."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from updaters.training.run import Run
 
 GENERATORS = "generators"  # the attachment that holds each rank's random generators
+BUFFERS = "model"  # the one that holds the model's buffers, if no adapter's does
 
 
 class ModelAttachment(Protocol):
@@ -21,6 +23,9 @@ class ModelAttachment(Protocol):
 
     def capture(self, run: "Run", frozen: bool) -> Any:
         """Raises if it would not be whole. Without `frozen`, weights that do not train are spared."""
+
+    def buffers(self) -> dict[str, Any]:
+        """Arrays over the model's own memory."""
 
     def diverged(self) -> list[str]:
         """What holds a NaN in the model, beside the weights that the run steps."""
@@ -40,4 +45,29 @@ class ModelAttachment(Protocol):
 
 
 def all_attachments(run: "Run", frozen: bool = True) -> dict[str, Any]:
-    return run.attachments | ({run.model.key: run.model.capture(run, frozen)} if run.model else {})
+    own = {name: x for name, x in run.attachments.items() if name != BUFFERS or _buffers_in(x)}
+    return own | ({run.model.key: run.model.capture(run, frozen)} if run.model else {})
+
+
+def _buffers_in(attachment: Any) -> dict[str, Any] | None:
+    buffers = attachment.get("buffers") if isinstance(attachment, dict) else None
+    return buffers if isinstance(buffers, dict) else None
+
+
+def buffers_of(run: "Run") -> dict[str, Any]:
+    """The arrays that are saved but not trained, wherever the run keeps them."""
+    if run.model is not None:
+        return run.model.buffers()
+    each = (x for x in map(_buffers_in, run.attachments.values()) if x is not None)
+    found = next(each, None)
+    return (
+        run.attachments.setdefault(BUFFERS, {"buffers": {}})["buffers"] if found is None else found
+    )
+
+
+def rename_buffers(run: "Run", renamed: Callable[[str], str]) -> None:
+    """Give a rebuilt run copies of its own."""
+    for key, attachment in run.attachments.items():
+        if (buffers := _buffers_in(attachment)) is not None:
+            copies = {renamed(name): copy.copy(x) for name, x in buffers.items()}
+            run.attachments[key] = attachment | {"buffers": copies}

@@ -30,11 +30,11 @@ class Resumed(NamedTuple):
 
 
 def laid_out(
-    config: ConfigLike, params: Nested, earlier: Layout | None = None
+    config: ConfigLike, params: Nested, roles: Mapping[str, Any] | None
 ) -> tuple[Layout, dict[str, Array]]:
-    """The layout of a user's arrays, and those by name. They may replace an `earlier` model."""
-    arrays, specs, tied = inputs_of(params, {} if earlier is None else earlier.parameters)
-    check_patterns(layout := Layout.of(config, specs, tied), earlier)
+    """The layout of a user's arrays, and those by name."""
+    arrays, specs, tied = inputs_of(params, {})
+    check_patterns(layout := Layout.of(config, specs, tied, roles=roles))
     return layout, arrays
 
 

@@ -6,7 +6,8 @@ from updaters.checkpoint.upgrade import unboxed_names
 from updaters.config.base import differences
 from updaters.errors import CheckpointError, brief, bullets
 from updaters.state.layout import Layout
-from updaters.training.run import Run
+from updaters.state.parameter import Parameter
+from updaters.training.run import Run, Winner
 from updaters.training.save import weights_checksum
 from updaters.training.transfer import Snapshot, keeps_state, same_names
 
@@ -82,6 +83,28 @@ def config_error(run: Run, saved: Snapshot) -> CheckpointError:
     )
 
 
+def reads_otherwise(
+    layout: Layout, saved: Snapshot, names: Mapping[str, str], winner: Winner
+) -> bool:
+    """Whether other roles or axes make one config step some parameter otherwise than it was saved.
+
+    The saved run then goes on as it did, unless the user has stated the role: that needs a `winner`.
+    """
+    pairs = ((x, saved.layout[names[name]]) for name, x in layout.items())
+    changed = [
+        (x, y)
+        for x, y in pairs
+        if (x.settings.kind, x.settings.axes) != (y.settings.kind, y.settings.axes)
+    ]
+    if winner is None and (stated := [(x, y) for x, y in changed if x.structure.is_stated]):
+        lines = [f"{x.name!r}: saved {y.role!r}, now {x.role!r}" for x, y in stated]
+        raise CheckpointError(
+            f"{saved.name} was saved with other roles, so nothing was restored:{bullets(lines)}\n"
+            'Pass config="current" to go on with the new ones, or config="saved".'
+        )
+    return bool(changed)
+
+
 def check_state_fits(layout: Layout, saved: Snapshot, sources: Mapping[str, str]) -> None:
     """Raise unless the saved state means the same under the current config."""
     faults, config, progress = [], layout.config, saved.progress
@@ -89,7 +112,11 @@ def check_state_fits(layout: Layout, saved: Snapshot, sources: Mapping[str, str]
         then = saved.layout[sources[name]]
         if now.frozen != then.frozen and not (now.idle and then.idle):
             faults.append(f"{name!r} is {'frozen' if now.frozen else 'no longer frozen'}")
-        elif not (now.idle or then.idle or keeps_state(then, now)):
+        elif not (
+            now.idle
+            or then.idle
+            or (keeps_state(then, now) and _slot_shapes(then) == _slot_shapes(now))
+        ):
             faults.append(
                 f"{name!r} has {then.updater.type}'s state {list(then.slots)}, and now needs "
                 f"{now.updater.type}'s {list(now.slots)}"
@@ -115,3 +142,7 @@ def check_state_fits(layout: Layout, saved: Snapshot, sources: Mapping[str, str]
         progress.hyperparameters.warn_of_jump(
             carried, sources, progress.iteration.item(), progress.epoch
         )
+
+
+def _slot_shapes(parameter: Parameter) -> object:
+    return {name: slot.geometry.shape for name, slot in parameter.slot_specs.items()}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from updaters.config.base import plain
 from updaters.config.fields import as_list
+from updaters.config.length import check_filled
 from updaters.config.plateau import ReduceLROnPlateau, after_cuts
 from updaters.config.problems import located
 from updaters.config.registry import is_built_in
@@ -164,6 +165,7 @@ class Hyperparameters:
         patterns = None if match is None else tuple(as_list(match))
         with located("set_learning_rate"):
             setting = None if rate is None else to_setting(rate)
+            check_filled(setting)
             if not all(isinstance(pattern, str) for pattern in patterns or ()):
                 raise ConfigError(f"expected patterns as text, got {brief(match)}.")
             if patterns not in self.rates.entries and setting is not None:
@@ -276,7 +278,7 @@ class Hyperparameters:
             name
             for name, source in sources.items()
             if layout.config is not self.layout.config
-            or layout[name].settings.groups != self.layout[source].settings.groups
+            or layout[name].settings.kind != self.layout[source].settings.kind
             if plain(rate_of(layout[name].updater)) != plain(rate_of(self.layout[source].updater))
         }
         if any(rates.of(name) is not None for name in changed):
@@ -294,7 +296,7 @@ class Hyperparameters:
             if rate is not None and rate != rates.of(name):
                 rates.set((exactly(name),), rate)
             if kept := _still_meant(self.fields.of(before.name) or {}, before, after):
-                key = after.settings.groups, *kept.items()
+                key = after.settings.kind, *kept.items()
                 fields.setdefault(key, ([], kept))[0].append(exactly(name))
         by_patterns: dict[Patterns, Fields] = {tuple(names): x for names, x in fields.values()}
         return Hyperparameters(layout, rates.entries, by_patterns, self.plateau)

@@ -19,6 +19,7 @@ from updaters.config.problems import located
 from updaters.config.schedule import to_setting
 from updaters.config.settings import NARROW, matching
 from updaters.config.slots import starts_at_weights
+from updaters.config.structure import Structure
 from updaters.config.text import check_limits
 from updaters.errors import CheckpointError, ConfigError, LayoutError
 from updaters.state.layout import Layout
@@ -107,7 +108,7 @@ def outline_of(layout: Layout, absent: Collection[str] = ()) -> Outline:
 def _record(parameter: Parameter, locations: Mapping[str, Location]) -> dict[str, Any]:
     return {
         "shape": list(parameter.shape),
-        "axes": list(parameter.axes),
+        "axes": list(parameter.order),
         "offset": locations["params"].start if "params" in locations else 0,
         "slots": {
             name: {"shape": list(slot.geometry.shape), "offset": locations[f"state/{name}"].start}
@@ -117,6 +118,24 @@ def _record(parameter: Parameter, locations: Mapping[str, Location]) -> dict[str
         **dict.fromkeys(["steps", "scalars", "pending"]),
         "updater": parameter.updater.type,
         "frozen": parameter.frozen,
+        **_structure(parameter.structure),
+    }
+
+
+def _structure(structure: Structure) -> dict[str, Any]:
+    """Without what goes without saying."""
+    role, (outputs, stacked), depth, is_stated = structure
+    fields = {
+        "role": role,
+        "outputs": [*outputs],
+        "stacked": [*stacked],
+        "depth": depth,
+        "stated": is_stated,
+    }
+    return {
+        key: x
+        for key, x in fields.items()
+        if x is not None and x is not False and x != ([0] if key == "outputs" else [])
     }
 
 
@@ -308,6 +327,8 @@ def _layout_of(source: Source, live: Layout | None) -> Layout:
         )  # fmt: skip
         if (
             is_alike
+            and [x.structure for x in record.parameters.values()]
+            == [x.structure for x in live.values()]
             and record.aliases in ({}, live.aliases)
             and specs == [(x.name, *x.geometry, x.dtype, x.unallocated) for x in live.values()]
             and not any(

@@ -20,10 +20,11 @@ from updaters.state.inputs import Nested
 from updaters.state.layout import ConfigLike, Layout
 from updaters.state.views import LayerViews, StateViews, Views, state_slice
 from updaters.training import plateau
+from updaters.training.attachment import buffers_of
 from updaters.training.create import Resumed, from_values, laid_out, on_buffers
 from updaters.training.evaluate import catch_up, evaluation_weights, swapped_in
 from updaters.training.layer_updaters import updater_of
-from updaters.training.rebuild import RebuildReport, rebuilt
+from updaters.training.rebuild import Correspondence, RebuildReport, rebuilt
 from updaters.training.restore import load_run, restore_file, warn_if_diverged
 from updaters.training.run import Run, Winner
 from updaters.training.save import contents, save_run
@@ -37,7 +38,7 @@ class Optimizer:
     """Holds a model's parameters, gradients and state in three flat arrays, and steps them.
 
     The initial values are copied in: from then on the model reads `params`. Nested mappings, and
-    lists of them, give dotted names.
+    lists of them, give dotted names. `roles` says what a parameter is, where its name does not.
 
     >>> import numpy as np
     >>> opt = Optimizer({"type": "Sgd", "learning_rate": 0.5}, {"w": np.ones(2)})
@@ -49,8 +50,10 @@ class Optimizer:
 
     __run__: Run
 
-    def __init__(self, config: ConfigLike, params: Nested) -> None:
-        self.__run__ = from_values(*laid_out(config, params), ALONE)
+    def __init__(
+        self, config: ConfigLike, params: Nested, *, roles: Mapping[str, Any] | None = None
+    ) -> None:
+        self.__run__ = from_values(*laid_out(config, params, roles), ALONE)
 
     @classmethod
     def _default_team(cls) -> Team:
@@ -109,6 +112,11 @@ class Optimizer:
         """Each parameter's slots by name, and `.flat`."""
         self.__run__.pull("edits")
         return self.__run__.state
+
+    @property
+    def buffers(self) -> dict[str, Array]:
+        """The model's arrays that are saved but not trained, such as batch norm's statistics."""
+        return buffers_of(self.__run__)
 
     def layer(self, name: str) -> LayerViews:
         """One layer's contiguous slices of the three flat arrays."""
@@ -257,22 +265,32 @@ class Optimizer:
         self,
         params: Nested,
         *,
-        rename: Mapping[str, str] | None = None,
+        rename: Mapping[str, str | Sequence[str]] | None = None,
         rows: Mapping[str, Any] | None = None,
+        transpose: Mapping[str, Sequence[int]] | None = None,
+        keep_weights: bool = False,
+        roles: Mapping[str, Any] | None = None,
         config: ConfigLike | None = None,
         buffers: Mapping[str, Array | None] | None = None,
         drop: Drop = (),
     ) -> tuple["Optimizer", RebuildReport]:
         """A new optimizer with these values and this one's state, matched by name.
 
-        `rename` maps old parameter or layer names to new ones. `rows[name][i]` is the old row that
-        new row `i` comes from, or -1 for a fresh one. `buffers` gives flat arrays of your own for
-        its "params", "grads" and "state", sized by the new model's `Layout`. One that was in a
-        memory map must be given again, or as None to move it into RAM. `drop` accepts the loss of
-        the "ema" or the "plateau".
+        `rename` maps old names of parameters or layers, or patterns of them, to new ones.
+        `rows[name][i]` is the old row that new row `i` comes from, or -1 for a fresh one. State is
+        transposed with its weight, by the axes or as `transpose` says. With `keep_weights`, a matched
+        parameter's weights come over too, in place of the given ones.
+
+        `buffers` gives flat arrays of your own for its "params", "grads" and "state", sized by the new
+        model's `Layout`. One that was in a memory map must be given again, or as None to move it
+        into RAM. `drop` accepts the loss of the "ema" or the "plateau".
         """
-        run, report = rebuilt(self.__run__, ALONE, params, rename, rows, config, buffers, drop)
-        return over(run, Optimizer), report
+        how, team = Correspondence(rename, rows, transpose, roles, keep_weights), self._new_team()
+        run, report = rebuilt(self.__run__, team, params, how, config, buffers, drop)
+        return over(run, Optimizer if team is ALONE else type(self)), report
+
+    def _new_team(self) -> Team:
+        return ALONE
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("learning_rate", "lr"):

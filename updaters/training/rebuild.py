@@ -1,23 +1,31 @@
 """Carries a run's state over to a changed model."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from updaters.arrays import Array, as_indices, flat_view, is_mapped, share_storage
+from updaters.arrays import Array, Shape, as_indices, flat_view, is_mapped, share_storage
+from updaters.config.settings import matching
 from updaters.config.slots import row_axes
+from updaters.config.structure import Structure
 from updaters.config.training import TrainingConfig
 from updaters.drops import Drop, Drops
 from updaters.errors import LayoutError, brief, bullets, listed, suggest
-from updaters.state.inputs import Nested, dotted
+from updaters.state.inputs import Nested, dotted, inputs_of
 from updaters.state.layout import ConfigLike, Layout
-from updaters.state.parameter import Parameter
-from updaters.training.create import from_values, laid_out
+from updaters.state.parameter import Parameter, Spec
+from updaters.state.patterns import check_patterns
+from updaters.state.roles import by_names
+from updaters.training import transposing
+from updaters.training.attachment import buffers_of, rename_buffers
+from updaters.training.create import from_values
+from updaters.training.renaming import Renaming
 from updaters.training.run import Run
 from updaters.training.team import Team
 from updaters.training.transfer import keeps_state, transfer
+from updaters.training.transposing import Transposition, transposed
 
 
 @dataclass(frozen=True)
@@ -34,23 +42,77 @@ class RebuildReport:
     """How many fresh rows each parameter with an index map has."""
 
 
+class Correspondence(NamedTuple):
+    """The arguments of `Optimizer.rebuild` that say how the two models correspond."""
+
+    rename: Mapping[str, Any] | None = None
+    rows: Mapping[str, Any] | None = None
+    transpose: Mapping[str, Any] | None = None
+    roles: Mapping[str, Any] | None = None
+    keep_weights: bool = False
+
+
+class Matching(NamedTuple):
+    """How the new model's parameters, by their names, come from the old one's."""
+
+    sources: Mapping[str, str]
+    rows: Mapping[str, Array] = {}
+    transpositions: Mapping[str, Transposition] = {}
+    renaming: Renaming | None = None
+
+
 def rebuilt(
     old: Run,
     team: Team,
     params: Nested,
-    rename: Mapping[str, str] | None,
-    rows: Mapping[str, Any] | None,
+    options: Correspondence,
     config: ConfigLike | None,
     buffers: Mapping[str, Array | None] | None,
     drop: Drop,
 ) -> tuple[Run, RebuildReport]:
     """A new run for this `team`. Everything is checked before the caller's buffers are written."""
+
+    def planned() -> tuple[Layout, dict[str, Array], Matching]:
+        arrays, specs, tied = inputs_of(params, old.layout.parameters)
+        found = by_names(tuple((x.name, x.shape) for x in specs))
+        new = {x.name: replace(x, structure=found[x.name]) for x in specs}
+        matching = matched(old, new, {}, options, {} if options.keep_weights else arrays)
+        # What is known of a parameter stays known, whatever it is called now.
+        roles: dict[str, Any] = {}
+        for name, source in matching.sources.items():
+            structure, how = old.layout[source].structure, matching.transpositions.get(name)
+            axes = structure.axes if how is None else how.axes(structure.axes) or found[name].axes
+            roles[name] = structure._replace(axes=axes)
+        wanted = TrainingConfig.parse(old.layout.config if config is None else config)
+        if wanted.reads_roles:  # an earlier release's run has none
+            roles = {name: x for name, x in roles.items() if x.role}
+        layout = Layout.of(wanted, specs, tied, roles={**roles, **(options.roles or {})})
+        check_patterns(layout, old.layout)
+        return (
+            layout,
+            arrays | (_old_weights(old, arrays, matching) if options.keep_weights else {}),
+            matching,
+        )
+
     old.pull()
-    wanted = old.layout.config if config is None else config
-    layout, arrays = team.together(lambda: laid_out(wanted, params, old.layout))
+    layout, arrays, matching = team.together(planned)
     check_drops(old, layout.config, Drops(drop))
     given = team.together(lambda: _checked_buffers(old, buffers))
-    return carried(old, layout, rename, rows, lambda: from_values(layout, arrays, team, given))
+    return carried(old, layout, matching, lambda: from_values(layout, arrays, team, given))
+
+
+def _old_weights(old: Run, given: Mapping[str, Array], matching: Matching) -> dict[str, Array]:
+    """Laid out for the new model. Fresh rows keep the `given` values."""
+    weights = {}
+    for name, source in matching.sources.items():
+        weights[name] = matching.transpositions.get(name, np.asarray)(
+            np.asarray(old.params[source])
+        )
+        if (rows := matching.rows.get(name)) is not None:
+            whole = given[name].copy()
+            whole[rows >= 0] = weights[name][rows[rows >= 0]]
+            weights[name] = whole
+    return weights
 
 
 def check_drops(old: Run, config: TrainingConfig, drops: Drops) -> None:
@@ -66,8 +128,7 @@ def check_drops(old: Run, config: TrainingConfig, drops: Drops) -> None:
 def carried(
     old: Run,
     layout: Layout,
-    rename: Mapping[str, str] | None,
-    rows: Mapping[str, Any] | None,
+    matching: Matching,
     make: Callable[[], Run],
     is_same_model: bool = False,
 ) -> tuple[Run, RebuildReport]:
@@ -81,16 +142,17 @@ def carried(
             f"cannot rebuild with {calls} of {old.layout.config.accumulate} gradients "
             "accumulated. Call flush() first."
         )
-    sources, maps = old.team.together(
-        lambda: _matched(old.layout, layout, rename or {}, rows or {})
-    )
+    sources, maps, transpositions, renaming = matching
+    old.team.together(lambda: _check_slots(old, layout, matching))
     new = make()
 
     def carry_over() -> list[str]:
         old.starter.follow()
-        snapshot = old.snapshot(gather=old.team.size > 1)
+        snapshot = transposed(old.snapshot(gather=old.team.size > 1), transpositions)
         new.commit(change := transfer(snapshot, new.memory, sources, maps, resumes=False))
         new.inherit(old, sources)
+        if renaming is not None:
+            rename_buffers(new, lambda name: renaming.candidates(name)[0])
         return change.kept
 
     kept = dict.fromkeys(old.reading(carry_over, "rebuild"))
@@ -130,84 +192,127 @@ def _checked_buffers(old: Run, buffers: Mapping[str, Array | None] | None) -> di
     return arrays
 
 
-def _matched(
-    old: Layout, new: Layout, rename: Mapping[str, str], rows: Mapping[str, Any]
-) -> tuple[dict[str, str], dict[str, Array]]:
-    """Each new parameter's old name, and the index maps."""
-    if not (isinstance(rename, Mapping) and isinstance(rows, Mapping)):
-        raise LayoutError("rename and rows are mappings by name, such as {'old.w': 'new.w'}.")
-    rows = {new.aliases.get(name, name): x for name, x in dotted(rows).items()}
-    rename = {old.aliases.get(x, x): new.aliases.get(y, y) for x, y in rename.items()}
-    sources, faults = _sources(old, new, rename)
-    maps = {}
-    for name, index_map in rows.items():
-        if name not in sources:
-            faults.append(f"rows: {name!r} is not in both models. {_hint(name, sources, faults)}")
-        elif fault := _map_fault(as_indices(index_map), old[sources[name]], new[name]):
-            faults.append(f"rows[{name!r}]: {fault}")
-        else:
-            maps[name] = np.asarray(index_map, np.int64)
-    faults += [
-        f"{name!r} had the shape {old[source].shape} and now has {new[name].shape}. "
-        "Say in rows= where each row comes from, or give it a new name to start afresh."
-        for name, source in sources.items()
-        if name not in rows and old[source].shape != new[name].shape
-    ]
+def matched(
+    old: Run,
+    new: Mapping[str, Spec],
+    aliases: Mapping[str, str],
+    options: Correspondence,
+    values: Mapping[str, Array],
+) -> Matching:
+    """`values` are the new weights, where they may show how the axes have moved."""
+    rows, transpose = ({} if x is None else x for x in (options.rows, options.transpose))
+    if not (isinstance(rows, Mapping) and isinstance(transpose, Mapping)):
+        raise LayoutError(
+            "rename, rows and transpose are mappings by name, such as {'old.w': 'new.w'}."
+        )
+    renaming = Renaming(options.rename, old.layout)
+    sources = renaming.sources(new, aliases, buffers_of(old))
+    rows = {aliases.get(name, name): x for name, x in dotted(rows).items()}
+    faults = [
+        f"rows: {x!r} is not in both models. {suggest(x, sources)}"
+        for x in rows
+        if x not in sources
+    ][:5]
+    orders: dict[str, Any] = {}
+    for key, order in transpose.items():
+        names = (
+            {key}
+            if key in sources
+            else matching([str(key)], sources) or {x for x in sources if sources[x] == key}
+        )
+        faults += [f"transpose: {brief(key)} is not in both models."] * (not names)
+        orders |= dict.fromkeys(names, order)
+    maps, transpositions = {}, {}
+    for name, source in sources.items():
+        before, after = old.layout[source], new[name]
+        try:
+            if name in rows and name in orders:
+                raise LayoutError("rows= cannot go with it. Rebuild twice.")
+            if name in rows:
+                maps[name] = _index_map(as_indices(rows[name]), before.shape, after.shape)
+                continue
+            how = (
+                transposing.stated(orders[name], before.shape, after.shape)
+                if name in orders
+                else _transposition(old, before, after, values.get(name))
+            )
+        except LayoutError as error:
+            faults.append(f"{'transpose' if name in orders else 'rows'}[{name!r}]: {error}")
+            continue
+        if how is not None and how.order != tuple(range(len(after.shape))):
+            transpositions[name] = how
+        elif before.shape != after.shape:
+            faults.append(
+                f"{name!r} had the shape {before.shape} and now has {after.shape}. Say in rows= where "
+                "each row comes from, or in transpose= each axis, or give it a new name to start afresh."
+            )
     if faults:
         raise LayoutError(f"cannot rebuild:{bullets(faults)}")
-    return sources, maps
+    return Matching(sources, maps, transpositions, renaming)
 
 
-def _sources(
-    old: Layout, new: Layout, rename: Mapping[str, str]
-) -> tuple[dict[str, str], list[str]]:
-    """The old name of each new parameter that has one. `rename` takes layers as well."""
-    renamed, layers = {}, set(old.layers)
-    faults: list[str] = []
-    for name, parameter in old.items():
-        if name in rename:
-            renamed[name] = rename[name]
-        elif parameter.layer in rename:
-            renamed[name] = rename[parameter.layer] + name.removeprefix(parameter.layer)
-    for name in rename:
-        if name not in old.parameters and name not in layers:
-            faults.append(f"rename: the old model has no {name!r}. {_hint(name, old, faults)}")
-    sources = {name: name for name in old if name not in renamed}
-    taken: dict[str, str] = {}
-    for name, target in renamed.items():
-        if target not in new.parameters:
-            faults.append(f"rename: the new model has no {target!r}. {_hint(target, new, faults)}")
-        elif taken.setdefault(target, name) != name:
-            faults.append(f"rename: {listed([taken[target], name])} both become {target!r}.")
-    sources |= taken
-    return {name: sources[name] for name in new if name in sources}, faults
-
-
-def _hint(name: str, names: Iterable[str], faults: list[str]) -> str:
-    return suggest(name, names) if len(faults) < 5 else ""  # each costs a pass over all the names
-
-
-def _map_fault(index_map: Array, before: Parameter, parameter: Parameter) -> str | None:
-    if not before.shape or not parameter.shape or before.shape[1:] != parameter.shape[1:]:
-        return f"only the first axis can change, but the shape {before.shape} became {parameter.shape}."
-    if index_map.shape != parameter.shape[:1] or (
-        index_map.size and index_map.dtype.kind not in "iu"
+def _transposition(
+    old: Run, before: Parameter, after: Spec, values: Array | None
+) -> Transposition | None:
+    """How the axes have moved, as far as they and the values tell."""
+    then, now, guess = before.structure, after.structure or Structure(), None
+    if (before.short_name, before.shape) != (after.short_name, after.shape):
+        if then.role is None:
+            then = by_names(tuple((name, x.shape) for name, x in old.layout.items()))[before.name]
+        if "other" not in (then.role, now.role) and (then.axes, before.name) != (
+            now.axes,
+            after.name,
+        ):
+            guess = transposing.by_axes(before.shape, then.axes, after.shape, now.axes)
+    if guess is not None and guess.order == tuple(range(len(after.shape))):
+        guess = None
+    could_be_either = after.shape == (before.shape if guess else before.shape[::-1])
+    if (
+        values is None
+        or not could_be_either
+        or len(after.shape) < 2
+        or not old.memory.held_part(before.name).is_whole
     ):
-        return (
-            f"expected {parameter.shape[0]} integers, one for each new row, "
-            f"got {index_map.dtype} of shape {index_map.shape}."
+        return guess
+    return transposing.by_values(old.params[before.name], values, guess)
+
+
+def _index_map(rows: Array, old: Shape, new: Shape) -> Array:
+    if not old or not new or old[1:] != new[1:]:
+        raise LayoutError(f"only the first axis can change, but the shape {old} became {new}.")
+    if rows.shape != new[:1] or (rows.size and rows.dtype.kind not in "iu"):
+        raise LayoutError(
+            f"expected {new[0]} integers, one for each new row, got {rows.dtype} of shape {rows.shape}."
         )
-    outside = index_map[(index_map < -1) | (index_map >= before.shape[0])]
-    if outside.size:
-        return f"expected -1 or an old row from 0 to {before.shape[0] - 1}, got {outside[0]}."
-    for slot in (
-        before.slots.keys() & parameter.slots.keys() if keeps_state(before, parameter) else ()
-    ):
-        then, now = (x.slot_specs[slot].geometry.shape for x in (before, parameter))
-        axes = row_axes(before.updater, before.shape, slot)
-        if list(now) != [parameter.shape[0] if axis in axes else n for axis, n in enumerate(then)]:
-            return (
-                f"the slot {slot!r} of {parameter.name!r} had the shape {then} and now has {now}, which "
-                "rows cannot explain. Give the parameter a new name to start afresh."
-            )
-    return None
+    if (outside := rows[(rows < -1) | (rows >= old[0])]).size:
+        raise LayoutError(f"expected -1 or an old row from 0 to {old[0] - 1}, got {outside[0]}.")
+    return rows.astype(np.int64)
+
+
+def _check_slots(old: Run, layout: Layout, matching: Matching) -> None:
+    """Raise for each slot whose new shape the index map or the transposition does not explain."""
+    faults = []
+    for name, source in matching.sources.items():
+        before, after = old.layout[source], layout[name]
+        if (how := matching.transpositions.get(name)) is not None:
+            try:
+                transposing.arrays_from(before, after, how)
+                if source in old.progress.row_clocks and (how.order or (1,))[0]:
+                    raise LayoutError(
+                        "its added rows have step counts of their own, so they must stay rows."
+                    )
+            except LayoutError as error:
+                faults.append(f"{name!r}: {error}")
+            continue
+        for slot in before.slots.keys() & after.slots.keys() if keeps_state(before, after) else ():
+            then, now = (x.arrays[f"state/{slot}"].geometry.shape for x in (before, after))
+            axes = row_axes(before.updater, before.shape, slot) if name in matching.rows else []
+            if list(now) != [after.shape[0] if axis in axes else n for axis, n in enumerate(then)]:
+                faults.append(
+                    f"{f'rows[{name!r}]: ' * (name in matching.rows)}the slot {slot!r} of {name!r} had the "
+                    f"shape {then} and now has {now}, which rows cannot explain. Give the parameter a "
+                    "new name to start afresh."
+                )
+                break
+    if faults:
+        raise LayoutError(f"cannot rebuild:{bullets(faults)}")

@@ -9,11 +9,12 @@ from updaters.checkpoint import health, replicas
 from updaters.checkpoint.directory import note_opened
 from updaters.checkpoint.source import Source
 from updaters.checkpoint.storage import Place
+from updaters.checkpoint.upgrade import with_first_axis
 from updaters.errors import CheckpointError, ConfigError, LayoutError, brief, bullets, listed, warn
 from updaters.state.layout import Layout
 from updaters.state.memory import Memory
 from updaters.training import fit
-from updaters.training.attachment import GENERATORS
+from updaters.training.attachment import BUFFERS, GENERATORS
 from updaters.training.manifest import outline_of, snapshot_of
 from updaters.training.run import Run, Winner
 from updaters.training.transfer import Change, Snapshot, same_names, transfer
@@ -35,7 +36,8 @@ def restore_file(run: Run, place: Place, winner: Winner, topic: str | None) -> N
             if model is not None:
                 run.attachments.pop(GENERATORS, None)
                 model.set_generators(states)
-                model.restore(run, run.attachments.pop(model.key, None))
+                plain = run.attachments.pop(BUFFERS, None)
+                model.restore(run, run.attachments.pop(model.key, plain))
 
         return finish
 
@@ -140,7 +142,7 @@ def _checked(
     names, model = fit.saved_names(run, saved.layout), run.model
     faults = [*fit.model_faults(run, saved, names, dtypes=used is None)]
     if model is not None and used is None:
-        faults += model.check(saved.attachments.get(model.key))
+        faults += model.check(saved.attachments.get(model.key, saved.attachments.get(BUFFERS)))
     if faults:
         advice = "To carry its state into a changed model, use updaters.load(path).rebuild(params)."
         raise CheckpointError(
@@ -174,12 +176,26 @@ def _layout_for(
     """The run's layout under the config that wins, with state for all that the snapshot has stepped."""
     ours, theirs, config = run.layout, saved.layout, run.layout.config
     here, there = outline_of(ours), outline_of(theirs, saved.absent)
-    if (here.config, here.own_types) != (there.config, there.own_types):
+    is_earlier = next(iter(theirs.values())).structure.role is None
+    if (
+        is_earlier
+        and here.config != there.config == with_first_axis(here.config)
+        and winner != "current"
+    ):
+        config = theirs.config
+    elif (here.config, here.own_types) != (there.config, there.own_types):
         if winner is None:
             raise fit.config_error(run, saved)
         config = theirs.config if winner == "saved" else config
     elif winner != "current" and here.narrow_starts != there.narrow_starts:
         config = theirs.config  # an earlier release's run goes on as it did
+    roles = None
+    if (
+        winner != "current"
+        and theirs is not ours
+        and (config is not ours.config or fit.reads_otherwise(ours, saved, names, winner))
+    ):
+        roles = {name: theirs[names[name]] for name in ours}
     waiting = saved.progress.accumulation
 
     def is_unused(name: str) -> bool:
@@ -188,10 +204,10 @@ def _layout_for(
         return not (name in used or has_sums or any(saved.progress.history(before.name).counts))
 
     unallocated = set(filter(is_unused, ours.unallocated))
-    if config is ours.config and unallocated == ours.unallocated:
+    if config is ours.config and unallocated == ours.unallocated and roles is None:
         return ours
     unallocated |= {name for name, x in ours.items() if not is_float(x.dtype)}
     # The saved config's patterns may go by names that a wrapper gave.
     now = {then: name for name, then in names.items()}
     aliases = {x: now[theirs[x].name] for x in (*now, *theirs.aliases) if x not in ours}
-    return ours.changed(config, unallocated, aliases)
+    return ours.changed(config, unallocated, aliases, roles)

@@ -14,6 +14,7 @@ import numpy as np
 from updaters.arrays import Array, is_finite, is_float
 from updaters.backends.host import HOST
 from updaters.checkpoint.lineage import Lineage
+from updaters.config.length import check_filled
 from updaters.errors import CheckpointError, ConfigError, LayoutError, UpdatersError
 from updaters.process import Turns, uninterrupted
 from updaters.state.claims import claim
@@ -66,6 +67,7 @@ class Run:
         device: Device = HOST,
         lineage: Lineage | None = None,
     ) -> None:
+        check_filled(memory.layout.config)
         self.memory, self.layout, self.progress = memory, memory.layout, Progress(memory.layout)
         self.team, self.device, self.stepper = team, device, Stepper()
         self.lineage, self.base = lineage or Lineage(), BaseWeights()

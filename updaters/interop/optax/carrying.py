@@ -79,7 +79,7 @@ def given(
     run: Run, model: Model, params: Any, weights: Mapping[str, Any], drops: Drops
 ) -> UpdatersState:
     """The run's state, for `params`, whose arrays by name are `weights`."""
-    state = states.empty(model.config)
+    state = states.empty(model.config, model.roles)
     count = int(run.progress.counts.max())
     for parameter in model.trained:
         name, there = parameter.name, run.layout[parameter.name]

@@ -9,14 +9,14 @@ from updaters.checkpoint import upgrade
 from updaters.config.fields import to_whole_number
 from updaters.config.training import TrainingConfig
 from updaters.drops import Drop, Drops
-from updaters.errors import LayoutError
+from updaters.errors import LayoutError, listed
 from updaters.interop.optax import carrying, foreign
 from updaters.interop.optax.chains import is_own, own_state
 from updaters.interop.optax.checking import compare
 from updaters.interop.optax.model import Model
-from updaters.interop.optax.state import check_config
+from updaters.interop.optax.state import check_config, model_of
 from updaters.interop.optax.trees import boxed_like, by_name, copied
-from updaters.state.layout import ConfigLike
+from updaters.state.layout import ConfigLike, Layout
 from updaters.state.patterns import check_patterns
 from updaters.training.create import from_values
 from updaters.training.optimizer import Optimizer, over
@@ -31,30 +31,36 @@ def from_optax(
     *,
     check: Any = None,
     iteration: int | None = None,
+    buffers: Any = None,
     drop: Drop = (),
 ) -> Optimizer:
     """An optimizer that continues from optax's `params` and `state`. Nested keys become dotted names.
 
     Pass the optax transformation as `check`, and trial steps of both must agree.
     `iteration` is for the states that hold no count. What the config has no place for is an error,
-    unless `drop` names it.
+    unless `drop` names it. `buffers` is a tree of what is saved but not trained, such as `batch_stats`.
     """
     arrays = {name: _on_host(name, x) for name, x in by_name(params).items()}
-    model = Model(TrainingConfig.parse(config), arrays)
+    parsed, own = TrainingConfig.parse(config), own_state(state)
+    if own is not None:
+        check_config(own, parsed)
+    model = Model(parsed, arrays) if own is None else model_of(own, parsed, arrays)
     check_patterns(model.layout)
     run = from_values(model.layout, arrays, ALONE)
     iteration = None if iteration is None else to_whole_number(iteration, "iteration", least=0)
     drops = Drops(drop)
-    if (own := own_state(state)) is None:
+    if own is None:
         foreign.take(run, state, iteration, drops, check is not None)
     else:
-        check_config(own, model.config)
         carrying.take(run, model, own)
         _note_the_chain(state, drops)
         if iteration is not None:
             run.take_over(iteration)
     drops.check("from_optax")
     optimizer = over(run, Optimizer)
+    optimizer.buffers.update(
+        {name: np.array(_on_host(name, x)) for name, x in by_name(buffers).items()}
+    )
     if check is not None:
         compare(optimizer, check, params, state)
     return optimizer
@@ -88,14 +94,30 @@ def to_optax(optimizer: Optimizer, params: Any, state: Any, *, drop: Drop = ()) 
     check_config(given, run.layout.config)
     weights = by_name(new)
     also_known = {old: name for old, name in run.layout.aliases.items() if name in weights}
-    own = carrying.given(
-        run, Model(run.layout.config, weights, None, also_known), new, weights, drops
+    model = Model(
+        run.layout.config,
+        weights,
+        None,
+        also_known,
+        tuple((x.name, x.structure) for x in run.layout.values()),
     )
+    _check_read_alike(model.layout, model_of(given, run.layout.config, weights).layout)
+    own = type(given)(*carrying.given(run, model, new, weights, drops))
     if not isinstance(given.count, jax.Array):  # nnx.Optimizer keeps each array in a box
         own = boxed_like(own, given, given.count)
     _note_the_chain(state, drops)
     drops.check("to_optax")
     return new, jax.tree.map(lambda x: own if is_own(x) else x, state, is_leaf=is_own)
+
+
+def _check_read_alike(ours: Layout, theirs: Layout) -> None:
+    """One config steps a parameter by its role and its axes, which the transformation took from names."""
+    pairs = ((x.settings, theirs[name].settings, name) for name, x in ours.items())
+    if names := [name for x, y, name in pairs if (x.kind, x.axes) != (y.kind, y.axes)]:
+        raise LayoutError(
+            f"the run and the transformation give {listed(names)} other roles or axes, and would step "
+            "them differently. Make it with transformation(optimizer.config, roles=optimizer.layout)."
+        )
 
 
 def _note_the_chain(state: Any, drops: Drops) -> None:

@@ -1,7 +1,7 @@
 """What a config means for a pytree of parameters. It is worked out as a function is traced."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +12,9 @@ from updaters.errors import LayoutError, brief
 from updaters.state.layout import Layout
 from updaters.state.parameter import PER_WEIGHT, Parameter, Spec
 from updaters.step.plan import Counters, Plan, Target
+
+Roles: TypeAlias = tuple[tuple[str, Any], ...]
+"""The items of a user's `roles`, in a form that can be part of a tree's structure."""
 
 _SOME_ARRAY = object()  # a target's arrays come with each step
 
@@ -25,14 +28,15 @@ class Model:
         leaves: Mapping[str, Any],
         trained: Collection[str] | None = None,
         aliases: Mapping[str, str] | None = None,
+        roles: Roles = (),
     ) -> None:
-        self.config = config
+        self.config, self.roles = config, roles
         specs = []
         for name, leaf in leaves.items():
             dtype = _dtype_of(name, leaf)
             idle = not is_float(dtype) or (trained is not None and name not in trained)
             specs.append(Spec(name, Geometry.ordered(np.shape(leaf)), dtype, idle))
-        self.layout = Layout.of(config, specs, aliases=aliases)
+        self.layout = Layout.of(config, specs, aliases=aliases, roles=dict(roles))
         self.trained = [x for x in self.layout.values() if not x.idle]
 
     def further(self, parameter: Parameter) -> list[str]:
@@ -49,7 +53,7 @@ class Model:
                 dtype=parameter.dtype,
                 gradient_dtype=widened(parameter.dtype),
                 piece=range(parameter.geometry.size),
-                cohort=cohorts.setdefault(parameter.settings.groups, len(cohorts)),
+                cohort=cohorts.setdefault(id(parameter.settings), len(cohorts)),
                 layer=parameter.layer,
                 master=_SOME_ARRAY if "master" in parameter.dtypes else None,
                 average=_SOME_ARRAY if "average" in parameter.dtypes else None,

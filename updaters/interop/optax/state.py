@@ -1,6 +1,6 @@
 """A transformation's state, as a pytree and by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ from updaters.backends.jax.device import TRACED
 from updaters.config.base import differences
 from updaters.config.plateau import ReduceLROnPlateau
 from updaters.config.slots import Slot
-from updaters.config.training import TrainingConfig
+from updaters.config.structure import Structure
+from updaters.config.training import TrainingConfig, stored_as
 from updaters.config.updater import FROM_WEIGHTS, UpdaterConfig
 from updaters.errors import ConfigError, LayoutError, brief, bullets, listed
 from updaters.interop.optax.meshes import beside, full_like
-from updaters.interop.optax.model import Model
+from updaters.interop.optax.model import Model, Roles
 from updaters.interop.optax.trees import by_name, filled
 from updaters.state.parameter import PER_WEIGHT, Parameter
 from updaters.training.plateau import started
@@ -52,19 +53,36 @@ class UpdatersState(NamedTuple):
     """
 
 
-@cache
-def _class_for(config: TrainingConfig) -> type[UpdatersState]:
+def _class_for(config: TrainingConfig, roles: Roles) -> type[UpdatersState]:
     """The config is part of the tree's structure, so that the state's leaves and keys stay the same."""
+    stored = stored_as(config)
+    return _made(config, roles, (*stored.structures.items(),) if stored else ())
 
+
+@cache
+def _made(config: TrainingConfig, roles: Roles, stored: object) -> type[UpdatersState]:
     def reduce(self: UpdatersState) -> tuple[Any, ...]:
-        return _state_of, (config, tuple(self))
+        return _state_of, (config, tuple(self), roles)
 
-    members = {"__slots__": (), "config": config, "__reduce__": reduce, "__module__": __name__}
-    return type(UpdatersState.__name__, (UpdatersState,), members)
+    members = {"__slots__": (), "config": config, "roles": roles, "__reduce__": reduce}
+    return type(UpdatersState.__name__, (UpdatersState,), {**members, "__module__": __name__})
 
 
-def _state_of(config: TrainingConfig, fields: tuple[Any, ...]) -> UpdatersState:
-    return _class_for(config)(*fields)
+def _state_of(config: TrainingConfig, fields: tuple[Any, ...], roles: Roles = ()) -> UpdatersState:
+    return _class_for(config, roles)(*fields)
+
+
+def model_of(
+    state: UpdatersState,
+    config: TrainingConfig,
+    leaves: Mapping[str, Any],
+    trained: Collection[str] | None = None,
+) -> Model:
+    """As the transformation that made the state read it. An earlier release knew no roles."""
+    roles = getattr(state, "roles", None)
+    if roles is None and not config.reads_roles:
+        roles = tuple((name, Structure()) for name in leaves)
+    return Model(getattr(state, "config", config), leaves, trained, roles=roles or ())
 
 
 def check_config(state: UpdatersState, config: TrainingConfig) -> None:
@@ -162,10 +180,10 @@ def progress_of(plateau: ReduceLROnPlateau) -> dict[str, Any]:
     }
 
 
-def empty(config: TrainingConfig) -> UpdatersState:
+def empty(config: TrainingConfig, roles: Roles) -> UpdatersState:
     """By name, and without any parameter."""
     master: dict[str, Any] | None = {} if config.master_weights else None
-    return _class_for(config)(
+    return _class_for(config, roles)(
         iteration=counter(0), count=counter(0), epoch=counter(0), skipped_steps=counter(0),
         slots={}, master=master, average=None if config.ema is None else {},
         accumulator={} if config.accumulate > 1 else None,
@@ -177,7 +195,7 @@ def empty(config: TrainingConfig) -> UpdatersState:
 
 def fresh(model: Model, leaves: dict[str, Any]) -> UpdatersState:
     """By name."""
-    state = empty(model.config)
+    state = empty(model.config, model.roles)
     for parameter in model.trained:
         start(state, model, parameter, jnp.asarray(leaves[parameter.name]))
     return state._replace(master=state.master or None)
@@ -214,7 +232,7 @@ def as_tree(state: UpdatersState, params: Any) -> UpdatersState:
     )
 
 
-def without_arrays(config: TrainingConfig, params: Any) -> UpdatersState:
+def without_arrays(config: TrainingConfig, roles: Roles, params: Any) -> UpdatersState:
     """For a tree that has none. By giving such a one, `optax.tree_map_params` finds the trees."""
     rules = [
         config.updater,
@@ -226,7 +244,7 @@ def without_arrays(config: TrainingConfig, params: Any) -> UpdatersState:
         for slot, shape in rule.slot_shapes((2, 3)).items()
         if shape == (2, 3)
     }
-    state = remapped(empty(config)._replace(slots=dict.fromkeys(slots)), lambda *_: params)
+    state = remapped(empty(config, roles)._replace(slots=dict.fromkeys(slots)), lambda *_: params)
     unknown: Any = counter(0)  # a leaf stands for whatever the parameters would have brought
     return state._replace(master=unknown, aside=unknown, own=unknown)
 
@@ -234,7 +252,7 @@ def without_arrays(config: TrainingConfig, params: Any) -> UpdatersState:
 def check_fits(model: Model, state: UpdatersState) -> None:
     """Whether a state by name is one that `init` could have made."""
     found = {name: jnp.shape(x) for name, x in by_name(state._replace(own={})).items()}
-    expected = {name: x.shape for name, x in by_name(empty(model.config)).items()}
+    expected = {name: x.shape for name, x in by_name(empty(model.config, model.roles)).items()}
     for parameter in model.trained:
         name, own = parameter.name, state.own.get(parameter.name, {})
         expected |= {f"{kind}.{name}": parameter.shape for kind in model.further(parameter)}

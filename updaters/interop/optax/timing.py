@@ -34,7 +34,7 @@ class Timing:
 
     def row(self, parameter: Parameter) -> list[Any]:
         own, settings = self._state.own.get(parameter.name, {}).get("rate"), parameter.settings
-        key = settings.groups if own is None else parameter.name
+        key = settings.kind if own is None else parameter.name
         if key not in self._rows:
             self._rows[key] = [
                 self._rate(settings, own),

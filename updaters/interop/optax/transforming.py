@@ -1,5 +1,6 @@
 """A config as an optax transformation."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import optax
 from updaters.arrays import widened
 from updaters.backends.jax.device import TRACED, raised_unless
 from updaters.config.fields import to_number, to_whole_number
+from updaters.config.length import check_filled
 from updaters.config.schedule import by_epoch
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS, RuleState
@@ -24,6 +26,7 @@ from updaters.interop.optax.trees import by_name, filled
 from updaters.interop.optax.updating import Update, Verdict, error_of
 from updaters.state.layout import ConfigLike
 from updaters.state.patterns import check_patterns
+from updaters.state.roles import checked_roles
 from updaters.step.plan import with_scheduled
 from updaters.step.trace import reads_weights
 from updaters.training.evaluate import trains_elsewhere
@@ -41,21 +44,23 @@ class _Extra(NamedTuple):
     flush: Any
 
 
-def transformation(config: ConfigLike) -> Any:
+def transformation(config: ConfigLike, *, roles: Mapping[str, Any] | None = None) -> Any:
     """An optax transformation that steps as `Optimizer` does, and works under `jit`.
 
     Its `update` takes `epoch`, the plateau's `metric`, `batch_size`, `grad_scale` and `flush`.
     Under `jit`, `on_nonfinite="raise"` raises from a callback, inside an error of JAX's own.
+    `roles` says by name or pattern what a parameter is, where its name does not.
     """
-    parsed = TrainingConfig.parse(config)
+    check_filled(parsed := TrainingConfig.parse(config))
+    stated = tuple(checked_roles({} if roles is None else roles).items())
     compiled = jax.jit(partial(_updated, parsed), static_argnums=0)
     by_epochs = by_epoch(parsed)
 
     def init(params: Any) -> UpdatersState:
         if not (leaves := by_name(params)):
-            return states.without_arrays(parsed, params)
+            return states.without_arrays(parsed, stated, params)
         leaves = {name: jnp.asarray(x) if hasattr(x, "dtype") else x for name, x in leaves.items()}
-        model = Model(parsed, leaves)
+        model = Model(parsed, leaves, roles=stated)
         check_patterns(model.layout)
         return states.as_tree(states.fresh(model, leaves), params)
 
@@ -80,7 +85,7 @@ def transformation(config: ConfigLike) -> Any:
         is_eager = not any(map(is_traced, jax.tree.leaves(arguments)))
         changes, new, verdict = compiled(is_eager, *arguments)
         if is_eager and not (verdict.usable and (verdict.passed or parsed.on_nonfinite != "raise")):
-            model = _model(parsed, gradients, weights)
+            model = _model(parsed, state, gradients, weights)
             raise error_of(model, verdict, int(new.iteration), int(new.epoch))
 
         def change_of(name: str, gradient: Any) -> Any:
@@ -143,9 +148,9 @@ def _one_number(value: Any) -> Any:
     return value if is_traced(value) and not value.ndim else to_number(value)
 
 
-def _model(config: TrainingConfig, gradients: Any, weights: Any) -> Model:
+def _model(config: TrainingConfig, state: UpdatersState, gradients: Any, weights: Any) -> Model:
     """In the order in which `jit` hands a dict on."""
-    return Model(config, dict(sorted((weights or gradients).items())), gradients)
+    return states.model_of(state, config, dict(sorted((weights or gradients).items())), gradients)
 
 
 def _updated(
@@ -156,7 +161,7 @@ def _updated(
     state: UpdatersState,
     extra: _Extra,
 ) -> tuple[dict[str, Any], UpdatersState, Verdict]:
-    model = _model(config, gradients, weights)
+    model = _model(config, state, gradients, weights)
     states.check_fits(model, state)
     if weights is None and _needs_weights(model):
         raise ConfigError("this config reads the weights. Call update(gradients, state, params).")
@@ -215,8 +220,8 @@ def evaluation_params(config: ConfigLike, params: Any, state: Any) -> Any:
     if (found := own_state(state)) is None:
         raise LayoutError(f"expected a state of transformation(config), got {brief(state)}.")
     own, weights = states.named(found), by_name(params)
-    model = Model(TrainingConfig.parse(config), weights)
-    states.check_config(own, model.config)
+    states.check_config(own, parsed := TrainingConfig.parse(config))
+    model = states.model_of(own, parsed, weights)
     states.check_fits(model, own)
     timing = Timing(model.config, own, jnp.maximum(own.iteration - 1, 0))
 

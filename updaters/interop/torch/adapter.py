@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from updaters.arrays import device_of
-from updaters.config.settings import exactly
+from updaters.config.settings import exactly, has_letters
 from updaters.distributed.ddp import Ddp
 from updaters.distributed.ranks import Ranks
 from updaters.distributed.zero import Zero
@@ -208,7 +208,7 @@ class Adapter:
         """Put the run onto these tensors, with all the state that still fits."""
         before, team = run.layout, run.team
         trained = {*with_state, *(name for name, x in before.items() if not x.idle)}
-        layout, flats = new.layout(before.config, trained, before.aliases), new.flats
+        layout, flats = new.layout(before.config, trained, before), new.flats
         same_model = _outline(before) == _outline(layout) and not is_reshaped
         same_dtypes = same_model and all(x.dtype == before[x.name].dtype for x in layout.values())
         if isinstance(team, Zero) and not same_dtypes:
@@ -249,10 +249,10 @@ class Adapter:
             newcomers = model.adopt_newcomers(groups.stepped())
             if model.names.keys() != self.tensors.names.keys():
                 before = run.layout
-                layout = Tensors(model).layout(before.config, (), before.aliases)
-                homes = {before[x.names[0]].settings.groups: x.values for x in groups.live[::-1]}
+                layout = Tensors(model).layout(before.config, (), before)
+                homes = {before[x.names[0]].settings.kind: x.values for x in groups.live[::-1]}
                 for tensor in newcomers:
-                    values = homes.get(layout[model.names[tensor]].settings.groups, groups.dicts[0])
+                    values = homes.get(layout[model.names[tensor]].settings.kind, groups.dicts[0])
                     values["params"] = [*values["params"], tensor]
                 self._adapt(run, rearranged=bool(newcomers), moved=False)
             model.note_contents()
@@ -334,20 +334,31 @@ class Adapter:
         patterns = "".join(
             chain.from_iterable(x or "*" for x in progress.hyperparameters.rates.entries)
         )
+        known, groups = run.layout.parameters, run.layout.config.groups
+        needs_model = any(x.role or x.layer_decay or x.ndim for x in groups)
         is_simple = (
             views
             and run.team.size == 1
             and not (self.tensors.unusual or model.aliases or run.layout.aliases)
             and all(x.is_ordinary for x in views)
             and exactly(patterns) == patterns
+            and (
+                all(x.name in known for x in views)
+                or not (needs_model and has_letters(model.parameters))
+            )
             and not any_overlap([*model.names])
         )
         if is_simple:
             layout = Layout.of(
-                run.layout.config, [x.spec(x.tensor.requires_grad) for x in views], is_whole=False
+                run.layout.config,
+                [
+                    x.spec(x.tensor.requires_grad, getattr(known.get(x.name), "structure", None))
+                    for x in views
+                ],
+                is_whole=False,
             )
         else:
-            layout = Tensors(model).layout(run.layout.config, (), run.layout.aliases)
+            layout = Tensors(model).layout(run.layout.config, (), run.layout)
         kinds = [*{id(layout[x.name].settings): layout[x.name] for x in views}.values()]
         for parameter in kinds:
             check_given(parameter, given)

@@ -12,7 +12,7 @@ from updaters.checkpoint.records import ByName, List, Record, validated
 from updaters.errors import CheckpointError, listed
 from updaters.interop.torch import generators
 from updaters.interop.torch.adapter import Adapter
-from updaters.interop.torch.arrays import local_of, obstacle
+from updaters.interop.torch.arrays import local_of, memory_of, obstacle
 from updaters.interop.torch.model_state import LEAVE_THEM_OUT, ModelState, revived, stored
 from updaters.interop.torch.names import plain_name
 from updaters.interop.torch.twins import other_values
@@ -73,6 +73,9 @@ class TorchAttachment:
             "members": adapter.members(),
             "notes": {name: stored(own, f"the state of {name!r}") for name, own in notes.items()},
         }
+
+    def buffers(self) -> dict[str, Any]:
+        return {name: memory_of(x, name) for name, x in ModelState(self._model).buffers.items()}
 
     def diverged(self) -> list[str]:
         """A skipped batch can still poison batch norm's statistics. An infinity may be a mask's."""

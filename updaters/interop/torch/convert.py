@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from updaters.config.matrix import axes_for, takes_batches
 from updaters.config.schedule import Schedule, evaluate
 from updaters.config.settings import Settings
+from updaters.config.structure import FIRST_AXIS, Structure
 from updaters.distributed.zero import Zero
 from updaters.drops import Drop, Drops
 from updaters.errors import ConfigError, LayoutError, listed
@@ -17,6 +19,7 @@ from updaters.interop.torch.flat_tensor import FlatTensor
 from updaters.interop.torch.move_schedulers import move_schedulers, schedulers_to_move
 from updaters.interop.torch.names import Model, ModelLike
 from updaters.interop.torch.optimizer import Optimizer
+from updaters.interop.torch.roles import structures
 from updaters.interop.torch.schedulers import Reporter
 from updaters.interop.torch.state_tensors import PER_WEIGHT_KEYS, tensors_of
 from updaters.rules.sgd import Momentum, Sgd
@@ -67,7 +70,18 @@ def from_torch(
         name: Settings(Sgd(), frozen=True) for name in found.names.values() if name not in settings
     }
 
-    result = Optimizer(found.module or found.parameters, config_for(settings))
+    # torch's Muon takes the first axis for the outputs, whatever the layer.
+    shapes = {
+        name: tuple(found.parameters[name].shape)
+        for name, x in settings.items()
+        if takes_batches(x.updater)
+    }
+    known = structures(found, shapes) if shapes else {}
+    as_torch = {
+        x: known.get(x, Structure("matrix"))._replace(axes=FIRST_AXIS, is_stated=True)
+        for x in shapes
+    }
+    result = Optimizer(found.module or found.parameters, config_for(settings), roles=as_torch)
     adapter, run = adapter_of(result)
     adapter.foreign.update(name for name, own in settings.items() if own.frozen)
     for name, state in states.items():
@@ -126,6 +140,7 @@ def to_torch(
         is_sparse = "from SparseAdam" in run.attachments or all(p.name in sparse for p in members)
         if only in (None, twins.twin_of(members[0].updater)) or only is torch.optim.SparseAdam:
             settings = _present(optimizer, members[0], drops)
+            _check_reads_as_torch(members)
             kind, values = twins.write(settings, is_sparse, members[0].name, drops)
             if only not in (None, kind):
                 continue
@@ -149,6 +164,16 @@ def to_torch(
                 result.state[parameter] = state
     move_schedulers(moving, result, {})
     return result
+
+
+def _check_reads_as_torch(members: list[Parameter]) -> None:
+    for parameter in (x for x in members if axes_for(x.updater) != FIRST_AXIS):
+        is_symmetric = getattr(parameter.updater, "adjust_learning_rate", None) != "original"
+        if len(parameter.shape) != 2 or not (is_symmetric or len(set(parameter.shape)) == 1):
+            raise ConfigError(
+                f"{parameter.name!r} has its outputs on the axes {parameter.axes.outputs}, and torch's Muon "
+                'would take the first. Rebuild with a group whose "axes" are {"outputs": [0]}.'
+            )
 
 
 def _present(optimizer: Optimizer, parameter: Parameter, drops: Drops) -> Settings:

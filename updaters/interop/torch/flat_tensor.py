@@ -9,6 +9,7 @@ from torch import Tensor
 
 from updaters.arrays import Array, Geometry, address, device_of, is_float
 from updaters.config.blocks import Blocks, bytes_for
+from updaters.config.structure import Structure
 from updaters.errors import LayoutError
 from updaters.interop.torch.arrays import (
     as_tensor,
@@ -64,11 +65,16 @@ class FlatTensor:
         """Whether the run sees it just as torch does, so that its gradient needs no conversion."""
         self._is_plain = self.is_ordinary and not device_of(self.flat) and local.is_contiguous()
 
-    def spec(self, has_state: bool) -> Spec:
+    def spec(self, has_state: bool, structure: Structure | None) -> Spec:
         # torch's shards may end where no block of 8-bit state does.
         wide = self._cut is not None and not Blocks.of(self.geometry).by_rows
         return Spec(
-            self.name, self.geometry, self.flat.dtype, not (has_state and self.can_train), wide
+            self.name,
+            self.geometry,
+            self.flat.dtype,
+            not (has_state and self.can_train),
+            wide,
+            structure,
         )
 
     def _values(self, tensor: Any, where: str) -> Array:

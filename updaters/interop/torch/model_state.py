@@ -95,10 +95,20 @@ class ModelState:
         )
         clean = {} if self._module is None else clean_names(self._module, named)
         self.buffers = {clean[name]: x for name, x in named if id(x) in held and not obstacle(x)}
+        modules = () if self._module is None else self._module.modules()
+        self._unread = {
+            id(getattr(x, "num_batches_tracked", x))
+            for x in modules
+            if getattr(x, "momentum", None) is not None
+        }
         known = {*map(id, model.current().values()), *map(id, self.buffers.values())}
         self._other_keys = {
             plain_name(key): key for key, x in self._whole.items() if id(x) not in known
         }
+
+    def _counts(self) -> set[str]:
+        """Batch norms' counts of batches, where they have a momentum and never read it. flax keeps none."""
+        return {plain_name(name) for name, x in self.buffers.items() if id(x) in self._unread}
 
     def capture(self, frozen: bool) -> dict[str, Any]:
         if self._module is None and (unseen := self._model.beside_parameters()):
@@ -131,8 +141,11 @@ class ModelState:
                 yield f"the optimizer cannot reach the model's {listed(unused)}. {PASS_THE_MODEL}"
             return
         here = described({name: as_array(x, name) for name, x in self.buffers.items()})
+        spared = () if saved["is_whole"] else self._counts()
         if saved["is_whole"] or saved["buffers"] or self._model.is_given_whole:
             for name, now, then in differences(here, described(saved["buffers"])):
+                if name in spared:
+                    continue
                 now, then = now or "absent", then or "absent"
                 yield f"the buffer {name!r} is {now} in the model, and {then} in the checkpoint"
         others = revived(saved["others"])
@@ -149,13 +162,18 @@ class ModelState:
             return
         arrays = {plain_name(name): array for name, array in saved["buffers"].items()}
         for name, buffer in self.buffers.items() if arrays else ():
-            buffer.copy_(as_tensor(arrays[plain_name(name)]).view(buffer.dtype))
+            if (array := arrays.get(plain_name(name))) is not None and array.size == buffer.numel():
+                values = as_tensor(array)
+                buffer.copy_(
+                    values.view(buffer.dtype) if values.itemsize == buffer.itemsize else values
+                )
         if others := revived(saved["others"]):
             # Only the module knows where they go, and it may want its other keys with them.
             self._whole.update({self._other_keys[name]: value for name, value in others.items()})
             self._module.load_state_dict(self._whole, strict=False)
         names = [*map(plain_name, self.buffers), *(self._other_keys.keys() - saved["left_out"])]
-        if missing := [name for name in names if name not in others and name not in arrays]:
+        known = {*others, *arrays, *self._counts()}
+        if missing := [name for name in names if name not in known]:
             warn(
                 f"the checkpoint never held the model's {listed(missing)}, which stay as they are."
             )

@@ -2,8 +2,7 @@
 
 import copy
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from updaters.checkpoint import upgrade
 from updaters.checkpoint.places import Options, locate
 from updaters.checkpoint.storage import PathLike
+from updaters.config.fields import as_list
 from updaters.config.training import Stored, TrainingConfig, as_stored, stored_as
 from updaters.distributed.optimizer import ShardedOptimizer
 from updaters.distributed.ranks import Ranks
@@ -36,7 +36,9 @@ from updaters.interop.torch.twins import other_values
 from updaters.state.layout import ConfigLike
 from updaters.state.parameter import layer_of
 from updaters.training import optimizer as core
-from updaters.training.rebuild import RebuildReport, carried, check_drops
+from updaters.training.attachment import buffers_of
+from updaters.training.rebuild import Correspondence, RebuildReport, carried, check_drops, matched
+from updaters.training.renaming import Renaming
 from updaters.training.run import Run, Winner
 from updaters.training.save import save_run
 from updaters.training.step import StepReport
@@ -74,8 +76,9 @@ class Optimizer(torch.optim.Optimizer):
     """Steps a model's tensors where they lie, from gradients where autograd left them.
 
     `params` is the module, or whatever torch's optimizers take. In that case `model` is their
-    module, which gives them names, and lets `save` see buffers. `on_config_change` is the `config=`
-    of loads that pass none. With `sharded`, `inner` is a `ShardedOptimizer` on `group`, which
+    module, which gives them names and roles, and lets `save` see buffers. `roles` says by name or
+    pattern what the module does not. `on_config_change` is the `config=` of
+    loads that pass none. With `sharded`, `inner` is a `ShardedOptimizer` on `group`, which
     averages the gradients itself: do not wrap the model in DistributedDataParallel as well.
     """
 
@@ -89,6 +92,7 @@ class Optimizer(torch.optim.Optimizer):
         config: ConfigLike | None = None,
         *,
         model: ModelLike | None = None,
+        roles: Mapping[str, Any] | None = None,
         sharded: bool = False,
         group: Any = None,
         on_config_change: Winner = None,
@@ -100,7 +104,7 @@ class Optimizer(torch.optim.Optimizer):
         if config is None:
             raise ConfigError("the second argument is the config, such as updaters.AdamW().")
         found = _model(params, model)
-        self._bind(found, *started(found, config, sharded, group), on_config_change)
+        self._bind(found, *started(found, config, sharded, group, roles), on_config_change)
 
     def _bind(self, model: Model, run: Run, tensors: Tensors, on_config_change: Winner) -> None:
         super().__init__([{"params": []}], {})
@@ -280,8 +284,10 @@ class Optimizer(torch.optim.Optimizer):
         params: ModelLike | None = None,
         *,
         model: ModelLike | None = None,
-        rename: Mapping[str, str] | None = None,
+        rename: Mapping[str, str | Sequence[str]] | None = None,
         rows: Mapping[str, Any] | None = None,
+        transpose: Mapping[str, Sequence[int]] | None = None,
+        roles: Mapping[str, Any] | None = None,
         config: ConfigLike | None = None,
         scheduler: Any = None,
         drop: Drop = (),
@@ -297,24 +303,42 @@ class Optimizer(torch.optim.Optimizer):
         rename = self._renamed_in(changed, rename or {})
         group = old.team.group if isinstance(old.team, Ranks) else None
         with self._adapter.as_it_was(old):
-            renamed = {(rename or {}).get(x, x) for x, y in old.layout.items() if not y.idle}
-            run, tensors = started(
-                changed, wanted, isinstance(old.team, Zero), group, renamed, old.layout
+            sources = Renaming(rename, old.layout).sources(
+                changed.parameters, changed.aliases, buffers_of(old)
             )
-            report = carried(old, run.layout, rename, rows, lambda: run)[1]
+            before = {name: old.layout[source] for name, source in sources.items()}
+            # The module gives the roles anew, but for those that the user or an earlier release fixed.
+            fixed = {
+                name: x
+                for name, x in before.items()
+                if (x.structure.is_stated or (x.structure.role is None and not wanted.reads_roles))
+                and x.shape[1:] == changed.parameters[name].shape[1:]
+            }
+            trained = [name for name, x in before.items() if not x.idle]
+            is_sharded, roles = isinstance(old.team, Zero), {**fixed, **(roles or {})}
+            run, tensors = started(changed, wanted, is_sharded, group, roles, trained, old.layout)
+            how = Correspondence(rename, rows, transpose)
+            values = {
+                name: run.params[name] for name in run.layout if run.memory.held_part(name).is_whole
+            }
+            matching = matched(
+                old, run.layout, run.layout.aliases, how, values if run.team.size == 1 else {}
+            )
+            report = carried(old, run.layout, matching, lambda: run)[1]
         new: Optimizer = Optimizer.__new__(Optimizer)
         new._bind(changed, run, tensors, old.default_winner)
-        new._inherit(self, rename)
+        renamed = {source: name for name, source in matching.sources.items()}
+        new._inherit(self._adapter, self.inner.config, renamed)
         names = self._adapter.tensors.names
-        same = {x: changed.parameters.get(_renamed(name, rename), x) for x, name in names.items()}
+        same = {x: changed.parameters.get(renamed.get(name, name), x) for x, name in names.items()}
         move_schedulers(moving, new, same, configured_rates(self))
         return new, report
 
-    def _renamed_in(self, changed: Model, rename: Mapping[str, str]) -> Mapping[str, str]:
+    def _renamed_in(self, changed: Model, rename: Mapping[str, Any]) -> Mapping[str, Any]:
         """`rename`, and each tensor that now has another name, as after PEFT wraps its layer."""
         if not isinstance(rename, Mapping):
             return rename  # the rebuild says what is wrong
-        stated = {*rename, *rename.values()}
+        stated = {*rename, *(x for targets in rename.values() for x in as_list(targets))}
         return {
             name: now
             for name, view in self._adapter.tensors.by_name.items()
@@ -323,13 +347,17 @@ class Optimizer(torch.optim.Optimizer):
             and stated.isdisjoint({name, now, layer_of(name), layer_of(now)})
         } | dict(rename)
 
-    def _inherit(self, other: "Optimizer", rename: Mapping[str, str]) -> None:
+    def _inherit(self, old: Adapter, config: TrainingConfig, rename: Mapping[str, str]) -> None:
         """Take over the param groups and the notes of the optimizer that this was rebuilt from."""
-        renamed, old, adapter = partial(_renamed, rename=rename), other._adapter, self._adapter  # noqa: SLF001
+        adapter = self._adapter
+
+        def renamed(name: str) -> str:
+            return rename.get(name, name)
+
         adapter.foreign.update(map(renamed, old.foreign))
         notes = old.state.all_notes(old.tensors)
         adapter.state.set_notes(adapter.tensors, {renamed(x): own for x, own in notes.items()})
-        same_config = self.inner.config == other.inner.config
+        same_config = self.inner.config == config
         keys = [other_values(x) if x["params"] else x for x in old.groups.dicts if same_config]
         adapter.resume_groups(self.__run__, [[*map(renamed, x)] for x in old.members()], keys)
         adapter.show(self.__run__)
@@ -344,7 +372,11 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(self.__run__.team, Zero):
             raise TypeError("a sharded optimizer cannot be copied or pickled. Use save.")
         state = self.__run__.reading(lambda: state_dict_of(self._adapter, self.__run__), "copy")
-        stored = stored_as(self.inner.config) or Stored(names=(*self.__run__.layout,))
+        layout = self.__run__.layout
+        stored = stored_as(layout.config) or Stored(names=(*layout,))
+        stored = stored._replace(
+            structures={x.name: (x.shape, x.structure) for x in layout.values()}
+        )
         return {
             "model": self._adapter.model.detached(self.param_groups),
             "config": as_stored(self.inner.config, stored),
@@ -375,8 +407,3 @@ class Optimizer(torch.optim.Optimizer):
 
 def _model(params: Any, model: Any) -> Model:
     return Model(model) if params is None else Model(params, model)
-
-
-def _renamed(name: str, rename: Mapping[str, str]) -> str:
-    layer = layer_of(name)
-    return rename.get(name) or rename.get(layer, layer) + name.removeprefix(layer)

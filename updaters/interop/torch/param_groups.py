@@ -30,7 +30,7 @@ class ParamGroups:
         parameters = [
             x for x in progress.layout.values() if not x.frozen
         ] or progress.layout.values()
-        kinds = {x.settings.groups: x for x in parameters}
+        kinds = {x.settings.kind: x for x in parameters}
         first, *others = (configured(progress, kinds[key]) for key in sorted(kinds))
         self.defaults = {key: x for key, x in first.items() if all(key in each for each in others)}
         """What the config gives a group. Schedulers look there for the keys that they can set."""
@@ -63,10 +63,10 @@ class ParamGroups:
         known = {id(group.values): group for group in self.live}
         splits = []
         for values in dicts:
-            parts: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+            parts: defaultdict[Any, list[Tensor]] = defaultdict(list)
             for tensor in values["params"]:
                 if not (trains and settings[tensor].frozen):
-                    parts[settings[tensor].groups].append(tensor)
+                    parts[settings[tensor].kind].append(tensor)
             each, before = [parts[key] for key in sorted(parts)], known.get(id(values))
             stays = before is None or (
                 len(each) == 1 and self._names(progress, each[0]) == before.names

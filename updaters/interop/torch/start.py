@@ -1,6 +1,6 @@
 """Starts a run on a torch model's tensors, with the ranks that share them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 from weakref import WeakSet
 
@@ -29,6 +29,7 @@ def started(
     config: ConfigLike,
     sharded: bool,
     group: Any,
+    roles: Mapping[str, Any] | None = None,
     with_state: Collection[str] = (),
     before: Layout | None = None,
 ) -> tuple[Run, Tensors]:
@@ -41,7 +42,7 @@ def started(
                 f"sharded=True needs the parameters in one array, of one dtype, {why}. "
                 "Use DistributedDataParallel or fully_shard instead."
             )
-        return tensors, tensors.layout(config, with_state)
+        return tensors, tensors.layout(config, with_state, roles=roles)
 
     team: Team = Zero(group) if sharded else Ddp(model.process_group)
     tensors, layout = team.together(survey)

@@ -15,6 +15,7 @@ from updaters.errors import LayoutError
 from updaters.interop.torch.arrays import any_overlap, as_tensor, guard, is_dtensor
 from updaters.interop.torch.flat_tensor import FlatTensor, look_of
 from updaters.interop.torch.names import Model
+from updaters.interop.torch.roles import structures
 from updaters.state.layout import ConfigLike, Layout
 
 _GRAD, _REQUIRES_GRAD = attrgetter("grad"), attrgetter("requires_grad")
@@ -24,6 +25,7 @@ class Tensors:
     """A model's parameters as they lie now. It is made again when they change more than their place."""
 
     def __init__(self, model: Model) -> None:
+        self._model = model
         self._each = {tensor: FlatTensor(name, tensor) for tensor, name in model.names.items()}
         first = _first_of_each_memory(list(self._each.values()))
         self.by_name = {x.name: x for x in self._each.values() if x.name not in first}
@@ -93,14 +95,25 @@ class Tensors:
         self,
         config: ConfigLike,
         with_state: Collection[str] = (),
-        aliases: Mapping[str, str] | None = None,
+        before: Layout | None = None,
+        roles: Mapping[str, Any] | None = None,
     ) -> Layout:
-        """A parameter that needs no gradient gets no state, unless it is among those `with_state`."""
+        """A parameter that needs no gradient gets no state, unless it is among those `with_state`.
+
+        One that has its shape from `before` keeps its role.
+        """
+        shapes = {name: x.geometry.shape for name, x in self.by_name.items()}
+        known = {
+            name: x.structure for name, x in (before or {}).items() if shapes.get(name) == x.shape
+        }
+        if len(known) < len(shapes):
+            known = structures(self._model, shapes) | known
         specs = [
-            x.spec(name in with_state or needs_gradient(self.in_groups(name)))
+            x.spec(name in with_state or needs_gradient(self.in_groups(name)), known.get(name))
             for name, x in self.by_name.items()
         ]
-        return Layout.of(config, specs, self._tied, {**(aliases or {}), **self._aliases})
+        aliases = {**(before.aliases if before else {}), **self._aliases}
+        return Layout.of(config, specs, self._tied, aliases, roles)
 
     def in_groups(self, name: str) -> list[Tensor]:
         return [x for x in self.sharing[name] if x not in self.outside]
