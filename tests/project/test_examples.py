@@ -59,3 +59,10 @@ def test_one_run_goes_through_three_frameworks():
     output = python("examples/three_frameworks.py").stdout
     assert figure(r"JAX: iteration 300, accuracy ([\d.]+)%", output) >= 95
     assert figure(r"largest difference: (\S+)", output) < 1e-11
+
+
+def test_a_run_goes_to_its_flax_twin_and_back(nnx):
+    pytest.importorskip("torch")
+    output = python("examples/flax_twin.py").stdout
+    assert figure(r"accuracy: ([\d.]+)%", output) >= 95
+    assert figure(r"largest difference: (\S+)", output) < 1e-10
