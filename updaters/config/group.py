@@ -75,6 +75,8 @@ class Group(Config):
     """A further factor on the learning rate, for each layer between a parameter and the head."""
     axes: Annotated[GivenAxes, nested(GivenAxes), refers_to("GivenAxes")] | None = None
     """What these parameters' axes mean, in place of what was found."""
+    param_group: Literal["ours", "torch"] | None = None
+    """Whose keys in a torch param group it stands for. A restore takes it from the saved run."""
     frozen: bool | None = None
     """Keep no state for these parameters, and never change them."""
     regularization: Regularizations | None = None
@@ -108,6 +110,7 @@ class Group(Config):
             learning_rate_scale: float | None = None,
             layer_decay: float | None = None,
             axes: Given[GivenAxes] | None = None,
+            param_group: Literal["ours", "torch"] | None = None,
             frozen: bool | None = None,
             regularization: Given[Regularization] | Sequence[Given[Regularization]] = ...,
             clip: Given[Clip] | Literal[False] = ...,

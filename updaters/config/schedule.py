@@ -120,6 +120,18 @@ def evaluate(
     return value
 
 
+def peak_of(setting: float | Schedule) -> float:
+    """The highest value. A schedule whose fields do not say is tried at doubling counts."""
+    if isinstance(setting, float | int):
+        return setting
+    fields = vars(setting) if is_built_in(type(setting)) else {}
+    parts = [*fields.get("schedules", ()), *fields.get("values", {}).values()]
+    names = ("peak", "max_learning_rate", "base_schedule", "initial_value", "end_value", "value")
+    if parts := parts + [fields[x] for x in names if x in fields]:
+        return max(map(peak_of, parts))
+    return max(evaluate(setting, 2**x - 1, 2**x - 1) for x in range(24))
+
+
 def by_epoch(config: object) -> list[Schedule]:
     """The schedules in a config whose values depend on the epoch. A user's own can only be tried."""
 

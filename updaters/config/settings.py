@@ -12,7 +12,7 @@ from updaters.config.clipping import AdaptiveClip, Clip
 from updaters.config.group import Group
 from updaters.config.matrix import takes_batches, with_axes
 from updaters.config.problems import Problem, invalid, problems_of
-from updaters.config.regularization import Regularization
+from updaters.config.regularization import L2, Regularization
 from updaters.config.slots import starts_at_weights
 from updaters.config.structure import FIRST_AXIS, Axes, Structure
 from updaters.config.training import TrainingConfig, stored_as
@@ -68,6 +68,16 @@ class Settings:
     def kind(self) -> tuple[tuple[int, ...], int]:
         """Under one config, parameters of one kind have the same rate and fields."""
         return self.groups, self.depth
+
+
+def coupled_decay(settings: Settings) -> float | None:
+    """What torch's SGD and Adam call their weight decay. None if the regularization is another."""
+    match settings.regularization:
+        case ():
+            return 0.0
+        case (L2(coefficient=float(coefficient)),):
+            return coefficient
+    return None
 
 
 def has_rate(settings: Settings) -> bool:

@@ -7,6 +7,7 @@ from updaters.config.base import differences
 from updaters.errors import CheckpointError, brief, bullets
 from updaters.state.layout import Layout
 from updaters.state.parameter import Parameter
+from updaters.training.manifest import Outline
 from updaters.training.run import Run, Winner
 from updaters.training.save import weights_checksum
 from updaters.training.transfer import Snapshot, keeps_state, same_names
@@ -146,3 +147,12 @@ def check_state_fits(layout: Layout, saved: Snapshot, sources: Mapping[str, str]
 
 def _slot_shapes(parameter: Parameter) -> object:
     return {name: slot.geometry.shape for name, slot in parameter.slot_specs.items()}
+
+
+def differ_by_param_groups(here: Outline, there: Outline) -> bool:
+    """Whether two configs are one as it was written. As in torch, the saved param groups then win."""
+    first, second = (
+        {**x.config, "groups": [y for y in x.config["groups"] if "param_group" not in y]}
+        for x in (here, there)
+    )
+    return first == second and here.own_types == there.own_types

@@ -13,8 +13,9 @@ from updaters.config.length import check_filled
 from updaters.config.plateau import ReduceLROnPlateau, after_cuts
 from updaters.config.problems import located
 from updaters.config.registry import is_built_in
+from updaters.config.regularization import L2
 from updaters.config.schedule import FROM_ZERO, Bounds, Schedule, bounds_of, evaluate, to_setting
-from updaters.config.settings import Settings, exactly, has_rate
+from updaters.config.settings import Settings, coupled_decay, exactly, has_rate
 from updaters.config.slots import shares_state
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError, brief, joined, listed, warn
@@ -30,7 +31,7 @@ _JUMP = 0.01  # the share by which a rate may change unremarked
 
 Rate: TypeAlias = float | Schedule
 Fields: TypeAlias = Mapping[str, Any]
-"""New values for a rule's fields, and for `maximize`."""
+"""New values for a rule's fields, for `maximize`, and for the `coupled_decay` of its one `L2`."""
 
 
 class Cohorts(NamedTuple):
@@ -303,7 +304,8 @@ class Hyperparameters:
 
 
 def fields_in(settings: Settings) -> Fields:
-    return {**dict(settings.updater), "maximize": settings.maximize}
+    around = {"maximize": settings.maximize, "coupled_decay": coupled_decay(settings)}
+    return {**dict(settings.updater), **around}
 
 
 def with_fields(parameter: Parameter, fields: Fields) -> Settings:
@@ -311,10 +313,14 @@ def with_fields(parameter: Parameter, fields: Fields) -> Settings:
         return parameter.settings
     changes = dict(fields)
     maximize = bool(changes.pop("maximize", parameter.settings.maximize))
+    penalties = parameter.settings.regularization
+    if "coupled_decay" in changes:
+        decay = changes.pop("coupled_decay")
+        penalties = (L2(coefficient=decay),) if decay else ()
     rule = parameter.updater.replace(**changes)
     if not shares_state(rule, parameter.updater, parameter.shape):
         raise ConfigError(f"{changes} would change the slots of {rule.type}. Set it in the config.")
-    return replace(parameter.settings, updater=rule, maximize=maximize)
+    return replace(parameter.settings, updater=rule, maximize=maximize, regularization=penalties)
 
 
 def _still_meant(fields: Fields, before: Parameter, after: Parameter) -> Fields:

@@ -184,9 +184,9 @@ def _layout_for(
     ):
         config = theirs.config
     elif (here.config, here.own_types) != (there.config, there.own_types):
-        if winner is None:
+        if winner is None and not fit.differ_by_param_groups(here, there):
             raise fit.config_error(run, saved)
-        config = theirs.config if winner == "saved" else config
+        config = config if winner == "current" else theirs.config
     elif winner != "current" and here.narrow_starts != there.narrow_starts:
         config = theirs.config  # an earlier release's run goes on as it did
     roles = None

@@ -291,8 +291,8 @@ def test_a_scheduler_follows_the_run_to_each_new_optimizer_and_is_not_left_behin
     assert_same(model, unbroken)
 
 
-def test_a_key_that_the_rule_lacks_is_refused():
-    optimizer = ut.Optimizer(Net(), up.Sgd())
+def test_a_weight_decay_that_the_rule_lacks_is_refused():
+    optimizer = ut.Optimizer(Net(), up.AdaBelief())
     optimizer.param_groups[0]["weight_decay"] = 0.1
     with pytest.raises(up.ConfigError, match="'weight_decay' was set"):
         optimizer.step()

@@ -95,9 +95,9 @@ def test_zero_grad_clears_what_the_config_freezes_but_not_other_optimizers_gradi
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"momentum": 0.9}, "'momentum' was set"),
-        ({"learning_rate": 0.1}, "can set only lr"),
-        ({"amsgrad": True}, "change the slots"),
+        ({"updater": {"type": "Adamm"}}, "Adamm"),
+        ({"state_dtype": "4bit"}, "4bit"),
+        ({"learning_rate_scale": "half"}, "half"),
         ({"betas": (2, 0.5)}, "beta1"),
         ({"differentiable": True}, "differentiable"),
         ({"lr": -1}, "-1"),

@@ -160,7 +160,7 @@ def test_torchs_adam_brings_its_epsilons_mode():
 @pytest.mark.parametrize(
     "state",
     [
-        {"step": 3, "state1": torch.ones(1), "state2": torch.ones(1)},
+        {"step": 3, "state1": torch.ones(1)},
         {"step": 3, "__bnb_optimizer_quant_state__": {"state1": torch.ones(1)}},
         {"step": 3, "exp_avg": torch.ones(1).byte(), "exp_avg_sq": torch.ones(1).byte()},
         {"step": 3, "exp_avg": torch.ones(1)},

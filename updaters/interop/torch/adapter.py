@@ -20,11 +20,12 @@ from updaters.distributed.ddp import Ddp
 from updaters.distributed.ranks import Ranks
 from updaters.distributed.zero import Zero
 from updaters.errors import ConfigError, LayoutError
+from updaters.interop.torch.amendments import amended
 from updaters.interop.torch.arrays import any_overlap, unshare
 from updaters.interop.torch.flat_tensor import FlatTensor
 from updaters.interop.torch.gradients import GradientEdits, Reader
 from updaters.interop.torch.names import Model
-from updaters.interop.torch.param_group import check_given, check_given_rate, configured
+from updaters.interop.torch.param_group import ParamGroup, check_given, check_given_rate, configured
 from updaters.interop.torch.param_groups import ParamGroups
 from updaters.interop.torch.start import fsdp_of, gathered
 from updaters.interop.torch.state import State
@@ -35,7 +36,7 @@ from updaters.state.layout import Layout
 from updaters.training.evaluate import swap_in, swap_out, trains_elsewhere
 from updaters.training.run import Need, Run, run_of
 from updaters.training.step import StepReport
-from updaters.training.transfer import Snapshot, same_names, transfer
+from updaters.training.transfer import Snapshot, keeps_state, same_names, transfer
 
 
 class Adapter:
@@ -53,6 +54,7 @@ class Adapter:
         self._config, self._is_paused, self._has_new_groups = run.layout.config, False, False
         self._with_gradients: list[Tensor] = []
         self.show(run)
+        self._take_groups(run)
 
     # The run's two hooks.
 
@@ -68,7 +70,7 @@ class Adapter:
         elif need == "layout":
             return
         with suppress(ConfigError):  # the next step reports it; it must not prevent a save
-            self.groups.take(run.progress)
+            self._take_groups(run)
         if need == "flat weights":
             self._gather(run)
 
@@ -101,7 +103,7 @@ class Adapter:
         self._follow(run)
         for view in self._stepped_copies:
             view.refresh()
-        self.groups.take(run.progress)
+        self._take_groups(run)
         if self.edits is not None:
             self.edits.check(self.tensors.names)
         gradients, self._with_gradients = self._reader.read()
@@ -127,11 +129,13 @@ class Adapter:
             run.pull("edits")
         return self._cleared
 
-    def set_eval(self, run: Run, on: bool) -> None:
-        """Swap a schedule-free rule's evaluation weights into the model, or out again."""
-        if on and run.training_weights is None and any(map(trains_elsewhere, run.layout.values())):
-            self.in_eval = True
-            swap_in(run, by_rule=True)
+    def set_eval(self, run: Run, on: bool, average: bool = False) -> None:
+        """Swap a schedule-free rule's weights or the moving `average` into the model, or out again."""
+        if on and run.training_weights is None:
+            average = average and run.layout.config.ema is not None
+            if average or any(map(trains_elsewhere, run.layout.values())):
+                self.in_eval = True
+                swap_in(run, by_rule=not average)
         elif self.in_eval and not on:
             swap_out(run)
             self.in_eval = False
@@ -159,6 +163,16 @@ class Adapter:
             with run.changing():
                 flats = None if isinstance(run.team, Zero) else self.tensors.follow()
                 self._adapt(run, False, True) if flats is None else run.borrow(flats)
+
+    def _take_groups(self, run: Run) -> None:
+        while wanted := self.groups.take(run.progress):
+            with run.changing():
+                layout = run.layout.changed(amended(run.layout.config, wanted))
+                _check_nothing_is_lost(run, layout, self.groups.live)
+                run.move(layout)
+                self._config = layout.config
+                self.groups.rebind(run.progress)
+                self.show(run)
 
     def _adapt(self, run: Run, rearranged: bool, moved: bool) -> None:
         """A failure leaves the user's side as it is, so that the next call finds the same."""
@@ -311,7 +325,7 @@ class Adapter:
             before = [(values, values["params"]) for values in dicts]
             for values in dicts if moving else ():
                 values["params"] = [x for x in values["params"] if x not in moving]
-                values["param_names"] = [model.names[x] for x in values["params"]]
+                self.groups.name(values)
             dicts.append(given)
             if shown is None:
                 try:
@@ -321,10 +335,11 @@ class Adapter:
                         values.update(params=tensors) or values for values, tensors in before
                     ]
                     raise
-                self.groups.take(run.progress)
+                self._take_groups(run)
             model.note_given([given])
             if shown is not None:
-                given.update(shown | given, param_names=[model.names[x] for x in given["params"]])
+                given.update(shown | given)
+                self.groups.name(given)
                 self._has_new_groups = True
 
     def _checked_group(self, run: Run, given: dict[str, Any]) -> dict[str, Any] | None:
@@ -361,10 +376,13 @@ class Adapter:
             layout = Tensors(model).layout(run.layout.config, (), run.layout)
         kinds = [*{id(layout[x.name].settings): layout[x.name] for x in views}.values()]
         for parameter in kinds:
-            check_given(parameter, given)
+            check_given(run.layout.config, parameter, given)
             check_given_rate(progress, parameter, given)
+        is_simple = is_simple and given.keys().isdisjoint(
+            ("updater", "learning_rate_scale", "lr_scale")
+        )
         if is_simple and len(kinds) == 1 and not kinds[0].frozen:
-            return configured(progress, kinds[0]) | {RECORD: ""}
+            return configured(progress, kinds[0]) | self.groups.marks
         return None
 
     # From the run to torch.
@@ -431,6 +449,19 @@ def adapter_of(optimizer: Any) -> tuple[Adapter, Run]:
         optimizer = optimizer.optimizer
     run = run_of(optimizer)
     return cast(Adapter, run.adapter), run
+
+
+def _check_nothing_is_lost(run: Run, layout: Layout, groups: list[ParamGroup]) -> None:
+    """A key other than "updater" must not cost a parameter its state."""
+    for group in groups:
+        before, after = run.layout[name := group.names[0]], layout[name]
+        is_used = before.slots and any(any(run.progress.history(x).counts) for x in group.names)
+        is_lost = not keeps_state(before, after) and "updater" not in group.values
+        if is_used and (is_lost or isinstance(run.team, Zero)):
+            raise ConfigError(
+                f"the keys of the param_group of {name!r} ask for other state than it has. "
+                "Change the config, with optimizer.rebuild(model, config=...)."
+            )
 
 
 def _outline(layout: Layout) -> object:

@@ -15,7 +15,6 @@ from updaters.interop.torch.adapter import Adapter
 from updaters.interop.torch.arrays import local_of, memory_of, obstacle
 from updaters.interop.torch.model_state import LEAVE_THEM_OUT, ModelState, revived, stored
 from updaters.interop.torch.names import plain_name
-from updaters.interop.torch.twins import other_values
 from updaters.training.manifest import is_own_config, outline_of
 from updaters.training.run import Run
 
@@ -66,7 +65,9 @@ class TorchAttachment:
             # The run has the hyperparameters, other than those of an empty group.
             "groups": [
                 stored(
-                    other_values(x) if x["params"] else x, f"param_groups[{i}]", self._model.given
+                    adapter.groups.own_values(x) if x["params"] else x,
+                    f"param_groups[{i}]",
+                    self._model.given,
                 )
                 for i, x in enumerate(groups)
             ],

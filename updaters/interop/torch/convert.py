@@ -94,7 +94,7 @@ def from_torch(
         run.attachments["from SparseAdam"] = True
     for group in result.param_groups:
         if own_groups := settings[found.names[group["params"][0]]].groups:
-            group.update(twins.other_values(groups[own_groups[0]][1]))
+            group.update(adapter.groups.own_values(group, groups[own_groups[0]][1]))
     adapter.groups.show(run.progress)
     adapter.show(run)
     move_schedulers(moving, result, {})
@@ -144,7 +144,7 @@ def to_torch(
             kind, values = twins.write(settings, is_sparse, members[0].name, drops)
             if only not in (None, kind):
                 continue
-            notes = twins.other_values(group)
+            notes = adapter.groups.own_values(group)
             wanted.append((kind, {**notes, **values, "params": list(group["params"])}))
     kinds = {kind for kind, _ in wanted}
     if len(kinds) != 1:

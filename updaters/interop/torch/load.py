@@ -9,7 +9,7 @@ from torch import Tensor
 
 from updaters.config.fields import to_number
 from updaters.errors import CheckpointError, ConfigError, LayoutError, brief, listed, warn
-from updaters.interop.torch import record, twins
+from updaters.interop.torch import amendments, bitsandbytes, record, twins
 from updaters.interop.torch.adapter import Adapter
 from updaters.interop.torch.arrays import local_of
 from updaters.interop.torch.names import plain_name
@@ -101,6 +101,7 @@ class _Loader:
     def __init__(
         self, adapter: Adapter, run: Run, state: Mapping[Any, Any], groups: Any, winner: Winner
     ) -> None:
+        state, groups = bitsandbytes.decoded(state, groups)
         self._adapter, self._run, self._groups, self._winner = adapter, run, groups, winner
         text = next((values[RECORD] for values in groups if values.get(RECORD)), None)
         self._record = None if text is None else record.unpacked(text)
@@ -114,7 +115,15 @@ class _Loader:
         self._saved: dict[str, _Saved] = {}
         for name, (key, number) in zip(self._names([key for key, _ in keys]), keys, strict=True):
             own = state.get(key) or {}
-            self._saved[name] = _Saved(own, number, _count(own))
+            self._saved[name] = _Saved(own, number, _count(own, groups[number]))
+        # set_state_dict can piece a stage's dict together from those of other stages.
+        self._is_pieced = bool(
+            self._record
+            and all(isinstance(key, str) for key, _ in keys)
+            and self._saved.keys() != {*self._record.names}
+            and self._saved.keys() & self._record.names
+            and self._has_config_of(run.layout)
+        )
         ids = {key for key, _ in keys}
         self._loose = {key: x for key, x in state.items() if key not in ids}
         self.used = {name for name, saved in self._saved.items() if saved.steps}
@@ -149,14 +158,18 @@ class _Loader:
 
     def snapshot(self) -> Snapshot:
         run = self._run
-        if self._record is not None:
-            found = snapshot_of(self._record.source, run.layout)
-        else:  # the rest stays as it is
-            progress = run.progress.carried_to(
-                run.layout, same_names(run.layout), run.layout, {}, True
-            )
+        found = None if self._record is None else snapshot_of(self._record.source, run.layout)
+        if found is None:  # the rest stays as it is
+            layout = self._amended_layout()
+            progress = run.progress.carried_to(layout, same_names(layout), (), {}, True)
             progress.accumulation.reset()
-            found = Snapshot(record.NAME, run.layout, progress, None, run.extra, run.attachments)
+            found = Snapshot(record.NAME, layout, progress, None, run.extra, run.attachments)
+        elif self._is_pieced and not found.progress.accumulation.calls:
+            shared = [name for name in run.layout if name in found.layout.parameters]
+            progress = found.progress.carried_to(run.layout, same_names(shared), shared, {}, True)
+            found = Snapshot(
+                record.NAME, run.layout, progress, None, found.extra, found.attachments
+            )
         self._has_sums = bool(found.progress.accumulation.calls)
         reader = TensorReader(run, self._adapter.tensors, self._arrays)
 
@@ -167,6 +180,23 @@ class _Loader:
                 raise _unfit(error) from None
 
         return replace(found, read=read if any(x.state for x in self._saved.values()) else None)
+
+    def _amended_layout(self) -> Layout:
+        """As in torch, a saved group's keys win, though they ask for other state."""
+        layout = self._run.layout
+        while self._winner != "current":
+            members: dict[tuple[int, int], list[str]] = {}
+            for name, saved in self._saved.items():
+                members.setdefault((saved.group, id(layout[name].settings)), []).append(name)
+            wanted = (
+                amendments.wanted(layout.config, x, x.settings, names, self._groups[number])
+                for (number, _), names in members.items()
+                for x in [layout[names[0]]]
+            )
+            if not (groups := [x for x in wanted if x is not None]):
+                break
+            layout = layout.changed(amendments.amended(layout.config, groups))
+        return layout
 
     def _arrays(self, parameter: Parameter) -> dict[str, Any]:
         """Its saved state, with None for what starts afresh. One that is in no group has none."""
@@ -208,7 +238,7 @@ class _Loader:
                 if group >= 0 and (group, id(parameter.settings)) not in checked:
                     checked.add((group, id(parameter.settings)))
                     self._check_rectified(parameter, self._groups[group])
-                    check_given(parameter, self._edits(group, layout))
+                    check_given(layout.config, parameter, self._edits(group, layout))
                 if in_eval and TRAINING_WEIGHTS in state:
                     view, where = (
                         self._adapter.tensors.by_name[name],
@@ -219,7 +249,7 @@ class _Loader:
                     )
                 recorded = counts[progress.clocks[name].start]
                 # torch may have gone on with a dict of ours, and left the record as it was.
-                advance = max(advance, steps - recorded * is_ours)
+                advance = max(advance, 0 if self._is_pieced else steps - recorded * is_ours)
                 if is_ours and recorded > 2**24 and abs(steps / recorded - 1) < 2**-23:
                     steps = recorded  # float32 has rounded it
                 if (scalars := parameter.settings.updater.scalars()) or steps != recorded:
@@ -270,7 +300,7 @@ class _Loader:
         values, shown = self._groups[number], {}
         if self._winner == "current" and not (self._record and self._has_config_of(layout)):
             return {}
-        if self._record and number < len(self._record.shown):
+        if self._record and number < len(self._record.shown) and not self._is_pieced:
             shown = self._record.shown[number]
         edited = {
             x for x in twins.ALL_KEYS & values.keys() if plain(values[x]) != plain(shown.get(x))
@@ -290,11 +320,11 @@ class _Loader:
         )
         scheduled = {id(group.values) for group in groups.live if group.follows_config(progress)}
         for values, number in pairs:
-            values.update(twins.other_values(self._groups[number]) if same_config else {})
             edits = self._edits(number, layout).items()
             values.update(
                 {key: x for key, x in edits if key != "lr" or id(values) not in scheduled}
             )
+            values.update(groups.own_values(values, self._groups[number]) if same_config else {})
         if self._record is not None:
             return
         numbers = {id(values): number for values, number in pairs}
@@ -312,12 +342,13 @@ def _unfit(error: Exception) -> CheckpointError:
     return CheckpointError(f"the state_dict does not fit, so nothing was loaded: {error}")
 
 
-def _count(state: Mapping[str, Any]) -> int:
+def _count(state: Mapping[str, Any], group: Mapping[str, Any]) -> int:
     """The step count. torch's SGD and Muon keep none, and need only to know that they have begun."""
     try:
-        if state.get("step") is None:
-            return int(any(isinstance(value, Tensor) for value in state.values()))
-        return int(to_number(state["step"]))
+        if (step := state.get("step")) is None or isinstance(step, dict):  # {} is set_state_dict's
+            tensors = [x for x in state.values() if isinstance(x, Tensor)]
+            return int(any(not group.get("dampening") or x.any() for x in tensors))
+        return int(to_number(step))
     except (ValueError, OverflowError, AttributeError):
         raise CheckpointError(
             f"the state_dict has no usable step count in {brief(state)}."

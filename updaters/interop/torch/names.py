@@ -64,6 +64,8 @@ class Model:
     """All the values in the param groups as the program wrote them."""
     wrapper: weakref.ref[nn.Module] | None = None
     """The DistributedDataParallel around the module."""
+    as_torch: dict[str, Any] | None = None
+    """The execution flags of an optimizer that shows torch's own keys and no others."""
     _holders: list[Any] | None = None
     _roots: list[weakref.ref[nn.Module]] | None = None
 
@@ -99,6 +101,13 @@ class Model:
                     "model= holds none of the parameters. Pass the one that they are of."
                 )
             self.numbered = {str(number): self.names[x] for number, x in enumerate(tensors)}
+
+    @property
+    def came_named(self) -> bool:
+        return self.module is None and next(iter(self.parameters)) != "0"
+
+    def show_as_torch(self, flags: dict[str, Any]) -> None:
+        self.as_torch = flags
 
     def _unwrapped(self, given: Any) -> Any:
         while hasattr(given, "_orig_mod") or isinstance(given, DistributedDataParallel):
@@ -182,7 +191,7 @@ class Model:
         model = Model.__new__(Model)
         vars(model).update(
             parameters=dict(self.parameters), names=dict(self.names), aliases=dict(self.aliases),
-            outside=self.outside, module=None, process_group=None,
+            outside=self.outside, module=None, process_group=None, as_torch=self.as_torch,
             groups=[{"params": list(values["params"])} for values in groups],
         )  # fmt: skip
         return model

@@ -32,7 +32,6 @@ from updaters.interop.torch.schedulers import Interval, Reporter, check_epochs_e
 from updaters.interop.torch.start import started
 from updaters.interop.torch.state_dict import share_of, state_dict_of
 from updaters.interop.torch.tensors import Tensors
-from updaters.interop.torch.twins import other_values
 from updaters.state.layout import ConfigLike
 from updaters.state.parameter import layer_of
 from updaters.training import optimizer as core
@@ -97,16 +96,16 @@ class Optimizer(torch.optim.Optimizer):
         group: Any = None,
         on_config_change: Winner = None,
     ) -> None:
+        if config is None:
+            raise ConfigError("the second argument is the config, such as updaters.AdamW().")
+        found = model_of(params, model)
+        self._bind(found, *started(found, config, sharded, group, roles), on_config_change)
+
+    def _bind(self, model: Model, run: Run, tensors: Tensors, on_config_change: Winner) -> None:
         if on_config_change not in (None, "current", "saved"):
             raise ConfigError(
                 f'on_config_change: expected "current" or "saved", got {brief(on_config_change)}.'
             )
-        if config is None:
-            raise ConfigError("the second argument is the config, such as updaters.AdamW().")
-        found = _model(params, model)
-        self._bind(found, *started(found, config, sharded, group, roles), on_config_change)
-
-    def _bind(self, model: Model, run: Run, tensors: Tensors, on_config_change: Winner) -> None:
         super().__init__([{"params": []}], {})
         self._hooks: defaultdict[str, OrderedDict[int, Any]] = defaultdict(OrderedDict)
         self.__run__, self._adapter = run, Adapter(run, model, tensors)
@@ -114,7 +113,7 @@ class Optimizer(torch.optim.Optimizer):
         self.inner = core.over(
             run, ShardedOptimizer if isinstance(run.team, Zero) else core.Optimizer
         )
-        self.defaults.update(self._adapter.groups.defaults)
+        self.defaults.update(self._adapter.groups.defaults | (model.as_torch or {}))
         if isinstance(run.team, Zero):
             for buffer in [] if model.module is None else model.module.buffers():
                 run.team.broadcast(buffer)
@@ -213,9 +212,9 @@ class Optimizer(torch.optim.Optimizer):
         if hasattr(self, "_adapter"):
             self._adapter.add_param_group(self.__run__, param_group, self.defaults)
 
-    def eval(self) -> None:
-        """Put a schedule-free rule's evaluation weights into the model. Other rules have none."""
-        self._adapter.set_eval(self.__run__, True)
+    def eval(self, *, average: bool = False) -> None:
+        """Put a schedule-free rule's evaluation weights into the model, or with `average` the config's."""
+        self._adapter.set_eval(self.__run__, True, average)
 
     def train(self) -> None:
         """Put the training weights back, after `eval`."""
@@ -296,7 +295,7 @@ class Optimizer(torch.optim.Optimizer):
 
         `scheduler` goes on to drive the new one.
         """
-        old, changed = self.__run__, _model(params, model)
+        old, changed = self.__run__, model_of(params, model)
         wanted = self.inner.config if config is None else TrainingConfig.parse(config)
         moving = schedulers_to_move([self], scheduler, drops := Drops(drop))
         check_drops(old, wanted, drops)
@@ -358,7 +357,9 @@ class Optimizer(torch.optim.Optimizer):
         notes = old.state.all_notes(old.tensors)
         adapter.state.set_notes(adapter.tensors, {renamed(x): own for x, own in notes.items()})
         same_config = self.inner.config == config
-        keys = [other_values(x) if x["params"] else x for x in old.groups.dicts if same_config]
+        keys = [
+            old.groups.own_values(x) if x["params"] else x for x in old.groups.dicts if same_config
+        ]
         adapter.resume_groups(self.__run__, [[*map(renamed, x)] for x in old.members()], keys)
         adapter.show(self.__run__)
 
@@ -405,5 +406,5 @@ class Optimizer(torch.optim.Optimizer):
         return new
 
 
-def _model(params: Any, model: Any) -> Model:
+def model_of(params: Any, model: Any) -> Model:
     return Model(model) if params is None else Model(params, model)

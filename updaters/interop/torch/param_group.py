@@ -6,12 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
+from updaters.config.base import Config
+from updaters.config.group import Group
 from updaters.config.problems import located
-from updaters.config.schedule import Schedule
+from updaters.config.schedule import Schedule, peak_of
 from updaters.config.settings import Settings, exactly, has_rate
+from updaters.config.text import is_sequence
+from updaters.config.training import TrainingConfig
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError, brief
-from updaters.interop.torch import twins
+from updaters.interop.torch import amendments, twins
+from updaters.state.layout import Layout
 from updaters.state.parameter import Parameter
 from updaters.training.hyperparameters import fields_in, with_fields
 from updaters.training.progress import Progress
@@ -24,6 +29,7 @@ class ParamGroup:
         self.values, self.names = values, names
         self._first, self._patterns = first, tuple(map(exactly, names))
         self._fields = {"lr": ("learning_rate",), **twins.fields_by_key(first.updater)}
+        self.rule, self._reported = first.updater, twins.reported(first.updater)
         self.shown: dict[str, Any] = {}
         """The hyperparameters as the run has them."""
         self.seen: dict[str, Any] = {}
@@ -34,10 +40,33 @@ class ParamGroup:
         source = progress.hyperparameters.source_of(self._first.name)
         return isinstance(source, Schedule) or progress.layout.config.plateau is not None
 
+    def moves_by_itself(self, progress: Progress) -> bool:
+        return bool(self._reported) or self.follows_config(progress)
+
+    def under(self, progress: Progress) -> "ParamGroup":
+        """The same dict after the config was amended, with the edits that have yet to be taken."""
+        values, first = self.values, progress.layout[self._first.name]
+        edits = {x: values[x] for x, y in self.shown.items() if plain(values.get(x, y)) != y}
+        if "lr" in edits and (before := self._first.settings.learning_rate_scale):
+            edits["lr"] = edits["lr"] * (first.settings.learning_rate_scale / before)
+        for key in {*self.shown, *self._reported} - {"lr"}:
+            values.pop(key, None)
+        group = ParamGroup(first, values, self.names)
+        group.show(progress)
+        values.update(edits)
+        return group
+
     def rate(self, progress: Progress) -> float:
         """That of the next update."""
         first = self._first
         return progress.rate_of(first.name) if has_rate(first.settings) else float(not first.frozen)
+
+    def peak(self, progress: Progress) -> float:
+        """The highest rate of its schedule, or its present one if it has none."""
+        source = progress.hyperparameters.source_of(self._first.name)
+        if not isinstance(source, Schedule):
+            return self.rate(progress)
+        return peak_of(source) * self._first.settings.learning_rate_scale
 
     def edited(self, progress: Progress) -> set[str]:
         """The keys whose values are not the config's."""
@@ -72,6 +101,10 @@ class ParamGroup:
 
     def show_rate(self, progress: Progress) -> None:
         rate = self.rate(progress)
+        for key, scalar in self._reported.items():
+            self.values[key] = progress.history(self._first.name).scalars[scalar][0]
+            if self.seen:
+                self.seen[key] = self.values[key]
         if isinstance(held := self.values.get("lr"), Tensor):
             self.shown["lr"] = float(held.detach().fill_(rate))
         else:
@@ -79,28 +112,35 @@ class ParamGroup:
             if self.seen:
                 self.seen["lr"] = rate
 
-    def take(self, progress: Progress) -> None:
-        """Hand the run what has been written into the dict."""
+    def take(self, progress: Progress) -> Group | None:
+        """Hand the run what has been written into the dict, or say how the config must be amended first."""
         if self._take_numbers(progress):
-            return
+            return None
         found, first, values, self.seen = progress.hyperparameters, self._first, self.values, {}
         if not first.frozen:
             if missing := [key for key in self.shown if key not in values]:
                 raise ConfigError(
                     f"{missing[0]!r} was deleted from the param_group of {first.name!r}."
                 )
+            if isinstance(values.get("updater"), Config):  # a state dict holds only plain data
+                values["updater"] = values["updater"].to_dict()
+            now = found.settings_of(first.name)
+            if group := amendments.wanted(progress.layout.config, first, now, self.names, values):
+                return group
             if changed := changed_fields(first.settings, first.name, self.shown, values):
                 configured = fields_in(first.settings)
                 wanted = {**(found.fields.of(first.name) or {}), **changed}
                 with located(f"the param_group of {first.name!r}"):
                     fields = {name: x for name, x in wanted.items() if x != configured[name]}
                     found.set_fields(self._patterns, first.name, fields)
-                self.shown |= {key: plain(values[key]) for key in self.shown if key != "lr"}
+                keys = {*self.shown, *changed.keys() & {"maximize"}} - {"lr"}
+                self.shown |= {key: plain(values[key]) for key in keys}
             if (rate := plain(values["lr"])) != self.shown["lr"]:
                 self._take_rate(progress, rate)
         each = [x for y in map(values.get, self.shown) for x in (y if type(y) is tuple else (y,))]
         if all(isinstance(x, float | int | str | tuple | None) for x in each):
             self.seen = dict(values)
+        return None
 
     def _take_numbers(self, progress: Progress) -> bool:
         """The short way, if only floats have changed that the run can set in place."""
@@ -184,26 +224,31 @@ def check_given_rate(progress: Progress, parameter: Parameter, values: Mapping[s
         _check_rate(parameter, plain(values["lr"]), follows_config)
 
 
-def check_given(parameter: Parameter, values: Mapping[str, Any]) -> None:
+def check_given(config: TrainingConfig, parameter: Parameter, values: Mapping[str, Any]) -> None:
     """Raise if a group that is about to be added or loaded cannot have its other values."""
-    if parameter.frozen:
-        return
-    shown = twins.hyperparameters(parameter.settings)
-    with_fields(parameter, changed_fields(parameter.settings, parameter.name, shown, values))
+    settings, name = parameter.settings, parameter.name
+    if group := amendments.wanted(config, parameter, settings, [name], values):
+        Layout.of(amendments.amended(config, [group]), [parameter], is_whole=False)
+    elif not parameter.frozen:
+        with_fields(
+            parameter, changed_fields(settings, name, twins.hyperparameters(settings), values)
+        )
 
 
 def changed_fields(
     settings: Settings, name: str, shown: Mapping[str, Any], values: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The rule's fields for those of a group's values that differ from the `shown` ones."""
-    rule, changed = settings.updater, {}
-    fields, keys = type(rule).model_fields, {"maximize": ("maximize",), **twins.fields_by_key(rule)}
+    rule, changed, shown = settings.updater, {}, {"maximize": False, **shown}
+    fields, keys = type(rule).model_fields, twins.keys_of(settings)
     for key, given in values.items():
         if key == "differentiable" and given:
             raise ConfigError(
                 f"the param_group of {name!r} is differentiable, and our step is not."
             )
-        if key == "lr" or not (key in twins.ALL_KEYS or key in fields):
+        # Any other key is the user's own, whatever another rule would make of it.
+        is_a_setting = key in shown or key in keys or key == "weight_decay"
+        if key == "lr" or not is_a_setting or key in twins.CHANGE_TYPE.get(rule.type, ()):
             continue
         value = plain(given)
         if key in keys and key not in shown:
@@ -221,18 +266,15 @@ def changed_fields(
                 f"{rule.type} a group can set only lr, {', '.join(x for x in keys if x in shown)}. "
                 "Change the config, with optimizer.rebuild(model, config=...)."
             )
-        parts = value if len(keys[key]) > 1 else (value,)
-        if not isinstance(parts, tuple) or len(parts) != len(keys[key]):
-            raise ConfigError(
-                f"the param_group of {name!r}: {key} takes a pair, got {brief(value)}."
-            )
-        for field, part in zip(keys[key], parts, strict=True):
+        with located(f"the param_group of {name!r}"):
+            parts = twins.split(key, keys[key], value)
+        for field, part in parts.items():
             changed[field] = fields[field].default if part is None and field in fields else part
     return changed
 
 
 def plain(value: Any) -> Any:
-    """The value without tensors and numpy's numbers, and with a tuple for a list."""
-    if isinstance(value, tuple | list):
+    """The value without tensors and numpy's numbers, and with a tuple for a list, OmegaConf's too."""
+    if type(value) is not float and is_sequence(value):
         return tuple(map(plain, value))
     return value.item() if hasattr(value, "item") and set(value.shape) <= {1} else value

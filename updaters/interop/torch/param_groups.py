@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from updaters.config.group import Group
 from updaters.errors import LayoutError
 from updaters.interop.torch.arrays import same
 from updaters.interop.torch.names import Model, plain_name
@@ -34,8 +35,9 @@ class ParamGroups:
         first, *others = (configured(progress, kinds[key]) for key in sorted(kinds))
         self.defaults = {key: x for key, x in first.items() if all(key in each for each in others)}
         """What the config gives a group. Schedulers look there for the keys that they can set."""
+        self.marks = {RECORD: ""} if model.as_torch is None else model.as_torch
+        """The keys that every group has. get_state_dict can carry only those that it finds there."""
         self.arrange(progress, self.dicts)
-        self.take(progress)
 
     def use(self, dicts: list[dict[str, Any]]) -> None:
         """The user has assigned another list."""
@@ -74,18 +76,41 @@ class ParamGroups:
             splits.append(
                 (values, each, before, set() if stays or not before else before.edited(progress))
             )
-        self.live, arranged = [], []
+        live, arranged = [], []
         for values, each, before, edited in splits:
             if not values["params"]:
                 values.update(self.defaults | values)
                 arranged.append(values)
-            for tensors in each:
+            name = values.get("name")
+            for number, tensors in enumerate(each):
                 arranged.append(own := values if tensors is each[-1] else dict(values))
-                self.live.append(self._group(progress, own, tensors, before, edited, by_hand))
+                if number and isinstance(name, str):  # Lightning's monitor needs them distinct
+                    own["name"] = f"{name}/{number}"
+                live.append(self._group(progress, own, tensors, before, edited, by_hand))
         for values in arranged:
-            values.setdefault(RECORD, "")  # get_state_dict can carry only keys that it finds here
+            values.update({key: x for key, x in self.marks.items() if key not in values})
         self._members = [(values, list(values["params"])) for values in arranged]
-        self.dicts[:], self._rates_of = arranged, None
+        self.dicts[:] = arranged
+        self._set_live(live)
+
+    def name(self, values: dict[str, Any]) -> None:
+        """Under torch's own keys, only parameters that came with names show them."""
+        if self._model.as_torch is None or self._model.came_named:
+            values["param_names"] = [self._model.names[x] for x in values["params"]]
+
+    def own_values(
+        self, values: dict[str, Any], saved: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The keys that are no hyperparameters, of one of the dicts or of what was `saved` for it."""
+        return other_values(values if saved is None else saved, self._rules.get(id(values)))
+
+    def rebind(self, progress: Progress) -> None:
+        """Follow a config that has been amended for these groups, and splits them as before."""
+        self._set_live([group.under(progress) for group in self.live])
+
+    def _set_live(self, live: list[ParamGroup]) -> None:
+        self.live, self._rates_of = live, None
+        self._rules = {id(group.values): group.rule for group in live}
 
     def _names(self, progress: Progress, tensors: list[Tensor]) -> list[str]:
         return list(dict.fromkeys(progress.layout[self._model.names[x]].name for x in tensors))
@@ -101,7 +126,7 @@ class ParamGroups:
     ) -> ParamGroup:
         if not same(tensors, values["params"]):
             values["params"] = tensors
-        values["param_names"] = [self._model.names[x] for x in tensors]
+        self.name(values)
         names = self._names(progress, tensors)
         if before is not None and before.values is values and before.names == names:
             return before
@@ -125,15 +150,17 @@ class ParamGroups:
         notes = {
             x: own
             for values in self.dicts
-            for own in [other_values(values)]
+            for own in [self.own_values(values)]
             for x in values["params"]
         }
+        order = {x: at for at, x in enumerate(notes)}
         self.live = []
         self.arrange(
             progress,
             [
-                {**next((notes[x] for x in tensors if x in notes), {}), "params": list(tensors)}
+                {**notes.get(first, {}), "params": list(tensors)}
                 for tensors in self.given
+                for first in [min(order.keys() & {*tensors}, key=order.__getitem__, default=None)]
             ],
         )
 
@@ -150,6 +177,7 @@ class ParamGroups:
             numbers |= {name: loosely.get(plain_name(name)) for name in unknown}
         empty = (number for number, each in enumerate(saved) if not each)
         pieces: list[tuple[dict[str, Any], list[Tensor], int]] = []
+        own_keys: set[str] = set()
         for values in self.dicts:
             own = [numbers[names[x]] for x in values["params"]]
             first = next((x for x in own if x is not None) if own else empty, len(saved))
@@ -157,10 +185,11 @@ class ParamGroups:
             for tensor, number in zip(values["params"], own, strict=True):
                 parts[first if number is None else number].append(tensor)
             pieces += [(values if x == first else dict(values), parts[x], x) for x in parts]
+            own_keys |= self.own_values(values).keys()
         if len(pieces) > len(self.dicts):
             pieces = sorted(pieces + [({}, [], number) for number in empty], key=lambda x: x[2])
             for values, tensors, _ in pieces:
-                for key in ALL_KEYS & values.keys():
+                for key in (ALL_KEYS - own_keys) & values.keys():
                     del values[key]
                 values["params"] = tensors
             self.live, dicts = [], [values for values, _, _ in pieces]
@@ -196,12 +225,14 @@ class ParamGroups:
     def stepped(self) -> set[Tensor]:
         return {x for _, tensors in self._members for x in tensors}
 
-    def take(self, progress: Progress) -> None:
-        """Hand the run the hyperparameters that have been edited."""
+    def take(self, progress: Progress) -> list[Group]:
+        """Hand the run the hyperparameters that have been edited. Returns what the config must gain."""
+        wanted: list[Group] = []
         for group in self.live:
             values, seen = group.values, group.seen
             if len(values) != len(seen) or not all(map(is_, values.values(), seen.values())):
-                group.take(progress)
+                wanted += filter(None, [group.take(progress)])
+        return wanted
 
     def show(self, progress: Progress) -> None:
         for group in self.live:
@@ -212,6 +243,6 @@ class ParamGroups:
         changing, now = self._timed, (progress.hyperparameters, progress.hyperparameters.version)
         if now != self._rates_of:
             changing, self._rates_of = self.live, now
-            self._timed = [group for group in self.live if group.follows_config(progress)]
+            self._timed = [group for group in self.live if group.moves_by_itself(progress)]
         for group in changing:
             group.show_rate(progress)

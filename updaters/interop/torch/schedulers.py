@@ -74,8 +74,15 @@ class Reporter(LRScheduler):
         return self._interval is None
 
     def state_dict(self) -> dict[str, Any]:
-        live = ("_interval", "_epochs_ended")
-        return {key: x for key, x in super().state_dict().items() if key not in live}
+        """It loads into a `LambdaLR` too, whose factors are shares of each group's peak."""
+        live, (adapter, run) = ("_interval", "_epochs_ended"), adapter_of(self.optimizer)
+        peaks = {id(x.values): x.peak(run.progress) for x in adapter.groups.live}
+        base = [peaks.get(id(x), max(peaks.values(), default=0.0)) for x in adapter.groups.dicts]
+        own = {key: x for key, x in super().state_dict().items() if key not in live}
+        return own | {"base_lrs": base, "lr_lambdas": [None] * len(base)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict({key: x for key, x in state_dict.items() if key != "lr_lambdas"})
 
 
 def _by_epoch(run: Run) -> list[Schedule]:

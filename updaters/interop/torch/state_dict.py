@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from updaters.arrays import Array
+from updaters.config.schedule import Schedule
 from updaters.distributed.zero import Zero
 from updaters.interop.torch import record
 from updaters.interop.torch.adapter import Adapter
 from updaters.interop.torch.arrays import local_of
 from updaters.interop.torch.state_tensors import tensors_of
-from updaters.interop.torch.twins import NO_STATE_YET, RECORD
+from updaters.interop.torch.twins import NO_STATE_YET, RECORD, twin_of
 from updaters.training.evaluate import trains_elsewhere
 from updaters.training.run import Run
 
@@ -34,6 +35,8 @@ def state_dict_of(adapter: Adapter, run: Run) -> dict[str, Any]:
         < COPIED_BELOW
     )
 
+    is_plain = adapter.model.as_torch is not None and _has_only_torchs(run)
+
     def prepare(array: Array) -> Array:
         return array.copy() if is_small or not array.ndim else array
 
@@ -46,7 +49,11 @@ def state_dict_of(adapter: Adapter, run: Run) -> dict[str, Any]:
         if memory.is_allocated and not (parameter := run.layout[view.name]).idle:
             own = tensors_of(run, view, prepare)
             own["step"] = own["step"].float()
-            if trains_elsewhere(parameter):  # in eval mode, the model has other weights
+            if is_plain and twin_of(parameter.updater) in (torch.optim.SGD, torch.optim.Muon):
+                del own["step"]  # torch's keep none
+            if trains_elsewhere(parameter) or (
+                adapter.in_eval and "average" in parameter.arrays
+            ):  # in eval mode, the model has other weights
                 weights = (run.training_weights or {}).get(view.name, view.flat)
                 own[TRAINING_WEIGHTS] = view.shaped(prepare(weights))
             adapter.shared.extend(
@@ -60,16 +67,31 @@ def state_dict_of(adapter: Adapter, run: Run) -> dict[str, Any]:
         | {"params": [next(numbers) for _ in values["params"]]}
         for values in dicts
     ]
-    groups[0][RECORD] = record.packed(
+    if is_plain:
+        return {"state": state, "param_groups": groups}
+    text = record.packed(
         run,
         names=[views.names[tensor] for tensor in tensors],
         shown=[shown.get(id(values), {}) for values in dicts],
         share=share_of(run),
         in_eval=adapter.in_eval,
     )
+    for values in groups:  # a flattened dict may be read from any one group on
+        values[RECORD] = text
     if not memory.is_allocated:
         groups[0][NO_STATE_YET] = True
     return {"state": state, "param_groups": groups}
+
+
+def _has_only_torchs(run: Run) -> bool:
+    """Whether torch's keys say all. `optimizer.inner` can set what they do not."""
+    rates = run.progress.hyperparameters.rates.entries.values()
+    return not (
+        run.progress.epoch
+        or type(run.extra) is not dict
+        or run.extra
+        or any(isinstance(x, Schedule) for x in rates)
+    )
 
 
 def share_of(run: Run) -> list[int]:

@@ -11,10 +11,10 @@ from torch import optim
 from updaters.config.problems import located
 from updaters.config.regularization import L2
 from updaters.config.schedule import Schedule
-from updaters.config.settings import Settings
+from updaters.config.settings import Settings, coupled_decay
 from updaters.config.updater import UpdaterConfig
 from updaters.drops import Drops
-from updaters.errors import ConfigError, listed
+from updaters.errors import ConfigError, brief, listed
 
 # torch's keys that we spell differently. A pair is split over two fields.
 _FIELDS = {
@@ -26,7 +26,13 @@ _FIELDS = {
     "d": ("clip_threshold",),
     "adjust_lr_fn": ("adjust_learning_rate",),
 }
-_EXECUTION = ("params", "foreach", "fused", "capturable", "differentiable")
+EXECUTION = ("foreach", "fused", "capturable", "differentiable")
+# The rules that become another under some of torch's keys.
+CHANGE_TYPE = {
+    "Sgd": ("momentum", "dampening", "nesterov"),
+    "Adam": ("amsgrad", "decoupled_weight_decay"),
+    "AMSGrad": ("amsgrad", "decoupled_weight_decay"),
+}
 _USUAL = ("betas", "momentum", "weight_decay", "eps")
 RECORD = "updaters"  # the key under which a state dict's first group carries the run's record
 # A new optimizer's state dict is empty, as torch's is. torch.distributed.checkpoint would then load
@@ -75,7 +81,7 @@ _DEFAULTS = {
     kind: {
         key: x.default
         for key, x in inspect.signature(kind).parameters.items()
-        if key not in _EXECUTION
+        if key != "params" and key not in EXECUTION
     }
     for kind in _TWINS
 }
@@ -84,8 +90,19 @@ _KEYS[optim.Adafactor]["eps"] = ("epsilon", "min_scale")
 ALL_KEYS = frozenset(key for keys in _KEYS.values() for key in keys)
 
 
-def read(kind: type[optim.Optimizer], group: Mapping[str, Any], number: int) -> Settings:
-    """A param group's settings."""
+CLASSES = (*_TWINS,)
+
+
+def split(key: str, fields: tuple[str, ...], value: Any) -> dict[str, Any]:
+    """The fields that one key's value stands for."""
+    parts = value if len(fields) > 1 else (value,)
+    if not isinstance(parts, tuple | list) or len(parts) != len(fields):
+        raise ConfigError(f"{key} takes a pair, got {brief(value)}.")
+    return dict(zip(fields, parts, strict=True))
+
+
+def read(kind: type[optim.Optimizer], group: Mapping[str, Any], number: int | None) -> Settings:
+    """The settings of a param group with this number, or of the class's arguments."""
     if kind not in _TWINS:
         raise ConfigError(
             f"cannot carry over a {kind.__module__}.{kind.__name__}. "
@@ -95,7 +112,7 @@ def read(kind: type[optim.Optimizer], group: Mapping[str, Any], number: int) -> 
         raise ConfigError(f"param group {number} is differentiable, and our step is not.")
     fields: dict[str, Any] = {}
     for key, names in _KEYS[kind].items():
-        fields.update(zip(names, group[key] if len(names) > 1 else [group[key]], strict=True))
+        fields |= split(key, names, group[key])
     fields = {name: value for name, value in fields.items() if value is not None}
     tag, maximize, coupled = _TWINS[kind].rules[0], fields.pop("maximize", False), 0.0
     if kind is optim.Adam and fields.pop("decoupled_weight_decay"):
@@ -109,10 +126,10 @@ def read(kind: type[optim.Optimizer], group: Mapping[str, Any], number: int) -> 
             fields["weight_decay"],
             {"learning_rate": fields["learning_rate"]},
         )
-    with located(f"{kind.__name__}'s param group {number}"):
+    with located(kind.__name__ if number is None else f"{kind.__name__}'s param group {number}"):
         rule = UpdaterConfig.parse({"type": tag, **fields})
     penalties = (L2(coefficient=coupled),) if coupled else ()
-    return Settings(rule, penalties, maximize=maximize, groups=(number,))
+    return Settings(rule, penalties, maximize=maximize, groups=(number or 0,))
 
 
 def write(
@@ -191,6 +208,15 @@ def fields_by_key(rule: UpdaterConfig) -> dict[str, tuple[str, ...]]:
 
 
 @lru_cache(256)
+def keys_of(settings: Settings) -> Mapping[str, tuple[str, ...]]:
+    """All the keys but `lr` that a param group can set in mid-run, with the fields of each."""
+    keys = {"maximize": ("maximize",), **fields_by_key(settings.updater)}
+    if settings.updater.type in CHANGE_TYPE and coupled_decay(settings) is not None:
+        keys["weight_decay"] = ("coupled_decay",)
+    return keys
+
+
+@lru_cache(256)
 def hyperparameters(settings: Settings) -> Mapping[str, Any]:
     """What a param group shows beside the rate: all that torch's twin needs to go on."""
     rule, values = settings.updater, {}
@@ -206,10 +232,22 @@ def hyperparameters(settings: Settings) -> Mapping[str, Any]:
     if kind is optim.AdamW:
         values["decoupled_weight_decay"] = True
     values.pop("lr", None)
-    return values | {"maximize": settings.maximize}
+    if kind is not optim.Muon or settings.maximize:  # torch's has no such key
+        values["maximize"] = settings.maximize
+    return values
 
 
-def other_values(group: Mapping[str, Any]) -> dict[str, Any]:
-    """What schedulers and users have put into a group beside the hyperparameters."""
-    taken = {*_EXECUTION, *ALL_KEYS, "param_names", RECORD, NO_STATE_YET}
+def other_values(group: Mapping[str, Any], rule: UpdaterConfig | None) -> dict[str, Any]:
+    """What schedulers and users have put into a group beside the hyperparameters of its rule."""
+    taken = {*EXECUTION, "params", "param_names", "lr", "maximize", RECORD, NO_STATE_YET}
+    if rule is None:
+        taken |= ALL_KEYS
+    else:
+        taken |= {*fields_by_key(rule), *_KEYS.get(twin_of(rule), ()), *reported(rule)}  # type: ignore[arg-type]
+        taken |= {"decoupled_weight_decay"}
     return {key: value for key, value in group.items() if key not in taken}
+
+
+def reported(rule: UpdaterConfig) -> Mapping[str, str]:
+    """The keys under which a param group shows the rule's scalars, as its authors' class does."""
+    return {"d": "estimate"} if rule.type == "Prodigy" else {}
