@@ -4,7 +4,10 @@ from updaters.errors import require
 
 require("torch", "torch")
 
+from updaters.interop.torch import classes  # noqa: E402
+from updaters.interop.torch.classes import *  # noqa: E402, F403
 from updaters.interop.torch.convert import from_torch, to_torch  # noqa: E402
 from updaters.interop.torch.optimizer import Optimizer  # noqa: E402
 
 __all__ = ["Optimizer", "from_torch", "to_torch"]
+__all__ += classes.__all__
