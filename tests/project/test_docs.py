@@ -31,7 +31,7 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path):
     for config in blocks(page, "json"):
         up.TrainingConfig.parse(config)
     if script := "\n".join(blocks(page, "python")):
-        for extra in ("torch", "optax", "safetensors"):
+        for extra in ("torch", "optax", "safetensors", "transformers", "lightning"):
             if extra in script:
                 pytest.importorskip(extra)
         shutil.copytree(ROOT / "config", tmp_path / "config")

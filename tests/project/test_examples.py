@@ -33,11 +33,14 @@ def test_a_grown_vocabulary_is_learned():
 
 
 @pytest.mark.trainers
-def test_a_trainer_run_resumes_and_follows_torch():
-    pytest.importorskip("transformers")
-    output = python("examples/finetune.py", "--tiny").stdout
-    assert figure(r"resumed from step (\d+)", output) == 20
-    assert figure(r"largest difference: (\S+)", output) < 1e-4
+def test_the_muon_recipe_fine_tunes_a_real_model():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except (OSError, hub.errors.HfHubHTTPError) as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+    output = python("examples/finetune.py", timeout=900).stdout
+    assert figure(r"([\d.]+) after", output) < figure(r"([\d.]+) before", output) - 0.2
 
 
 def test_the_framework_of_layers_resumes_in_mid_epoch_to_the_byte():

@@ -23,7 +23,10 @@ SHOWN = {"__init__", *re.findall(r"\w+", " ".join(CODE))}
 MODULES = [
     "updaters",
     "updaters.distributed",
-    *(f"updaters.interop.{x}" for x in ("dl4j", "optax", "safetensors", "torch")),
+    *(
+        f"updaters.interop.{x}"
+        for x in ("dl4j", "lightning", "optax", "safetensors", "torch", "transformers")
+    ),
 ]
 FIXED = {"type": "Fixed", "value": 1}
 REQUIRED = {
@@ -119,7 +122,7 @@ def surface():
 
 
 def test_the_snapshot_is_up_to_date():
-    for extra in ("torch", "optax", "safetensors"):
+    for extra in ("torch", "optax", "safetensors", "transformers", "lightning"):
         pytest.importorskip(extra)
     assert surface() == json.loads(SNAPSHOT.read_text())
 

@@ -4,10 +4,7 @@ An answer is a line of patterns and a role, and the first line that matches a na
 `stack=` give the axes. Where they are left out, the axes are not held to anything.
 """
 
-import os
 from fnmatch import fnmatchcase
-
-os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 TEXT = {
     "vocab_size": 67, "hidden_size": 16, "intermediate_size": 40, "num_hidden_layers": 3,
