@@ -226,7 +226,7 @@ def test_a_name_that_only_ends_like_a_loss_needs_its_direction(name):
 
 def rates_after(metrics, **plateau):
     opt = up.Optimizer({"updater": up.Sgd(learning_rate=1), "plateau": plateau}, {"w": 1.0})
-    return [opt.observe(metric) or opt.learning_rate("w") for metric in metrics]
+    return [(opt.observe(metric), opt.learning_rate("w"))[1] for metric in metrics]
 
 
 def test_a_plateau_needs_its_direction_unless_the_metric_is_a_loss():

@@ -140,10 +140,10 @@ def test_a_config_that_needs_the_whole_model_is_refused(fields, part):
     opt = up.Optimizer({"updater": up.Sgd(), **fields}, {"a.w": 0.0, "b.w": 0.0})
     for call in (
         lambda: opt.layout.instantiate("a", None, initialize=True),
-        lambda: opt.updater("a"),
-        lambda: opt.updater("a.w"),
+        lambda: opt.updater("a").step(np.zeros(1), np.ones(1), 0),
+        lambda: opt.updater("a.w").apply(np.ones(1), 0),
     ):
-        with pytest.raises(up.ConfigError, match=f"{part}.*Step through an Optimizer"):
+        with pytest.raises(up.ConfigError, match=f"{part}.*opt.stepping"):
             call()
 
 
@@ -169,7 +169,7 @@ def test_an_optimizers_updater_follows_its_rates_plateau_and_epoch(name):
         updater.apply(update := np.ones(1), 0)
         updates.append(update.item())
     assert updates == [8, 4, 1, 0.5]
-    with pytest.raises(up.ConfigError, match=r"plateau.*opt.updater\(layer\)"):
+    with pytest.raises(up.ConfigError, match=r"plateau.*opt.stepping"):
         opt.layout.instantiate("a", None, initialize=True)
 
 
@@ -186,7 +186,7 @@ def test_an_updater_of_no_run_needs_the_epoch_that_its_schedule_reads():
 def test_a_parameters_bare_rule_is_refused_where_it_would_leave_something_out():
     config = {"updater": up.Sgd(), "regularization": up.L2(coefficient=1)}
     with pytest.raises(up.ConfigError, match="regularization.*layer's updater"):
-        up.Optimizer(config, {"a.w": 1.0}).updater("a.w")
+        up.Optimizer(config, {"a.w": 1.0}).updater("a.w").apply(np.ones(1), 0)
 
 
 @pytest.mark.parametrize(

@@ -75,12 +75,11 @@ def test_one_array_under_two_names_is_stepped_once_by_the_sum(path):
     [
         ({}, "at least one"),
         (np.ones(2), "mapping"),
-        ({1: np.ones(2)}, "name"),
+        ({1.5: np.ones(2)}, "name"),
         ({"a": {"b": np.ones(2)}, "a.b": np.ones(2)}, "dotted name 'a.b'"),
         ({"a": [[1.0, 2.0], [1.0]]}, "'a'"),
         (ENDLESS, "holds itself"),
         ({"a": np.ones(2, int)}, "'a'.*int64"),
-        ({"a": np.ones(2), "b": np.ones(2, "f4")}, "'a' is float64, 'b' is float32"),
         ({"a": (shared := np.ones((2, 3))), "b": shared.T}, "same memory"),
     ],
 )

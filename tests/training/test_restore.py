@@ -211,7 +211,7 @@ def test_a_slot_that_rows_cannot_explain_is_refused():
 
 
 @pytest.mark.parametrize("state_dtype", ["float32", "8bit"])
-def test_a_rebuild_mixes_no_dtypes_whatever_the_state_is_in(state_dtype):
+def test_a_rebuild_can_add_a_dtype_whatever_the_state_is_in(state_dtype):
     opt = up.Optimizer({"updater": up.Adam(), "state_dtype": state_dtype}, {"a": np.ones(4, "f4")})
-    with pytest.raises(up.LayoutError, match="one dtype"):
-        opt.rebuild({"a": np.ones(4, "f4"), "b": np.ones(4, "f8")})
+    mixed, _ = opt.rebuild({"a": np.ones(4, "f4"), "b": np.ones(4, "f8")})
+    assert [x.dtype for x in mixed.params.values()] == ["f4", "f8"]

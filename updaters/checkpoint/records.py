@@ -257,6 +257,7 @@ class ProgressRecord(Record):
     accumulation: AccumulationRecord
     store: StoreRecord | None = None
     fields: List[FieldsRecord] = []
+    since_best: Whole = 0
 
 
 class RunRecord(ProgressRecord):

@@ -45,7 +45,8 @@ class LayerUpdater(GradientUpdater):
         self._size = self._members[-1].params.stop - self._members[0].params.start
         self._unstarted = False
         self._steppers: dict[tuple[DType, bool], StandaloneStepper] = {}
-        check_can_stand_alone(layout, self._members, follows_a_run=owner is not None)
+        if owner is None:  # an owner refuses only outside `Optimizer.stepping`
+            check_can_stand_alone(layout, self._members, follows_a_run=False)
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_steppers": {}}
@@ -94,13 +95,15 @@ class LayerUpdater(GradientUpdater):
         self,
         params: Array,
         gradient: Array | SparseRows | Mapping[str, Any],
-        iteration: int,
+        iteration: int | None = None,
         epoch: int | None = None,
     ) -> None:
         """Subtract the update from the layer's flat `params`, and leave the gradient alone.
 
         The gradient is flat too, or else a mapping by name, which may hold `SparseRows`.
         """
+        if self._owner is not None and self._owner.takes(params, gradient):
+            return
         flat = self._flat(params, "params", LayoutError)
         arrays.check_disjoint({"params": flat, "the state": self._view})
         stepper, written = self._engine_for(flat.dtype, False), Footprint([flat, self._view])
@@ -126,7 +129,7 @@ class LayerUpdater(GradientUpdater):
         self,
         stepper: StandaloneStepper,
         gradients: Gradients,
-        iteration: int,
+        iteration: int | None,
         epoch: int | None,
         weights: Any,
     ) -> None:
@@ -294,8 +297,7 @@ def check_can_stand_alone(layout: Layout, members: list[Parameter], follows_a_ru
         'on_nonfinite "skip"': config.on_nonfinite == "skip",
     }
     if trained and (left := [name for name, present in parts.items() if present]):
-        other_way = " For a plateau alone, opt.updater(layer) will do." * (left == ["plateau"])
         raise ConfigError(
             f"an updater sees one layer and one call, so it cannot carry out {', '.join(left)}. "
-            f"Step through an Optimizer, or take that out of the config.{other_way}"
+            "Step an Optimizer's updaters inside `with opt.stepping():`, or take that out of the config."
         )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from updaters.arrays import Array
 from updaters.backends.host import HOST
@@ -26,6 +26,9 @@ class Owner(Protocol):
     """The step counts of the updater's parameters, which it keeps up."""
 
     def epoch(self) -> int: ...
+
+    def takes(self, params: Any, gradient: Any) -> bool:
+        """Whether the run has a step open, and has made this a part of it."""
 
     def settings(self) -> tuple[list[Settings], Numbers]:
         """Of each parameter, with its overrides and the plateau's cuts."""
@@ -51,13 +54,15 @@ class StandaloneStepper:
     def step(
         self,
         gradients: Gradients,
-        iteration: int = 0,
+        iteration: int | None = 0,
         epoch: int | None = None,
         weights: Sequence[Array] | None = None,
     ) -> None:
         """Every target's step number is `iteration + 1`. Raises if a gradient is not finite."""
         owner, counters = self._owner, self.plan.counters
         settings, numbers = owner.settings() if owner else (self._settings, self._numbers)
+        if iteration is None:
+            raise ConfigError("pass the iteration, or step inside `with opt.stepping():`.")
         if epoch is None and owner is None and self._reads_epoch:
             raise ConfigError(
                 "a schedule goes by the epoch, and would stay at the first. Pass epoch=."

@@ -87,9 +87,18 @@ class GradientUpdater:
             gradient[...] = geometry.view(flat)
 
     def step(
-        self, params: Array, gradient: Array | SparseRows, iteration: int, epoch: int | None = None
+        self,
+        params: Array,
+        gradient: Array | SparseRows,
+        iteration: int | None = None,
+        epoch: int | None = None,
     ) -> None:
-        """Subtract the update from `params` in one pass, and leave the gradient alone."""
+        """Subtract the update from `params` in one pass, and leave the gradient alone.
+
+        Inside `Optimizer.stepping`, the run gives the iteration and the epoch.
+        """
+        if self._owner is not None and self._owner.takes(params, gradient):
+            return
         geometry = self._geometry_for(
             arrays.check_writable(params, "params"), "params", LayoutError
         )

@@ -26,7 +26,7 @@ def is_branch(value: object, depth: int = 0) -> bool:
 def dotted(
     tree: Any, error: type[UpdatersError] = LayoutError, known: Container[str] = ()
 ) -> dict[Any, Any]:
-    """The leaves by name. A key of the top level that leads to a leaf is left as it is.
+    """The leaves by name. A leaf's key at the top level is left as it is, unless it is a number.
 
     A list under a `known` parameter's name is a leaf, whatever it holds.
     """
@@ -47,7 +47,7 @@ def dotted(
             if nests and (isinstance(value, Mapping) or ".".join((*path, str(key))) not in known):
                 walk(value, (*path, str(key)))
                 continue
-            name = ".".join((*path, str(key))) if path or not isinstance(branch, Mapping) else key
+            name = ".".join((*path, str(key))) if path or type(key) is int else key
             if name in leaves:
                 raise error(f"two values get the dotted name {name!r}. Rename one.")
             leaves[name] = value
@@ -103,10 +103,6 @@ def inputs_of(nested: Nested, earlier: Mapping[str, Spec]) -> Inputs:
                 f"{first!r} and {name!r} are different views of the same memory. To tie them, give "
                 "the same array and transpose or reshape it in the model; else copy one."
             )
-    examples = {x.dtype: x.name for x in found.specs}
-    if len(examples) > 1 and len({x.dtype for x in earlier.values()}) < 2:
-        each = ", ".join(f"{name!r} is {dtype}" for dtype, name in examples.items())
-        raise LayoutError(f"the parameters must share one dtype, but {each}. Convert them to one.")
     return found
 
 

@@ -1,14 +1,16 @@
 """What users see of a run's flat arrays: shaped views by name."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, pairwise
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from updaters.arrays import Array, allocate
-from updaters.errors import LayoutError, brief, joined
+from updaters.arrays import Array, address, allocate
+from updaters.errors import LayoutError, brief, joined, listed
 from updaters.state.layout import Layout
 from updaters.state.memory import Memory
 from updaters.state.parameter import Parameter
@@ -69,7 +71,11 @@ class Views(_ByName[Array]):
     """Each parameter's shaped view of one flat array. Assigning to a name copies into its view."""
 
     def _view(self, parameter: Parameter) -> Array:
-        return parameter.geometry.view(self.flat[parameter.params])
+        flat = self.flat_of(parameter)
+        return parameter.geometry.view(flat) if flat.size == parameter.geometry.size else flat
+
+    def flat_of(self, parameter: Parameter) -> Array:
+        return self.flat[parameter.params]
 
     def __setitem__(self, name: str, values: Any) -> None:
         _assign(self[name], values, repr(name))
@@ -84,9 +90,8 @@ class LooseViews(Views):
         super().__init__(layout, None, list_tied=list_tied)
         self._arrays = arrays
 
-    def _view(self, parameter: Parameter) -> Array:
-        flat = self._arrays[parameter.name]
-        return parameter.geometry.view(flat) if flat.size == parameter.geometry.size else flat
+    def flat_of(self, parameter: Parameter) -> Array:
+        return self._arrays[parameter.name]
 
 
 def weight_views(memory: Memory) -> Views:
@@ -101,7 +106,11 @@ def views_like(memory: Memory, *, list_tied: bool = True) -> Views:
     layout = memory.layout
     if layout.dtype is not None and sum(x.size for x in memory.held.values()) == layout.size:
         return Views(layout, allocate(layout.size, layout.dtype), list_tied=list_tied)
-    arrays = {name: allocate(x.size, x.dtype) for name, x in memory.held.items()}
+    arrays: dict[str, Array] = {}
+    for dtype, run in groupby(memory.held.items(), lambda item: item[1].dtype):
+        sizes = {name: x.size for name, x in run}
+        parts = np.split(allocate(sum(sizes.values()), dtype), np.cumsum([*sizes.values()]))
+        arrays |= dict(zip(sizes, parts, strict=False))
     return LooseViews(layout, arrays, list_tied=list_tied)
 
 
@@ -149,11 +158,37 @@ class LayerViews(NamedTuple):
     params: Array
     grads: Array
     state: Array
+    """None if the layer's state has several dtypes."""
 
 
-def state_slice(memory: Memory, layer: str) -> slice:
-    members, slices = memory.layout.members(layer), memory.state_slices
-    return slice(slices[members[0].name].start, slices[members[-1].name].stop)
+def layer_views(memory: Memory, grads: Views | None, names: Sequence[str]) -> LayerViews:
+    """Of these consecutive parameters. Without `grads`, the weights stand in for them."""
+    layout, parts = memory.layout.parameters, memory.parts
+    flats = [memory.held[x] for x in names]
+    gradients = flats if grads is None else [grads.flat_of(layout[x]) for x in names]
+    slots = [parts[name][f"state/{x}"] for name in names for x in layout[name].slots]
+    if (params := _joined(flats)) is None or (joined := _joined(gradients)) is None:
+        raise LayoutError(
+            f"{listed(names)} do not lie in one flat array, since they have several dtypes or devices. "
+            "Take them by name."
+        )
+    state = [x.flat.view(np.uint8) if x.slot.encoding else x.flat for x in slots] or [
+        np.empty(0, memory.layout.state_dtype)
+    ]
+    return LayerViews(params, joined, _joined(state))  # type: ignore[arg-type]
+
+
+def _joined(flats: Sequence[Array]) -> Array | None:
+    """One view of flat arrays that follow each other in one block."""
+    first, *others = [x for x in flats if x.size] or flats[:1]
+    if not others:
+        return first
+    if not all(isinstance(x, np.ndarray) and x.dtype == first.dtype for x in (first, *others)):
+        return None
+    pairs = pairwise((first, *others))
+    if any(address(x) + x.nbytes != address(y) for x, y in pairs):
+        return None
+    return as_strided(first.view(np.uint8), (sum(x.nbytes for x in flats),), (1,)).view(first.dtype)
 
 
 def _shapes(view: Any) -> str:

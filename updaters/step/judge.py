@@ -41,7 +41,8 @@ def judge(
 
     `scale` and `largest` are those of `goes_ahead`. Without `largest`, nothing is checked.
     """
-    norm = xp.sqrt(xp.sum(scaled))
+    # On the host it adds in order, as the compiled step does.
+    norm = xp.sqrt(np.cumsum(scaled)[-1] if xp is np else xp.sum(scaled))
     passed = None if largest is None else goes_ahead(norm, scale, largest)
     return Verdict(norm, xp.sqrt(by_scope(scaled)), passed)
 

@@ -10,7 +10,7 @@ from updaters.arrays import FLOATS, Array, check_writable, is_float
 from updaters.config.fields import to_whole_number
 from updaters.drops import Drop, Drops
 from updaters.errors import LayoutError, brief, listed
-from updaters.state.inputs import Nested, inputs_of
+from updaters.state.inputs import Nested, dotted, inputs_of
 from updaters.state.layout import ConfigLike, Layout
 from updaters.state.memory import Memory
 from updaters.state.parameter import KINDS
@@ -36,6 +36,24 @@ def laid_out(
     arrays, specs, tied = inputs_of(params, {})
     check_patterns(layout := Layout.of(config, specs, tied, roles=roles))
     return layout, arrays
+
+
+def weights_for(layout: Layout, params: Nested) -> dict[str, Array]:
+    """A user's values for all the parameters, as copies: they may be views of the run's own."""
+    given = {layout[name].name: x for name, x in dotted(params, known=layout).items()}
+    if missing := [name for name in layout if name not in given]:
+        raise LayoutError(
+            f"reset: expected values for every parameter, but {listed(missing)} have none."
+        )
+    arrays, specs, _ = inputs_of(
+        {name: np.array(x) for name, x in given.items()}, layout.parameters
+    )
+    for spec in specs:
+        if spec.shape != (shape := layout[spec.name].shape):
+            raise LayoutError(
+                f"reset: {spec.name!r} has the shape {shape}, got {spec.shape}. Use rebuild."
+            )
+    return arrays
 
 
 def from_values(

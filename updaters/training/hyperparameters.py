@@ -34,6 +34,14 @@ Fields: TypeAlias = Mapping[str, Any]
 """New values for a rule's fields, for `maximize`, and for the `coupled_decay` of its one `L2`."""
 
 
+class Observation(NamedTuple):
+    """What `Optimizer.observe` made of a metric, for early stopping."""
+
+    improved: bool
+    since_best: int
+    """How many observations ago it last improved: 0 if it just has."""
+
+
 class Cohorts(NamedTuple):
     """Sets of parameters that share all their settings, so that a step costs nothing per parameter."""
 
@@ -63,10 +71,13 @@ class Hyperparameters:
         rates: Mapping[Patterns, Rate] | None = None,
         fields: Mapping[Patterns, Fields] | None = None,
         plateau: ReduceLROnPlateau | None = None,
+        since_best: int = 0,
     ) -> None:
         self.layout, configured = layout, layout.config.plateau
         self.rates, self.fields = Overrides(layout, rates), Overrides(layout, fields)
         self.plateau = None if configured is None else plateaus.started(configured, plateau)
+        self.since_best = since_best if configured else 0
+        """The observations since the plateau's metric last improved."""
         self.version = 0
         """It counts the changes, other than those of `set_numbers`."""
         self.resolved: Resolved | None = None
@@ -205,9 +216,19 @@ class Hyperparameters:
                 self.fields.forget(patterns)
                 self._changed(cohorts=True)
 
-    def observe(self, metric: float) -> None:
+    def observe(self, metric: float) -> Observation:
         assert self.plateau is not None
-        self.set_plateau(self.plateau.update(metric))
+        best = self.plateau.best
+        self.set_plateau(new := self.plateau.update(metric))
+        # Until the window is full, its mean is the worst value, and there is nothing to stall at.
+        is_judged = new.best is not None and (math.isfinite(new.best) or math.isnan(metric))
+        self.since_best = 0 if new.best != best else self.since_best + is_judged
+        return Observation(new.best != best, self.since_best)
+
+    def restart_plateau(self) -> None:
+        if (configured := self.layout.config.plateau) is not None:
+            self.since_best = 0
+            self.set_plateau(plateaus.started(configured))
 
     def set_plateau(self, plateau: ReduceLROnPlateau) -> None:
         self.plateau = plateau
@@ -273,7 +294,7 @@ class Hyperparameters:
         differently is the config's again.
         """
         if not (self.rates.entries or self.fields.entries):
-            return Hyperparameters(layout, plateau=self.plateau)
+            return Hyperparameters(layout, plateau=self.plateau, since_best=self.since_best)
         rates = Overrides(layout, self.rates.entries)
         changed = {
             name
@@ -300,7 +321,7 @@ class Hyperparameters:
                 key = after.settings.kind, *kept.items()
                 fields.setdefault(key, ([], kept))[0].append(exactly(name))
         by_patterns: dict[Patterns, Fields] = {tuple(names): x for names, x in fields.values()}
-        return Hyperparameters(layout, rates.entries, by_patterns, self.plateau)
+        return Hyperparameters(layout, rates.entries, by_patterns, self.plateau, self.since_best)
 
 
 def fields_in(settings: Settings) -> Fields:

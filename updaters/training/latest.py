@@ -1,16 +1,20 @@
 """Finds the checkpoint in a store's directory that a run goes on from."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from updaters.checkpoint.directory import Directory, Position
 from updaters.checkpoint.local import LocalPlace
+from updaters.checkpoint.storage import Place
 from updaters.errors import CheckpointError, DamagedCheckpointError, bullets, listed, warn
 from updaters.training.restore import restore_file
 from updaters.training.run import Run, Winner
-from updaters.training.team import Team
+from updaters.training.team import ALONE, Team
+
+T = TypeVar("T")
 
 
 def restore_latest(directory: Directory, run: Run, config: Winner) -> bool:
@@ -31,12 +35,38 @@ def restore_latest(directory: Directory, run: Run, config: Winner) -> bool:
 def _restore(directory: Directory, run: Run, config: Winner, topic: str | None) -> str | None:
     """Returns the file's name. Replicas that restore one `topic` must get the same iteration."""
     names = run.team.first(directory.names)
+
+    def restore(name: str) -> str:
+        restore_file(run, directory.place / name, config, topic)
+        directory.note(run.writer, names[-1])
+        return name
+
+    if names:
+        return _newest_sound(directory, names, run.team, restore)
+    if run.lineage.source is None:
+        _check_none_is_passed_over(directory, run)
+    if topic is not None and run.is_starting:
+        run.team.check_same_start(run.lineage, topic, run.progress.iteration.item())
+    return None
+
+
+def open_latest(place: Place, load: Callable[[Place], T]) -> T:
+    directory = Directory(place, None, None, None, True)
+    if not (names := directory.names()):
+        raise CheckpointError(f"{place} is a directory, and no store has saved there. Name a file.")
+    return _newest_sound(directory, names, ALONE, lambda name: load(place / name))
+
+
+def _newest_sound(
+    directory: Directory, names: list[str], team: Team, take: Callable[[str], T]
+) -> T:
+    """It passes over damaged files, and over diverged ones while there are others."""
     damage: list[str] = []
     diverged: list[str] = []
 
     def candidates() -> Iterator[str]:
         for name in names[::-1]:
-            if run.team.first(partial(directory.is_finite, name)):
+            if team.first(partial(directory.is_finite, name)):
                 yield name
             else:
                 diverged.append(name)
@@ -45,26 +75,19 @@ def _restore(directory: Directory, run: Run, config: Winner, topic: str | None) 
 
     for name in candidates():
         try:
-            restore_file(run, directory.place / name, config, topic)
+            result = take(name)
         except DamagedCheckpointError as error:
             damage.append(str(error))
             directory.set_aside.add(name)
             continue
-        directory.note(run.writer, names[-1])
         if damage:
             warn(f"resumed from {name}, past newer damaged checkpoints:{bullets(damage)}")
         if newer := [other for other in diverged if Position.of(other) > Position.of(name)]:
             warn(f"resumed from {name}, past newer ones with non-finite weights: {listed(newer)}.")
-        return name
-    if damage:
-        raise DamagedCheckpointError(
-            f"every checkpoint in {directory.place} is damaged:{bullets(damage)}"
-        )
-    if run.lineage.source is None:
-        _check_none_is_passed_over(directory, run)
-    if topic is not None and run.is_starting:
-        run.team.check_same_start(run.lineage, topic, run.progress.iteration.item())
-    return None
+        return result
+    raise DamagedCheckpointError(
+        f"every checkpoint in {directory.place} is damaged:{bullets(damage)}"
+    )
 
 
 def _check_none_is_passed_over(directory: Directory, run: Run) -> None:

@@ -205,6 +205,7 @@ def contents_of(
     changed = run.base.notice_changes(run.memory)
     optional = {
         "narrow_starts": outline.narrow_starts,
+        "since_best": hyperparameters.since_best,
         "fields": [{"match": [*(key or ())], "fields": plain(x)} for key, x in set_fields.items()],
         "lineage": run.lineage.writers(run.team.job() if run.lineage.is_stored else None),
         "changed": changed and [name for name, x in layout.items() if x.idle and name in changed],
@@ -358,7 +359,7 @@ def _hyperparameters(source: Source, layout: Layout) -> Hyperparameters:
         for x in record.learning_rates
     }
     plateau = None if record.plateau is None else ReduceLROnPlateau.parse(record.plateau)
-    found = Hyperparameters(layout, rates, plateau=plateau)
+    found = Hyperparameters(layout, rates, plateau=plateau, since_best=record.since_best)
     for saved in record.fields:
         names = found.fields.reach(patterns := tuple(saved.match))
         for example in {layout[name].settings.groups: name for name in names}.values():

@@ -2,33 +2,38 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from updaters.arrays import Array
 from updaters.checkpoint import upgrade
 from updaters.checkpoint.contents import Contents
 from updaters.checkpoint.directory import note_opened
-from updaters.checkpoint.places import Options, locate
+from updaters.checkpoint.places import Options
 from updaters.checkpoint.source import Source
-from updaters.checkpoint.storage import PathLike
+from updaters.checkpoint.storage import Place
+from updaters.checkpoint.streams import Destination, Origin, Stream, place_of
 from updaters.config.fields import to_whole_number
 from updaters.config.schedule import Schedule
 from updaters.config.training import TrainingConfig
 from updaters.drops import Drop
-from updaters.errors import ConfigError
+from updaters.errors import CheckpointError, ConfigError
 from updaters.state.inputs import Nested
 from updaters.state.layout import ConfigLike, Layout
-from updaters.state.views import LayerViews, StateViews, Views, state_slice
+from updaters.state.views import LayerViews, StateViews, Views, layer_views
 from updaters.training import plateau
 from updaters.training.attachment import buffers_of
-from updaters.training.create import Resumed, from_values, laid_out, on_buffers
+from updaters.training.create import Resumed, from_values, laid_out, on_buffers, weights_for
 from updaters.training.evaluate import catch_up, evaluation_weights, swapped_in
+from updaters.training.hyperparameters import Observation
+from updaters.training.latest import open_latest
 from updaters.training.layer_updaters import updater_of
 from updaters.training.rebuild import Correspondence, RebuildReport, rebuilt
 from updaters.training.restore import load_run, restore_file, warn_if_diverged
 from updaters.training.run import Run, Winner
 from updaters.training.save import contents, save_run
 from updaters.training.step import StepReport
+from updaters.training.stepping import stepping
 from updaters.training.team import ALONE, Team
 
 Kind = TypeVar("Kind", bound="Optimizer")
@@ -120,16 +125,16 @@ class Optimizer:
 
     def layer(self, name: str) -> LayerViews:
         """One layer's contiguous slices of the three flat arrays."""
-        weights, state, at = self.params.flat, self.state.flat, self.layout.layer(name).params
-        return LayerViews(
-            weights[at], self.grads.flat[at], state[state_slice(self.__run__.memory, name)]
-        )
+        run = self.__run__
+        if run.stepper.opened is None:
+            self.params, self.state  # noqa: B018  # which lay the arrays out in order
+        return layer_views(run.memory, run.grads, [x.name for x in run.layout.members(name)])
 
     def updater(self, name: str) -> Any:
         """A layer's `GradientUpdater` over its slice of the state, as `Layout.instantiate` gives.
 
-        A parameter's name gives its rule alone instead. Either follows this run's rates, and refuses
-        a config that it could not carry out by itself.
+        A parameter's name gives its rule alone instead. Either follows this run's rates. Inside
+        `stepping` it does all that the config has, and outside it refuses what it could not do alone.
         """
         return updater_of(self.__run__, name)
 
@@ -192,6 +197,23 @@ class Optimizer:
         with run.changing():
             return run.final(run.step(read, batch_size, grad_scale, zero_grads, after=Run.push))
 
+    def stepping(
+        self,
+        *,
+        batch_size: float | None = None,
+        grad_scale: float | None = None,
+        zero_grads: bool = False,
+    ) -> AbstractContextManager[StepReport]:
+        """A step that is taken layer by layer: `with opt.stepping():`, call each `updater`'s `step`.
+
+        It measures and judges `grads` on entry, and counts the step on exit.
+        """
+        return stepping(self.__run__, batch_size, grad_scale, zero_grads)
+
+    def reset(self, params: Nested | None = None) -> None:
+        """Begin a fresh run in the same memory, from these weights or else from the present ones."""
+        self.__run__.reset({} if params is None else weights_for(self.layout, params))
+
     def flush(self) -> StepReport:
         """Update now from the gradients accumulated so far, as at the end of an epoch, if any."""
         return self.__run__.flush()
@@ -222,15 +244,14 @@ class Optimizer:
             self.__run__.pull("rates")
             self.__run__.progress.hyperparameters.set_rate(learning_rate, match)
 
-    def observe(self, metrics: Mapping[str, float] | float) -> None:
+    def observe(self, metrics: Mapping[str, float] | float) -> Observation | None:
         """Show the config's `plateau` its metric. Without one this does nothing, so loops can stay."""
-        if (configured := self.config.plateau) is not None:
-            run = self.__run__
-            metric = run.team.agreed(
-                run.lineage.model, lambda: plateau.monitored(configured, metrics)
-            )
-            with run.changing():
-                run.progress.hyperparameters.observe(metric)
+        if (configured := self.config.plateau) is None:
+            return None
+        run = self.__run__
+        metric = run.team.agreed(run.lineage.model, lambda: plateau.monitored(configured, metrics))
+        with run.changing():
+            return run.progress.hyperparameters.observe(metric)
 
     def evaluation_params(self) -> Views:
         """A copy of the weights to evaluate or export: the moving average, or the rule's own."""
@@ -244,21 +265,23 @@ class Optimizer:
         """Bring AdagradDA's rows that sparse steps left out up to date, before an export."""
         catch_up(self.__run__)
 
-    def save(self, path: PathLike, extra: Any = None, *, storage_options: Options = None) -> None:
+    def save(
+        self, path: Destination, extra: Any = None, *, storage_options: Options = None
+    ) -> None:
         """Write the whole run, atomically and durably. `extra`, if given, becomes `self.extra`.
 
-        `path` may be a URL of fsspec's, whose file system gets `storage_options`.
+        `path` may be a URL of fsspec's, whose file system gets `storage_options`, or a binary file object.
         """
-        save_run(self.__run__, locate(path, storage_options), extra)
+        save_run(self.__run__, place_of(path, storage_options), extra)
 
     def restore(
-        self, path: PathLike, config: Winner = None, *, storage_options: Options = None
+        self, path: Origin, config: Winner = None, *, storage_options: Options = None
     ) -> None:
         """Go back to a checkpoint, in place and by name, so views held by the model stay valid.
 
         If its config differs, `config` says whether the "current" or the "saved" one wins.
         """
-        place = locate(path, storage_options)
+        place = place_of(path, storage_options)
         restore_file(self.__run__, place, config, str(place))
 
     def rebuild(
@@ -312,9 +335,22 @@ class Optimizer:
         )
 
 
-def load(path: PathLike, *, mmap: bool = False, storage_options: Options = None) -> Optimizer:
-    """The optimizer in a checkpoint, from the file alone. `mmap` maps it copy-on-write."""
-    with Source.open(place := locate(path, storage_options)) as source:
+def load(path: Origin, *, mmap: bool = False, storage_options: Options = None) -> Optimizer:
+    """The optimizer in a checkpoint, from the file alone. `mmap` maps it copy-on-write.
+
+    It also takes a binary file object, bytes, or the directory of a store for its latest.
+    """
+    place = place_of(path, storage_options)
+    if isinstance(place, Stream):
+        if mmap:
+            raise CheckpointError("mmap needs a path.")
+    elif place.kind() == "directory":
+        return open_latest(place, partial(_load, mmap=mmap))
+    return _load(place, mmap)
+
+
+def _load(place: Place, mmap: bool) -> Optimizer:
+    with Source.open(place) as source:
         note_opened(place, source.files[0].checksum)
         run = load_run(source, mmap)
         warn_if_diverged(source, run)

@@ -68,10 +68,10 @@ def update_plan(run: "Run", cohorts: list[int]) -> Plan:
     return Plan(targets, counters, config.ema, checks=config.on_nonfinite != "ignore")
 
 
-def engine_for(run: "Run", plan: Plan) -> Engine:
+def engine_for(host: Device, plan: Plan) -> Engine:
     """If any target is on another device than the host, that device provides the engine."""
     devices: list[Device] = [x.device for x in plan.targets if not x.settings.frozen]
-    return next((x for x in devices if x is not run.device), run.device).engine(plan)
+    return next((x for x in devices if x is not host), host).engine(plan)
 
 
 class Accumulator:
@@ -93,7 +93,7 @@ class Accumulator:
         self.plan = Plan(
             targets, Counters.unread(), checks=run.layout.config.on_nonfinite != "ignore"
         )
-        self.engine = engine_for(run, self.plan)
+        self.engine = engine_for(run.device, self.plan)
         block = next(iter(run.memory.blocks["accumulator"]), None)
         self._all = Gradients([target.weights for target in targets], buffer=block)
         self._idle = np.array([x.idle for x in run.layout.values()])

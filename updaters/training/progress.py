@@ -137,6 +137,20 @@ class Progress:
         for rows, columns in with_scalars:
             self.scalars[rows.start : rows.stop, : len(columns)].T[...] = columns
 
+    def reset(self) -> bool:
+        """Go back to the start in the same tables, if they and the hyperparameters are as they began."""
+        found = self.hyperparameters
+        if self.row_clocks or self.rounding_keys or found.rates.entries or found.fields.entries:
+            return False
+        self.counts[:], self.scalars[:] = 0, self._first_scalars()
+        self.set(0, 0, 0)
+        self.accumulation.reset()
+        found.restart_plateau()
+        return True
+
+    def _first_scalars(self) -> Array:
+        return Progress(self.layout).scalars if self.scalars.size else self.scalars
+
     def history(self, name: str) -> History:
         clocks, scalars = self.clocks[name], {}
         for column, scalar in enumerate(self._scalar_names[name]):

@@ -9,6 +9,7 @@ from updaters.checkpoint import health, replicas
 from updaters.checkpoint.directory import note_opened
 from updaters.checkpoint.source import Source
 from updaters.checkpoint.storage import Place
+from updaters.checkpoint.streams import Stream
 from updaters.checkpoint.upgrade import with_first_axis
 from updaters.errors import CheckpointError, ConfigError, LayoutError, brief, bullets, listed, warn
 from updaters.state.layout import Layout
@@ -54,7 +55,11 @@ def _generators(source: Source, place: Place, rank: int) -> Mapping[str, bytes]:
     """This rank's own, if it saved any. With another's, the two would draw the same dropout."""
     match source.decoded(source.run.attachments.get(GENERATORS, {})):
         case dict(by_rank) if rank not in by_rank:
-            return replicas.read_generators(place, source.run, rank) or {}
+            return (
+                {}
+                if isinstance(place, Stream)
+                else replicas.read_generators(place, source.run, rank) or {}
+            )
         case dict(by_rank) if isinstance(states := by_rank[rank], dict):
             return states
     raise source.invalid("its generators are not a map by rank and device")

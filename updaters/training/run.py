@@ -20,7 +20,7 @@ from updaters.process import Turns, uninterrupted
 from updaters.state.claims import claim
 from updaters.state.layout import Layout
 from updaters.state.memory import Memory
-from updaters.state.parameter import Parameter
+from updaters.state.parameter import KINDS, Parameter
 from updaters.state.resume import is_used
 from updaters.state.views import StateViews, Views, views_like, weight_views
 from updaters.step.gradients import Gradients
@@ -174,12 +174,12 @@ class Run:
             if self._occupation or self.training_weights is not None or not stepper.indivisible:
                 with self.changing("step", exclusive=True):
                     batch = self.team.reduce(
-                        self, self._prepare, read, batch_size, grad_scale, zero_grads
+                        self, self.prepare, read, batch_size, grad_scale, zero_grads
                     )
                     return self._advance(lambda: stepper.step(self, batch, zero_grads), after)
             try:  # one compiled call needs no signals held, which would cost as much as it does
                 self._occupation = "step"
-                batch = self._prepare(read, batch_size, grad_scale, zero_grads)
+                batch = self.prepare(read, batch_size, grad_scale, zero_grads)
                 if not stepper.indivisible:  # something has changed
                     with self.changing():
                         return self._advance(lambda: stepper.step(self, batch, zero_grads), after)
@@ -190,7 +190,7 @@ class Run:
             finally:
                 self._occupation = None
 
-    def _prepare(self, read: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> Batch:
+    def prepare(self, read: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> Batch:
         given = None if read is None else read(self)
         if type(given) is not Gradients:  # an adapter that gives those has done the following
             given = None if read is None else named(given, self.layout)
@@ -200,6 +200,38 @@ class Run:
                 has = self.layout if given is None else [x for x in given if given[x] is not None]
                 self.allocate([self.layout[x].name for x in has if x in self.layout])
         return self.stepper.prepare(self, given, batch_size, grad_scale, zero_grads)
+
+    def step_by(
+        self,
+        take: Callable[["Run", Batch], StepReport],
+        read: Callable[["Run"], Any],
+        batch_size: Any,
+        grad_scale: Any,
+        after: Callable[["Run"], None],
+    ) -> StepReport:
+        """As `step`, where `take` has some of the gradients already."""
+        with self.changing("step", exclusive=True):
+            batch = self.team.reduce(self, self.prepare, read, batch_size, grad_scale, False)
+            return self._advance(lambda: take(self, batch), after)
+
+    def tear(self, cause: str) -> None:
+        self.torn_by = cause
+
+    def reset(self, weights: Mapping[str, Array]) -> None:
+        """Begin again in the same memory. The engines stay, unless something was set in mid-run."""
+        with self.changing("reset", exclusive=True):
+            self.pull()
+            for name, array in weights.items():
+                self.params[name] = array
+            self.team.start_alike(self.params)
+            self.memory.restart(KINDS)
+            if not self.progress.reset():
+                self.progress = Progress(self.layout)
+                self.stepper.reset()
+            self.stepper.forget_last()
+            self.lineage, self.extra, self.torn_by = Lineage(self.lineage.model), {}, None
+            self._drop("starter")
+            self.push()
 
     def _advance(self, work: Callable[[], StepReport], after: Any) -> StepReport:
         """An engine advances the iteration before all else, so that tells whether it had begun."""
@@ -405,6 +437,11 @@ class Run:
             raise ConfigError(str(refusal))
 
     def check_not_torn(self) -> None:
+        if self.stepper.opened is not None:
+            raise CheckpointError(
+                "cannot save in the middle of a step. Leave `with opt.stepping()` first, or with "
+                'gradients="release" call step.'
+            )
         if self.torn_by:
             raise CheckpointError(
                 f"cannot save: {self.torn_by} failed half-way, so some parameters have moved and "

@@ -17,6 +17,7 @@ from updaters.checkpoint.contents import Contents
 from updaters.checkpoint.records import LARGEST_COUNT, ProgressRecord, validated
 from updaters.checkpoint.source import Source
 from updaters.checkpoint.storage import Place, kind_in
+from updaters.checkpoint.streams import Stream
 from updaters.config import registry
 from updaters.errors import CheckpointError, listed, warn
 from updaters.file_kinds import Kind
@@ -48,6 +49,8 @@ class Save(NamedTuple):
 
 def save_run(run: Run, place: Place, extra: Any = None, frozen: bool = True) -> None:
     def work() -> None:
+        if isinstance(place, Stream):
+            return _save_to_stream(run, place, extra, frozen)
         run.team.first(lambda: _check_target(place))
         taken = take(run, extra, frozen)
         action = partial(write_save, place, taken)
@@ -57,6 +60,17 @@ def save_run(run: Run, place: Place, extra: Any = None, frozen: bool = True) -> 
     run.reading(work, "save")
     if extra is not None:
         run.set_extra(extra)
+
+
+def _save_to_stream(run: Run, place: Any, extra: Any, frozen: bool) -> None:
+    run.check_whole()
+    found, _, _, diverged, loaded_with = take(run, extra, frozen)
+    found.run.pop("replica", None)
+    _check_loads(place, found, loaded_with)
+    names = health.nonfinite_among(found) + diverged
+    found.run["attachments"][health.ATTACHMENT] = health.hint(names, found.run["iteration"])
+    container.write(place, {"run": found.run}, found.buffers)
+    warn_of_nonfinite(place, names)
 
 
 def contents(run: Run, extra: Any = None, frozen: bool = True) -> Contents:

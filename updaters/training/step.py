@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from updaters.config.settings import Settings
@@ -13,6 +14,7 @@ from updaters.step.plan import Outcome, Plan, Target, Values
 from updaters.training.gradients import Intake, positive, to_be_cleared
 from updaters.training.hyperparameters import Cohorts, Resolved
 from updaters.training.plans import Accumulator, engine_for, update_plan
+from updaters.training.sections import Sections
 from updaters.training.team import Batch
 
 if TYPE_CHECKING:
@@ -51,16 +53,49 @@ class Stepper:
         self._resolved: Resolved | None = None
         self._cohorts: Cohorts | None = None
         self._intake: Intake | None = None
-        self._accumulator: Accumulator | None = None
+        self.accumulator: Accumulator | None = None
+        self._sections: dict[bool, Sections] = {}
         self._engine: Any = None
         self._plan: Any = None
 
     def forget_last(self) -> None:
         self._measured: tuple[Sequence[Target], Values, Outcome] | None = None
+        self.opened: object = None
+        """A step that is taken in parts, while some are still to come."""
+
+    def open(self, step: object) -> None:
+        self.opened = step
+
+    def sections(self, run: "Run", adds: bool = False) -> Sections:
+        """Of the update's plan, or of the one that `adds` gradients up."""
+        if adds not in self._sections:
+            plan = self.accumulator.plan if self.accumulator and adds else self._plan
+            self._sections[adds] = Sections(plan, partial(engine_for, run.device))
+        return self._sections[adds]
+
+    def values(self, run: "Run", divided: float, undivided: float) -> Values:
+        """For the update that `prepare` got ready for."""
+        return Values(self._settings, self._scheduled, divided, undivided)
+
+    def judged(self, run: "Run", values: Values, outcome: Outcome) -> StepReport:
+        """Note the outcome of an update that is taken in parts, and has not been counted yet."""
+        self._measured = self._plan.targets, values, outcome
+        report = self._report(run, outcome)
+        return report._replace(iteration=report.iteration + report.updated)
+
+    def added(self, run: "Run", values: Values, outcome: Outcome, examples: float) -> StepReport:
+        """Note the outcome of a call that only adds its gradients up."""
+        assert self.accumulator is not None
+        plan, mean = self.accumulator.plan, values.divided / examples
+        self._measured = plan.targets, replace(values, divided=mean, undivided=mean), outcome
+        if not outcome.applied:
+            return _refuse(run, plan, outcome)
+        norm = None if outcome.norm is None else outcome.norm / examples
+        return StepReport(norm, False, run.progress.iteration.item(), False)
 
     def follow_weights(self, run: "Run", names: Collection[str]) -> None:
         """Point the engine at the new memory of these parameters' weights."""
-        self._intake = None
+        self._intake, self._sections = None, {}
         if self._engine is not None:
             moved = [x for x in map(run.layout.parameters.__getitem__, names) if not x.idle]
             for parameter in moved:
@@ -104,9 +139,9 @@ class Stepper:
             run.check_can_step()
             run.base.note(run.memory)
             plan = update_plan(run, resolved.cohorts.of)
-            self._engine, self._plan = engine_for(run, plan), plan
-            if config.accumulate > 1 and self._accumulator is None:
-                self._accumulator = Accumulator(run)
+            self._engine, self._plan, self._sections = engine_for(run.device, plan), plan, {}
+            if config.accumulate > 1 and self.accumulator is None:
+                self.accumulator = Accumulator(run)
             self._cohorts = resolved.cohorts
         self._engine.ready(resolved.settings)
         self._settings: list[Settings] = resolved.settings
@@ -114,7 +149,7 @@ class Stepper:
         mode = config.on_nonfinite
         self._may_defer = mode == "ignore" or (mode == "skip" and config.accumulate == 1)
         self.indivisible = (
-            self._engine.indivisible and self._accumulator is None and run.team.sum is None
+            self._engine.indivisible and self.accumulator is None and run.team.sum is None
         )
         self._resolved = resolved
         return resolved
@@ -124,10 +159,10 @@ class Stepper:
         # The engine can clear the run's own gradients in the same pass that reads them.
         at_once = zero_grads and any(x is gradients.buffer for x in batch.to_clear[:1])
         examples = batch.examples or processes
-        if self._accumulator is None:
+        if self.accumulator is None:
             report = self._update(run, gradients, unscale / examples, unscale / processes, at_once)
         else:
-            report = self._accumulate(run, self._accumulator, batch, examples, at_once)
+            report = self._accumulate(run, self.accumulator, batch, examples, at_once)
         if zero_grads and (report.skipped or not at_once):
             for array in batch.to_clear:
                 array[...] = 0
@@ -137,8 +172,7 @@ class Stepper:
         if not run.progress.accumulation.calls:
             return StepReport(None, False, run.progress.iteration.item(), False)
         run.team.together(lambda: self.prepare(run, Gradients([]), None, None, False))
-        assert self._accumulator is not None
-        return self._update_from_sums(run, self._accumulator)
+        return self.update_from_sums(run)
 
     def settle(self, run: "Run", wholly: bool = True) -> None:
         """Wait for the last step's outcome. If not `wholly`, only where it decides the counts."""
@@ -165,24 +199,17 @@ class Stepper:
     ) -> StepReport:
         values, accumulation = accumulator.values(batch.unscale, zero), run.progress.accumulation
         outcome = accumulator.engine.step(batch.gradients, values, run.team.sum)
-        mean = batch.unscale / examples
-        self._measured = (
-            accumulator.plan.targets,
-            replace(values, divided=mean, undivided=mean),
-            outcome,
-        )
-        if not outcome.applied:
-            return _refuse(run, accumulator.plan, outcome)
-        accumulation.add(batch.gradients, batch.processes, examples)
-        if accumulation.calls < run.layout.config.accumulate:
-            norm = None if outcome.norm is None else outcome.norm / examples
-            return StepReport(norm, False, run.progress.iteration.item(), False)
-        return self._update_from_sums(run, accumulator)
+        report = self.added(run, values, outcome, examples)
+        if outcome.applied:
+            accumulation.add(batch.gradients, batch.processes, examples)
+        is_full = outcome.applied and accumulation.calls >= run.layout.config.accumulate
+        return self.update_from_sums(run) if is_full else report
 
-    def _update_from_sums(self, run: "Run", accumulator: Accumulator) -> StepReport:
+    def update_from_sums(self, run: "Run") -> StepReport:
+        assert self.accumulator is not None
         waiting, report = run.progress.accumulation, None
         try:
-            total = accumulator.total(waiting, whole_rows=run.team.size == 1)
+            total = self.accumulator.total(waiting, whole_rows=run.team.size == 1)
             report = self._update(run, total, 1 / waiting.examples, 1 / waiting.gradients, True)
             return report
         except GradientError:

@@ -59,7 +59,7 @@ ARGUMENTS = types.Tuple(
 )
 
 # What a call does.
-MEASURE, APPLY, CHECK, ZERO_GRADIENTS, HELPER, CALL = 1, 2, 4, 8, 16, 32
+MEASURE, APPLY, CHECK, ZERO_GRADIENTS, HELPER, CALL, GIVEN_NORMS = 1, 2, 4, 8, 16, 32, 64
 # The counters through which threads share a call, each on a cache line of its own.
 _BEGUN, _TO_MEASURE, _MEASURED, _DECIDERS, _VERDICT, _TO_APPLY, _APPLIED, _NORM = range(0, 64, 8)
 SYNC_SIZE = 64
@@ -231,7 +231,7 @@ def step(
             squares[:] = 0.0
             for span in range(len(spans)):
                 squares[spans[span, 0]] += partials[span]
-        norm = _norms(targets, squares, norms, divided, undivided)
+        norm = 0.0 if flags & GIVEN_NORMS else _norms(targets, squares, norms, divided, undivided)
         sync[_NORM] = np.float64(norm).view(np.int64)
         go = flags & APPLY != 0 and (
             flags & CHECK == 0 or goes_ahead(norm, max(divided, undivided), largest)

@@ -64,8 +64,8 @@ class CpuEngine:
     def apply(
         self, gradients: Gradients, values: Values, verdict: Verdict, reduce: Reduce | None = None
     ) -> None:
-        """The driver takes the norms from the squares that `measure` returned."""
-        self._run(APPLY, gradients, values, reduce)
+        self._tables.norms[:] = verdict.norms**2  # a square's root is exactly what was squared
+        self._run(APPLY | driver.GIVEN_NORMS, gradients, values, reduce)
 
     def step(self, gradients: Gradients, values: Values, reduce: Reduce | None = None) -> Outcome:
         """In one compiled call, unless other ranks have a part of the norms."""

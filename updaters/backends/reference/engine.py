@@ -151,7 +151,9 @@ class ReferenceEngine:
     def counting(self, present: Array, values: Values, verdict: Verdict) -> Iterator[Step]:
         """Count a step of the `present` targets. If it fails before it has stored, take that back."""
         plan, norms = self._plan, verdict.norms
+        is_on_host = self._fetch is not None and isinstance(norms, np.ndarray)
         if self._fetch:
+            norms = self._device.from_host(norms) if is_on_host else norms
             if self._scalars is None:
                 self._scalars = self._device.from_host(plan.counters.scalars)
             plan = replace(plan, counters=plan.counters._replace(scalars=self._scalars))
@@ -168,6 +170,10 @@ class ReferenceEngine:
             if not step.has_stored:
                 self._count(present, -1)
             raise
+        if is_on_host:  # so no outcome will bring the scalars back
+            if self._plan.counters.scalars.size:
+                self._plan.counters.scalars[...] = self._device.to_host(self._scalars)
+            self._scalars = None
 
     def _count(self, present: Array, steps: int) -> None:
         self._plan.counters.counts[present[self._owners]] += steps

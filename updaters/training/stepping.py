@@ -1,0 +1,157 @@
+"""A step in two halves: all gradients are judged first, and the parameters then follow in parts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from updaters.arrays import Array, address
+from updaters.errors import GradientError, LayoutError, UpdatersError
+from updaters.state.views import layer_views
+from updaters.step.gradients import Gradients
+from updaters.step.plan import Outcome
+from updaters.training.run import Run
+from updaters.training.sections import cut
+from updaters.training.step import StepReport
+from updaters.training.team import Batch
+
+
+class SplitStep:
+    """One call's worth of gradients: for the update, or for the sums if the run accumulates.
+
+    With `from_sums`, it is the update that follows a full window of those.
+    """
+
+    def __init__(self, run: Run, batch: Batch, from_sums: bool = False) -> None:
+        stepper, waiting = run.stepper, run.progress.accumulation
+        self._run, self._examples, self.has_begun = run, batch.examples or 1, False
+        self.adds = stepper.accumulator is not None and not from_sums
+        self._sections = stepper.sections(run, self.adds)
+        if stepper.accumulator is not None and self.adds:
+            self._values = stepper.accumulator.values(batch.unscale, False)
+        elif from_sums:
+            self._values = stepper.values(run, 1 / waiting.examples, 1 / waiting.gradients)
+        else:
+            self._values = stepper.values(run, batch.unscale / self._examples, batch.unscale)
+        self._values = replace(self._values, scheduled=self._values.scheduled.copy())
+        self._applied: list[Any] = [None] * len(run.layout)
+        self._rows: dict[int, Array] = {}
+        self._together: dict[int, Any] = {}
+
+    def measure(self, gradients: Gradients) -> Array:
+        return self._sections.measure(gradients, self._values)
+
+    def judge(self, squares: Array) -> StepReport:
+        """What the call will have come to, or a `GradientError`."""
+        run, sections, values = self._run, self._sections, self._values
+        if run.team.sum is not None and sections.measures:
+            squares = run.team.sum(sections.plan.counted(squares))
+        self._verdict = verdict = sections.judge(squares, values)
+        self.goes_ahead = verdict.goes_ahead is None or bool(verdict.goes_ahead)
+        outcome = Outcome(
+            float(verdict.norm) if sections.measures else None, self.goes_ahead, squares
+        )
+        if self.adds:
+            return run.stepper.added(run, values, outcome, self._examples)
+        if self.goes_ahead and run.starter.pending:
+            run.starter.follow()
+        return run.stepper.judged(run, values, outcome)
+
+    def apply(self, numbers: range, gradients: Gradients) -> None:
+        """Those that share sums wait for each other, as copies."""
+        arrays, sharing = [*gradients.arrays], self._sections.sharing
+        self._applied[numbers.start : numbers.stop] = [None if x is None else True for x in arrays]
+        self._rows |= {numbers[x]: rows for x, rows in gradients.rows.items()}
+        for number in sharing.intersection(numbers):
+            if (array := arrays[number - numbers.start]) is not None:
+                self._together[number], arrays[number - numbers.start] = array * 1, None
+        rows = {x: y for x, y in gradients.rows.items() if arrays[x] is not None}
+        self._apply(numbers, Gradients(arrays, rows))
+        if len(self._together) == len(sharing):
+            self._apply_together()
+
+    def _apply(self, numbers: range, gradients: Gradients) -> None:
+        self.has_begun = True
+        self._sections.apply(numbers, gradients, self._values, self._verdict, self._run.team.sum)
+
+    def _apply_together(self) -> None:
+        if self._together:
+            whole, together, self._together = self._sections.whole, self._together, {}
+            self._apply(whole, Gradients([*map(together.get, whole)]))
+
+    def count(self) -> None:
+        progress = self._run.progress
+        self._apply_together()
+        if self.adds:
+            progress.accumulation.add(Gradients(self._applied, self._rows), 1, self._examples)
+        else:
+            progress.set(progress.iteration.item() + 1)
+
+
+class LayerStep:
+    """The open step of `Optimizer.stepping`, which each layer's updater joins."""
+
+    def __init__(self, run: Run, step: SplitStep, gradients: Gradients) -> None:
+        self._run, self._step, self._gradients = run, step, gradients
+        self._stepped: set[int] = set()
+
+    def take(self, name: str, names: list[str], params: Any, gradient: Any) -> None:
+        """Step the layer or the parameter of this `name`, which has those `names`."""
+        own = layer_views(self._run.memory, self._run.grads, names)
+        for what, given, expected in (
+            ("params", params, own.params),
+            ("grads", gradient, own.grads),
+        ):
+            is_own = isinstance(given, np.ndarray) and given.size == expected.size
+            if not (is_own and (address(given) == address(expected) or not given.size)):
+                raise (LayoutError if what == "params" else GradientError)(
+                    f"inside stepping(), {name!r} is stepped on the optimizer's own arrays, whose "
+                    f"gradients were measured on entry. Pass opt.layer({name!r}).{what}."
+                )
+        first = self._run.layout[names[0]].number
+        if not self._stepped.isdisjoint(numbers := range(first, first + len(names))):
+            raise UpdatersError(f"{name!r} has been stepped already inside this stepping().")
+        self._stepped.update(numbers)
+        if self._step.goes_ahead:
+            self._step.apply(numbers, cut(self._gradients, numbers))
+
+
+@contextmanager
+def stepping(run: Run, batch_size: Any, grad_scale: Any, zero_grads: bool) -> Iterator[StepReport]:
+    with run.changing("step", exclusive=True):
+        if run.team.size > 1:
+            raise LayoutError("a sharded run has no whole layers to step. Use step.")
+        batch = run.prepare(None, batch_size, grad_scale, zero_grads)
+        gradients, waiting = batch.gradients, run.progress.accumulation
+        step = SplitStep(run, batch)
+        report = step.judge(step.measure(gradients))
+        accumulator = run.stepper.accumulator
+        is_full = (
+            accumulator and step.goes_ahead and waiting.calls + 1 >= run.layout.config.accumulate
+        )
+        try:
+            if (
+                accumulator and is_full
+            ):  # the update's norms are those of the sums, with these in them
+                step.apply(range(len(run.layout)), gradients)
+                step.count()
+                step, gradients = SplitStep(run, batch, True), accumulator.total(waiting, True)
+                report = step.judge(step.measure(gradients))
+            run.stepper.open(LayerStep(run, step, gradients))
+            yield report
+            if step.goes_ahead:
+                step.count()
+        except BaseException as error:
+            if step.has_begun or is_full:
+                run.tear(f"a step ({type(error).__name__}: {error})")
+            raise
+        finally:
+            run.stepper.open(None)
+            if is_full:
+                waiting.reset()
+                run.memory.clear_accumulator()
+            run.push()
+        for array in batch.to_clear if zero_grads else ():
+            array[...] = 0
