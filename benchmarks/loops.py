@@ -14,6 +14,40 @@ import updaters as up
 from updaters.interop import torch as ut
 
 
+def _models():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0, batch_first=True)
+    mlp = nn.Sequential(
+        nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
+    )
+    return {
+        "MLP 784-256-256-10, batch 32": (mlp, torch.randn(32, 784)),
+        "Transformer, 4 layers of width 128, 4 x 32 tokens": (
+            nn.TransformerEncoder(layer, 4),
+            torch.randn(4, 32, 128),
+        ),
+    }
+
+
+def freed_gradients():
+    heading("The transformer's whole loop", "Gradients", "Its time", '`"keep"`', "Ratio")
+    model, batch = [*_models().values()][-1]
+    target = torch.randn_like(model(batch))
+    for mode, clip in (("release", None), ("8bit", up.GlobalNorm(max_norm=1))):
+        loops = {
+            x: _loop(own, ut.AdamW(own, clip=clip, gradients=x), batch, target, False)
+            for x in (mode, "keep")
+            for own in [copy.deepcopy(model)]
+        }
+        freed, kept = race(loops, rounds=21, burst=0.1).values()
+        row(
+            f'`"{mode}"`' + ", clipped" * bool(clip),
+            duration(freed),
+            duration(kept),
+            f"{freed / kept:.2f}",
+        )
+
+
 def whole_loop():
     heading(
         "Forward, backward and step in torch",
@@ -22,21 +56,7 @@ def whole_loop():
         "torch fused AdamW",
         "torch / ours",
     )
-    torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0, batch_first=True)
-    models = {
-        "MLP 784-256-256-10, batch 32": (
-            nn.Sequential(
-                nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
-            ),
-            torch.randn(32, 784),
-        ),
-        "Transformer, 4 layers of width 128, 4 x 32 tokens": (
-            nn.TransformerEncoder(layer, 4),
-            torch.randn(4, 32, 128),
-        ),
-    }
-    for label, (model, batch) in models.items():
+    for label, (model, batch) in _models().items():
         target = torch.randn_like(model(batch))
         for clip in (False, True):
             config = {"updater": up.AdamW(), "clip": up.GlobalNorm(max_norm=1) if clip else None}

@@ -27,6 +27,11 @@ SETUPS = {
         SIX_BYTES | {"state_dtype": "bfloat16"},
     ),
     "bfloat16, no master, 8-bit state": (torch.bfloat16, SIX_BYTES),
+    'The same, a global clip and `"8bit"` gradients': (
+        torch.bfloat16,
+        SIX_BYTES | {"clip": up.GlobalNorm(max_norm=1), "gradients": "8bit"},
+    ),
+    'The same, no clip and `"release"`': (torch.bfloat16, SIX_BYTES | {"gradients": "release"}),
 }
 
 
@@ -36,10 +41,7 @@ def _peak(setup, depth):
     layers = torch.nn.Sequential(
         *(torch.nn.Linear(WIDTH, WIDTH, dtype=dtype) for _ in range(depth))
     )
-    config = {"updater": up.AdamW(), **(options or {})}
-    optimizer = (
-        FUSED_ADAMW(layers.parameters()) if options is None else ut.Optimizer(layers, config)
-    )
+    optimizer = FUSED_ADAMW(layers.parameters()) if options is None else ut.AdamW(layers, **options)
     for _ in range(3):
         optimizer.zero_grad()
         layers(torch.ones(1, WIDTH, dtype=dtype)).sum().backward()
@@ -124,3 +126,21 @@ def transformer_loss():
     ):
         losses = [next(train(config | options, 500, seed, dtype, checks=1))[2] for seed in range(5)]
         row(weights, state, *(f"{summary(losses):.4f}" for summary in (np.mean, min, max)))
+
+
+def stashed_loss():
+    sys.path.append(str(Path(__file__).parent.parent / "examples"))
+    from language_model import train
+
+    title = "The small transformer's held-out loss after 500 clipped steps, over 5 seeds"
+    heading(title, "Spikes", "Gradients", "Mean", "Lowest", "Highest")
+    rate = up.WarmupCosine(peak=0.003, warmup_steps=25, total_steps=500)
+    config = {"updater": up.AdamW(learning_rate=rate), "clip": up.GlobalNorm(max_norm=1)}
+    for spikes in (0, 0.02):
+        for mode in ("keep", "8bit"):
+            runs = (
+                train(config, 500, seed, checks=1, spikes=spikes, gradients=mode)
+                for seed in range(5)
+            )
+            losses = [next(x)[2] for x in runs]
+            row(f"{spikes:.0%}", f'`"{mode}"`', *(f"{x(losses):.4f}" for x in (np.mean, min, max)))

@@ -38,8 +38,8 @@ def adamw():
 SECTIONS = [
     adapter.adapter, overhead.overhead, adapter.lora, adamw, under_jit.under_jit, steps.rules,
     tensor_rules.tensor_rules,
-    steps.zero_gradients, steps.sparse, loops.whole_loop, loops.precision,
-    memory.bytes_per_weight, memory.narrow_steps, memory.transformer_loss,
+    steps.zero_gradients, steps.sparse, loops.whole_loop, loops.freed_gradients, loops.precision,
+    memory.bytes_per_weight, memory.narrow_steps, memory.transformer_loss, memory.stashed_loss,
     scaling.growth, scaling.start_up, files.checkpoints, sharding.sharded,
 ]  # fmt: skip
 

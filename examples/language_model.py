@@ -40,16 +40,20 @@ def windows_of(text, count, generator):
     return text[starts + torch.arange(CONTEXT + 1)]
 
 
-def train(config, steps, seed=0, dtype=torch.float32, checks=10):
-    """Yields the step, the seconds of training so far, and the loss on held-out text."""
+def train(config, steps, seed=0, dtype=torch.float32, checks=10, spikes=0, **options):
+    """Yields the step, the seconds of training so far, and the loss on held-out text.
+
+    In a share `spikes` of the steps, the batch is noise and the loss 100 times as large.
+    """
     torch.manual_seed(seed)
-    optimizer = ut.Optimizer(model := Transformer().to(dtype), config)
+    optimizer = ut.Optimizer(model := Transformer().to(dtype), config, **options)
     batches, seconds = torch.Generator().manual_seed(seed), 0.0
     held_out = windows_of(HELD_OUT, 128, torch.Generator().manual_seed(0))
     for step in range(1, steps + 1):
         start = time.perf_counter()
         optimizer.zero_grad()
-        model(windows_of(TRAINING, BATCH, batches)).backward()
+        batch, is_spike = windows_of(TRAINING, BATCH, batches), torch.rand(()) < spikes
+        (100 * model(torch.randint_like(batch, 128)) if is_spike else model(batch)).backward()
         optimizer.step()
         seconds += (time.perf_counter() - start) * (step > 1)  # the first one loads the kernels
         if step % max(steps // checks, 1) == 0:

@@ -7,10 +7,12 @@ from pathlib import Path
 import accelerate
 import lightning
 import peft
+import pytest
 import torch
 import transformers as hf
 from torch import nn
 
+import updaters as up
 from updaters.interop import lightning as ul
 from updaters.interop.transformers import attach
 
@@ -98,8 +100,37 @@ def compare_trainers(folder, **options):
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
+def compare_freed(folder, **options):
+    """Under `gradients=`, beside the same run that keeps them."""
+
+    def run(mode, config, **arguments):
+        arguments |= {"gradient_accumulation_steps": 1, "max_grad_norm": 0, "save_strategy": "no"}
+        trainer = attach(trainer_of(folder, **arguments, **options), config, gradients=mode)
+        trainer.add_callback(Freed()) if mode != "keep" else None
+        return trained(trainer)
+
+    unclipped = CONFIG | {"clip": None}
+    torch.testing.assert_close(
+        run("release", unclipped)[0], run("keep", unclipped)[0], rtol=0, atol=0
+    )
+    # One step of SGD moves a weight by its gradient, which a code holds to 1 part in 16.
+    start, plain = [*language_model().parameters()], CONFIG | {"updater": up.Sgd(), "groups": []}
+    (coded, logs), (exact, exact_logs) = (run(x, plain, max_steps=1) for x in ("8bit", "keep"))
+    torch.testing.assert_close(logs, exact_logs)
+    for before, found, expected in zip(start, coded, exact, strict=True):
+        below_range = (expected - before).abs().max().item() * 2**-15
+        torch.testing.assert_close(found - before, expected - before, rtol=1 / 16, atol=below_range)
+
+
+class Freed(hf.TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        assert all(x.grad is None for x in model.parameters())
+
+
 class Module(lightning.LightningModule):
     """Its batch goes by the step, since Lightning does not resume a plain loader in mid-epoch."""
+
+    gradients = "keep"
 
     def __init__(self, config: dict | str | None = None):
         super().__init__()
@@ -126,7 +157,7 @@ class Module(lightning.LightningModule):
 
     def configure_optimizers(self):
         if self.config is not None:
-            return ul.attach(self, self.config)
+            return ul.attach(self, self.config, gradients=self.gradients)
         groups = [
             {"params": [x for x in self.parameters() if x.ndim == n], "weight_decay": decay}
             for n, decay in ((2, 0.1), (1, 0))
@@ -165,6 +196,10 @@ if __name__ == "__main__":
     folder, kind = Path(sys.argv[1]), sys.argv[2]
     if kind == "lightning":
         compare_lightning(folder)
+    elif kind == "freed":
+        with pytest.raises(up.ConfigError, match="DistributedDataParallel"):
+            compare_freed(folder)
+        compare_freed(folder, fsdp=True)
     else:
         compare_trainers(folder, sft=kind == "sft", fsdp=kind == "fsdp")
     assert torch.distributed.get_world_size() == 2

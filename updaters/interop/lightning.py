@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
-from updaters.errors import require
+from updaters.config.clipping import ClipElementWiseAbsoluteValue, GlobalNorm
+from updaters.config.training import TrainingConfig
+from updaters.errors import ConfigError, require
 
 lightning = require("lightning.pytorch", "lightning")
 
@@ -25,8 +27,10 @@ def attach(module: Any, config: trainers.Source, **options: Any) -> dict[str, An
     trainers.check_same_clip(parsed, "gradient_clip_val", trainer.gradient_clip_val)
     if module.automatic_optimization:
         name = "accumulate_grad_batches"
-        setattr(trainer, name, trainers.accumulation(parsed, name, getattr(trainer, name)))
+        setattr(trainer, name, trainers.accumulation(parsed, name, getattr(trainer, name), options))
         parsed = parsed.replace(accumulate=1)
+    if trainers.frees_gradients(options):
+        parsed = _with_trainers_clip(parsed, trainer)
     if parsed.clip is not None:
         trainer.gradient_clip_val = None
     length = _length(trainer, parsed.accumulate)
@@ -38,6 +42,22 @@ def attach(module: Any, config: trainers.Source, **options: Any) -> dict[str, An
         *(x for x in trainer.callbacks if not isinstance(x, _Loop)),
     ]
     return {"optimizer": optimizer}
+
+
+def _with_trainers_clip(config: TrainingConfig, trainer: Any) -> TrainingConfig:
+    """For when Lightning will see no gradients."""
+    if getattr(trainer.precision_plugin, "scaler", None) is not None:
+        raise ConfigError(
+            'float16 scales gradients after backward. Use bfloat16, or gradients="keep".'
+        )
+    if config.clip is not None or not (limit := trainer.gradient_clip_val):
+        return config
+    by_value = trainer.gradient_clip_algorithm == "value"
+    return config.replace(
+        clip=ClipElementWiseAbsoluteValue(threshold=limit)
+        if by_value
+        else GlobalNorm(max_norm=limit)
+    )
 
 
 def _length(trainer: Any, accumulate: int) -> trainers.Length:

@@ -35,7 +35,7 @@ def test_lightning_follows_torch_and_resumes_in_mid_epoch(w, tmp_path):
     w.compare_lightning(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["trainer", "sft", "fsdp", "lightning"])
+@pytest.mark.parametrize("kind", ["trainer", "sft", "fsdp", "freed", "lightning"])
 def test_on_two_processes(tmp_path, kind):
     torchrun(2, "tests/workers/attach_worker.py", tmp_path, kind)
 
@@ -50,6 +50,18 @@ def test_a_folder_goes_between_attach_and_a_stock_trainer(w, tmp_path, is_ours_f
     expected = w.trained(w.trainer_of(tmp_path / "torch", **w.AS_ARGUMENTS))
     w.trained(trainer(is_ours_first, True))
     same(w.trained(trainer(not is_ours_first, False), True), expected, 1e-6)
+
+
+def test_freed_gradients_under_either_trainer(w, tmp_path, monkeypatch):
+    w.compare_freed(tmp_path, activation_checkpointing=True)
+    with pytest.raises(up.ConfigError, match="cannot add up 2 batches"):
+        w.attach(w.trainer_of(tmp_path), w.CONFIG, gradients="8bit")
+    config = w.CONFIG | {"clip": None}
+    expected = w.fitted(tmp_path, config).state_dict()
+    monkeypatch.setattr(w.Module, "gradients", "release")
+    same(w.fitted(tmp_path, config).state_dict(), expected)
+    with pytest.raises(up.ConfigError, match="GlobalNorm"):
+        w.fitted(tmp_path, config, gradient_clip_val=1)
 
 
 def test_what_a_config_lacks_comes_from_the_arguments(w, tmp_path):

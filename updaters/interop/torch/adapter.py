@@ -22,6 +22,7 @@ from updaters.distributed.zero import Zero
 from updaters.errors import ConfigError, LayoutError
 from updaters.interop.torch.amendments import amended
 from updaters.interop.torch.arrays import any_overlap, unshare
+from updaters.interop.torch.backward import InBackward, Mode, let_go
 from updaters.interop.torch.flat_tensor import FlatTensor
 from updaters.interop.torch.gradients import GradientEdits, Reader
 from updaters.interop.torch.names import Model
@@ -42,7 +43,7 @@ from updaters.training.transfer import Snapshot, keeps_state, same_names, transf
 class Adapter:
     """The run holds it, so each method is given the run. Thus `del optimizer` frees both at once."""
 
-    def __init__(self, run: Run, model: Model, tensors: Tensors) -> None:
+    def __init__(self, run: Run, model: Model, tensors: Tensors, gradients: Mode) -> None:
         self.model, self.tensors = model, tensors
         self.groups, self.state = ParamGroups(run.progress, model), State()
         self.foreign: set[str] = set()
@@ -53,6 +54,10 @@ class Adapter:
         self.edits = GradientEdits() if isinstance(run.team, Zero) and run.team.size > 1 else None
         self._config, self._is_paused, self._has_new_groups = run.layout.config, False, False
         self._with_gradients: list[Tensor] = []
+        self._freed: list[Tensor] = []
+        is_wrapped = model.wrapper is not None
+        self.in_backward = None if gradients == "keep" else InBackward(run, gradients, is_wrapped)
+        let_go(x for values in self.groups.dicts for x in values["params"])
         self.show(run)
         self._take_groups(run)
 
@@ -90,6 +95,11 @@ class Adapter:
                 "cannot step while a CUDA graph is captured: each replay would repeat this step's "
                 "count and rate. Capture forward and backward, and call step outside the graph."
             )
+        if self.in_backward is not None:
+            self._freed = [*self.in_backward.taken]
+            return run.step_by(
+                self.in_backward.step, self._read, batch_size, grad_scale, self._stepped
+            )
         if not self.tensors.copies:
             return run.step(self._read, batch_size, grad_scale, False, self._stepped)
         with run.changing():  # a handler's save would read stale tensors into the copies
@@ -118,13 +128,15 @@ class Adapter:
     def _stepped(self, run: Run) -> None:
         for view in self._stepped_copies:
             view.write_back()
-        increment_version(self._with_gradients)
+        increment_version(self._with_gradients + self._freed)
         self.groups.show_rates(run.progress)
 
     def to_clear(self, run: Run) -> list[Tensor]:
         """The tensors whose gradients `zero_grad` clears."""
         if self.edits is not None:
             self.edits.forget()
+        if self.in_backward is not None:
+            self.in_backward.zero(run)
         if self.groups.is_rearranged():
             run.pull("edits")
         return self._cleared
@@ -407,10 +419,12 @@ class Adapter:
         self._config, self._layout, stepped = layout.config, layout, self.groups.stepped()
         if self.state.is_shown:
             self.state.show(run, tensors)
-        self._reader = Reader(tensors, layout, stepped)
+        self._reader = Reader(tensors, layout, stepped, [*layout])
         self._is_on_cuda = any(x.is_cuda for x in self._reader.tensors)
         if self.edits is not None:
             self.edits.watch(self._reader.tensors)
+        if self.in_backward is not None:
+            self.in_backward.watch(run, tensors, stepped)
         self._stepped_copies = [x for x in tensors.copies if not layout[x.name].idle]
         waiting = (name for name in layout.unallocated if tensors.by_name[name].can_train)
         self._unallocated = [x for name in waiting for x in tensors.in_groups(name)]

@@ -17,6 +17,7 @@ class _Further(TypedDict, total=False):
     master_weights: Any
     model: Any
     roles: Any
+    gradients: Any
     sharded: Any
     group: Any
     on_config_change: Any

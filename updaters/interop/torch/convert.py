@@ -15,6 +15,7 @@ from updaters.errors import ConfigError, LayoutError, listed
 from updaters.interop.named import config_for, left_behind
 from updaters.interop.torch import twins
 from updaters.interop.torch.adapter import adapter_of
+from updaters.interop.torch.backward import let_go
 from updaters.interop.torch.flat_tensor import FlatTensor
 from updaters.interop.torch.move_schedulers import move_schedulers, schedulers_to_move
 from updaters.interop.torch.names import Model, ModelLike
@@ -163,6 +164,7 @@ def to_torch(
             if state := _torch_state(run, adapter.tensors.by_name[names[parameter]], kind):
                 result.state[parameter] = state
     move_schedulers(moving, result, {})
+    let_go(x for group in groups for x in group["params"])
     return result
 
 

@@ -1,7 +1,7 @@
 """Reads gradients where autograd left them. One that is not a plain tensor is converted or refused."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from operator import attrgetter
@@ -32,16 +32,19 @@ INSTEAD = "Put GlobalNorm into the config, and pass grad_scale= or batch_size= t
 class Reader:
     """Reads the gradients of the tensors that are `stepped`."""
 
-    def __init__(self, views: Tensors, layout: Layout, stepped: Collection[Tensor]) -> None:
-        self._views, self._count = views, len(layout)
+    def __init__(
+        self, views: Tensors, layout: Layout, stepped: Collection[Tensor], names: Sequence[str]
+    ) -> None:
+        """It gives one for each of the `names`, which are consecutive."""
+        self._views, self._count, first = views, len(names), layout[names[0]].number
         self.tensors = [
             x
-            for name in layout
+            for name in names
             if not layout[name].idle
             for x in views.sharing[name]
             if x in stepped
         ]
-        self._numbers = [layout[views.names[x]].number for x in self.tensors]
+        self._numbers = [layout[views.names[x]].number - first for x in self.tensors]
         self._ordinary = len(set(self._numbers)) == len(self._numbers) and all(
             views.by_name[views.names[x]].is_ordinary for x in self.tensors
         )

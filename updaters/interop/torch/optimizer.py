@@ -9,8 +9,8 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from updaters.checkpoint import upgrade
-from updaters.checkpoint.places import Options, locate
-from updaters.checkpoint.storage import PathLike
+from updaters.checkpoint.places import Options
+from updaters.checkpoint.streams import Destination, Origin, place_of
 from updaters.config.fields import as_list
 from updaters.config.training import Stored, TrainingConfig, as_stored, stored_as
 from updaters.distributed.optimizer import ShardedOptimizer
@@ -20,6 +20,7 @@ from updaters.drops import Drop, Drops
 from updaters.errors import CheckpointError, ConfigError, brief
 from updaters.interop.torch.adapter import Adapter
 from updaters.interop.torch.attachment import TorchAttachment
+from updaters.interop.torch.backward import Mode
 from updaters.interop.torch.gradients import INSTEAD
 from updaters.interop.torch.load import load
 from updaters.interop.torch.move_schedulers import (
@@ -76,7 +77,8 @@ class Optimizer(torch.optim.Optimizer):
 
     `params` is the module, or whatever torch's optimizers take. In that case `model` is their
     module, which gives them names and roles, and lets `save` see buffers. `roles` says by name or
-    pattern what the module does not. `on_config_change` is the `config=` of
+    pattern what the module does not. `gradients` says what becomes of each in backward: it stays, it waits in
+    "8bit", or under "release" its parameter is stepped at once. `on_config_change` is the `config=` of
     loads that pass none. With `sharded`, `inner` is a `ShardedOptimizer` on `group`, which
     averages the gradients itself: do not wrap the model in DistributedDataParallel as well.
     """
@@ -92,6 +94,7 @@ class Optimizer(torch.optim.Optimizer):
         *,
         model: ModelLike | None = None,
         roles: Mapping[str, Any] | None = None,
+        gradients: Mode = "keep",
         sharded: bool = False,
         group: Any = None,
         on_config_change: Winner = None,
@@ -99,20 +102,25 @@ class Optimizer(torch.optim.Optimizer):
         if config is None:
             raise ConfigError("the second argument is the config, such as updaters.AdamW().")
         found = model_of(params, model)
-        self._bind(found, *started(found, config, sharded, group, roles), on_config_change)
+        self._bind(
+            found, *started(found, config, sharded, group, roles), on_config_change, gradients
+        )
 
-    def _bind(self, model: Model, run: Run, tensors: Tensors, on_config_change: Winner) -> None:
+    def _bind(
+        self, model: Model, run: Run, tensors: Tensors, on_config_change: Winner, gradients: Mode
+    ) -> None:
         if on_config_change not in (None, "current", "saved"):
             raise ConfigError(
                 f'on_config_change: expected "current" or "saved", got {brief(on_config_change)}.'
             )
         super().__init__([{"params": []}], {})
         self._hooks: defaultdict[str, OrderedDict[int, Any]] = defaultdict(OrderedDict)
-        self.__run__, self._adapter = run, Adapter(run, model, tensors)
+        self.__run__, self._adapter = run, Adapter(run, model, tensors, gradients)
         run.attach(self._adapter, TorchAttachment(self._adapter), on_config_change)
         self.inner = core.over(
             run, ShardedOptimizer if isinstance(run.team, Zero) else core.Optimizer
         )
+        self._gradients = gradients
         self.defaults.update(self._adapter.groups.defaults | (model.as_torch or {}))
         if isinstance(run.team, Zero):
             for buffer in [] if model.module is None else model.module.buffers():
@@ -187,6 +195,13 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler asks this, and then calls `step` unless it skips it. There is no other sign."""
+        if self._gradients != "keep":
+            if self._gradients == "release":
+                self.__run__.tear("a step under GradScaler")
+            raise ConfigError(
+                f"gradients={self._gradients!r} has freed what GradScaler would unscale. Train in "
+                'bfloat16, or use gradients="keep".'
+            )
         if self._adapter.edits is not None:
             raise ConfigError(
                 "with sharded=True, GradScaler would see only this rank's gradients, and skip the step "
@@ -230,7 +245,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def save(
         self,
-        path: PathLike,
+        path: Destination,
         extra: Any = None,
         *,
         frozen: bool = True,
@@ -240,10 +255,10 @@ class Optimizer(torch.optim.Optimizer):
 
         Without `frozen`, weights that do not train are left out, and only their checksums kept.
         """
-        save_run(self.__run__, locate(path, storage_options), extra, frozen)
+        save_run(self.__run__, place_of(path, storage_options), extra, frozen)
 
     def restore(
-        self, path: PathLike, config: Winner = None, *, storage_options: Options = None
+        self, path: Origin, config: Winner = None, *, storage_options: Options = None
     ) -> None:
         """Restore the run and the model, as `updaters.Optimizer.restore` does."""
         self.inner.restore(path, config, storage_options=storage_options)
@@ -325,7 +340,7 @@ class Optimizer(torch.optim.Optimizer):
             )
             report = carried(old, run.layout, matching, lambda: run)[1]
         new: Optimizer = Optimizer.__new__(Optimizer)
-        new._bind(changed, run, tensors, old.default_winner)
+        new._bind(changed, run, tensors, old.default_winner, self._gradients)
         renamed = {source: name for name, source in matching.sources.items()}
         new._inherit(self._adapter, self.inner.config, renamed)
         names = self._adapter.tensors.names
@@ -384,6 +399,7 @@ class Optimizer(torch.optim.Optimizer):
             "state_dict": state,
             "on_config_change": self.__run__.default_winner,
             "foreign": self._adapter.foreign,
+            "gradients": self._gradients,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -392,7 +408,12 @@ class Optimizer(torch.optim.Optimizer):
                 setattr(self, name, value)
             return
         model, config = state["model"], upgrade.pickled_config(state["config"])
-        self._bind(model, *started(model, config, False, None), state["on_config_change"])
+        self._bind(
+            model,
+            *started(model, config, False, None),
+            state["on_config_change"],
+            state.get("gradients", "keep"),
+        )
         self._adapter.foreign.update(state["foreign"])
         self._adapter.show(self.__run__)
         self.load_state_dict(state["state_dict"])

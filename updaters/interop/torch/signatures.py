@@ -123,7 +123,7 @@ def _start(
     for group in model.groups:
         group.update(kept | group)
     run, tensors = started(model, config, options["sharded"], options["group"], options["roles"])
-    optimizer._bind(model, run, tensors, options["on_config_change"])  # noqa: SLF001
+    optimizer._bind(model, run, tensors, options["on_config_change"], options["gradients"])  # noqa: SLF001
     optimizer.defaults.update(kept)
 
 

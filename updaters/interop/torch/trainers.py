@@ -39,11 +39,22 @@ def contradiction(argument: str, value: object, said: str) -> ConfigError:
     )
 
 
-def accumulation(config: TrainingConfig, argument: str, theirs: int) -> int:
+def accumulation(
+    config: TrainingConfig, argument: str, theirs: int, options: Mapping[str, Any]
+) -> int:
     """The batches for each update. The trainer adds them up, since it counts its steps by that."""
     if 1 not in (theirs, config.accumulate) and theirs != config.accumulate:
         raise contradiction(argument, theirs, f'"accumulate": {config.accumulate}')
-    return max(theirs, config.accumulate)
+    if (batches := max(theirs, config.accumulate)) > 1 and frees_gradients(options):
+        raise ConfigError(
+            f"gradients={options['gradients']!r} frees each gradient, so the trainer cannot add up "
+            f'{batches} batches. Use gradients="keep", or no accumulation.'
+        )
+    return batches
+
+
+def frees_gradients(options: Mapping[str, Any]) -> bool:
+    return bool(options.get("gradients", "keep") != "keep")
 
 
 def check_same_clip(config: TrainingConfig, argument: str, max_norm: float | None) -> None:

@@ -14,6 +14,7 @@ from updaters.interop.torch.optimizer import Optimizer
 from updaters.interop.torch.trainers import Length, contradiction
 from updaters.interop.transformers import arguments
 from updaters.training.evaluate import trains_elsewhere
+from updaters.training.run import run_of
 
 T = TypeVar("T")
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
@@ -32,10 +33,12 @@ def attach(trainer: T, config: trainers.Source, **options: Any) -> T:
         raise ConfigError("the trainer has an optimizer or a scheduler already. Leave that out.")
     if own.is_deepspeed_enabled:
         raise ConfigError("DeepSpeed makes its own optimizer. Use DDP or FSDP2 with attach.")
+    if own.args.fp16 and trainers.frees_gradients(options):
+        raise ConfigError('fp16 scales gradients after backward. Use bf16, or gradients="keep".')
     parsed = trainers.read(config)
     arguments.merged(parsed, own.args)
     name = "gradient_accumulation_steps"
-    setattr(own.args, name, trainers.accumulation(parsed, name, getattr(own.args, name)))
+    setattr(own.args, name, trainers.accumulation(parsed, name, getattr(own.args, name), options))
     if is_first:
         own.__class__ = _with_our_methods(own.__class__)
         own.add_callback(_Steps(own))
@@ -121,6 +124,10 @@ class _Attached(_Base):  # type: ignore[misc]
     def before_step(self) -> None:
         assert self._ours is not None
         self._ours.train()
+        if trainers.frees_gradients(
+            self._options
+        ):  # so that it hooks the tensors that FSDP2 has put in
+            run_of(self._ours).pull("edits")
         trainers.set_epoch(self._ours, int((self.state.epoch or 0) + 1e-9))
 
     def before_update(self) -> None:
