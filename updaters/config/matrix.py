@@ -2,52 +2,21 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from updaters.arrays import Shape
+from updaters.config.kit import Kit
 from updaters.config.structure import FIRST_AXIS, Axes
 from updaters.config.updater import Clock, RuleState, TensorRule, UpdaterConfig, Value, is_ours
-from updaters.errors import warn
 
-T = TypeVar("T")
 R = TypeVar("R", bound=UpdaterConfig)
-
-
-class Kit:
-    """What a matrix rule needs of the device. Under jit, a condition is not known until it runs."""
-
-    def __init__(self, xp: Any) -> None:
-        self.xp = xp
-
-    def either(self, condition: Value, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
-        return then() if condition else otherwise()
-
-    def warn_unless(self, fine: Value, message: str) -> None:
-        if not fine:
-            warn(message)
-
-    def eye(self, size: int, like: Value) -> Value:
-        return self.xp.eye(size, dtype=like.dtype, device=getattr(like, "device", None))
-
-    def mix(self, mean: Value, sample: Value, decay: float) -> Value:
-        """One step of a running mean. torch does it in one call."""
-        if hasattr(self.xp, "lerp"):
-            return self.xp.lerp(mean, sample, 1 - decay)
-        return decay * mean + (1 - decay) * sample
-
-    def product_plus(self, scale: float, a: Value, b: Value, weight: float, c: Value) -> Value:
-        """`scale * a @ b + weight * c`, for batches. torch does it in one call."""
-        if hasattr(self.xp, "baddbmm"):
-            return self.xp.baddbmm(c, a, b, beta=weight, alpha=scale)
-        result = a @ b
-        result *= scale
-        result += weight * c
-        return result
 
 
 class MatrixRule(TensorRule):
     """A layout gives each parameter a copy of the rule that knows that parameter's axes."""
+
+    _takes_shards: ClassVar[bool] = False
+    """Whether it steps a rank's part of a parameter as it lies. If not, it gets whole inner shapes."""
 
     def replace(self, **changes: Any) -> Self:
         return with_axes(super().replace(**changes), axes_for(self))
@@ -60,7 +29,7 @@ class MatrixRule(TensorRule):
 
     @abstractmethod
     def _update_batch(self, kit: Kit, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
-        """As `update`, with parameters of the inner shape along a first axis of `w`, `g` and each slot."""
+        """As `update`, with parameters along a first axis of `w`, `g` and each slot."""
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         from array_api_compat import array_namespace
@@ -97,10 +66,14 @@ def takes_batches(rule: UpdaterConfig) -> bool:
     return isinstance(rule, MatrixRule) and is_ours(rule)
 
 
+def takes_shards(self: Any) -> bool:
+    return takes_batches(self) and self._takes_shards
+
+
 def update_batch(self: Any, kit: Kit, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
     """Stacked axes join the batch, and several axes of outputs become one."""
     axes, xp, shape = axes_for(self), kit.xp, tuple(g.shape[1:])
-    if not axes.stacked and len(axes.outputs) < 2:
+    if self._takes_shards or (not axes.stacked and len(axes.outputs) < 2):
         return self._update_batch(kit, w, g, state, clock)
     inner = [
         y

@@ -1,32 +1,26 @@
 """Muon: momentum, orthogonalised by Newton-Schulz steps."""
 
 import math
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PlainValidator, WithJsonSchema
 
 from updaters.arrays import Shape
-from updaters.config.fields import AnyCase, Count, to_number
-from updaters.config.matrix import Kit, MatrixRule, axes_for
+from updaters.config.fields import AnyCase, Count, ItemByItem, PositiveCount, to_number
+from updaters.config.kit import Kit, Shard
+from updaters.config.matrix import MatrixRule, axes_for
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import Mean
+from updaters.config.structure import Axes
 from updaters.config.updater import Clock, RuleState, Slots, Value
 from updaters.errors import ConfigError, LayoutError, brief
 from updaters.rules.common import DecoupledDecay, Epsilon, MomentumFactor, Nesterov, decayed
+from updaters.rules.newton_schulz import POLAR_EXPRESS, Triple, orthogonalised
 
-Triple = tuple[float, float, float]
-
-_POLAR_EXPRESS = (  # timm's table (arXiv 2505.16932)
-    (8.237312490495555, -23.157747414558198, 16.680568411445915),
-    (4.082441999064835, -2.893047735332586, 0.5252849256975648),
-    (3.9263479922546582, -2.8547468034765298, 0.5318022422894988),
-    (3.2982187133085143, -2.424541981026706, 0.48632008358844075),
-    (2.2970369434552573, -1.63662558125903, 0.4002628455953627),
-    (1.8763805351440397, -1.2347896577722228, 0.35891887501668385),
-    (1.8564423485617974, -1.2132449880935525, 0.3568003487825883),
-    (1.8749994008682747, -1.2499988017229169, 0.3749994008546422),
-)
 _MOST_STEPS = 99
 _TRIPLE = {"type": "array", "items": {"type": "number"}, "minItems": 3, "maxItems": 3}
 
@@ -49,7 +43,9 @@ def _coefficients(given: Any) -> Any:
 
 @register
 class Muon(MatrixRule):
-    """torch's Muon. It orthogonalises in the working dtype, not in bfloat16."""
+    """torch's Muon: each matrix steps along its momentum, with all singular values brought near 1."""
+
+    _takes_shards: ClassVar[bool] = True
 
     learning_rate: LearningRate = 1e-3
     momentum: MomentumFactor = 0.95
@@ -70,6 +66,12 @@ class Muon(MatrixRule):
     """How a matrix's shape scales its rate; match_rms_adamw lets you reuse AdamW's rate."""
     matrices: Annotated[Literal["flatten", "stack"], AnyCase] = "flatten"
     """For more than two axes: one matrix of the outputs by the rest, or each trailing matrix."""
+    split: (
+        PositiveCount | Annotated[tuple[PositiveCount, ...], Field(min_length=1), ItemByItem] | None
+    ) = None
+    """Blocks of the outputs that step apart, as in fused QKV: how many, or their sizes, which may repeat."""
+    ns_dtype: Annotated[Literal["auto", "bfloat16", "float32", "float64"], AnyCase] = "auto"
+    """That of the Newton-Schulz steps. "auto" is bfloat16 on a GPU, and the working dtype on a CPU."""
 
     def slots(self) -> Slots:
         return {"m": Mean(0)}
@@ -80,43 +82,88 @@ class Muon(MatrixRule):
                 f"Muon needs a matrix, got the shape {shape}. "
                 'Give it a group with "role": "matrix", and the other parameters another rule.'
             )
+        self._blocks(math.prod(shape[x] for x in self._axes_in(len(shape)).outputs))
         return super().slot_shapes(shape)
+
+    def _axes_in(self, ndim: int) -> Axes:
+        is_stack = self.matrices == "stack"
+        return Axes((ndim - 2,), tuple(range(ndim - 2))) if is_stack else axes_for(self)
+
+    def _blocks(self, rows: int) -> tuple[int, ...]:
+        """The sizes that repeat to fill the outputs."""
+        split = self.split or 1
+        if rows % (split if isinstance(split, int) else sum(split)):
+            raise LayoutError(
+                f"its {rows} outputs cannot be split as {split}. Change Muon's split."
+            )
+        return (rows // split,) if isinstance(split, int) else split
 
     def _update_batch(self, kit: Kit, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         state.m = kit.mix(state.m, g, self.momentum)
         direction = kit.mix(state.m, g, self.momentum) if self.nesterov else state.m
-        axes, xp = axes_for(self), kit.xp
-        outputs = 1 + sum(x not in axes.stacked for x in range(axes.outputs[0]))
-        if self.matrices == "stack":
-            (rows, columns), outputs = g.shape[-2:], 1
+        others = [name for name in vars(state) if name != "m"]
+        if kit.shard and not others and (blocks := self._whole_blocks_in(kit.shard)):
+            (step,) = self._steps(kit, blocks, direction) if kit.shard.own else (direction,)
         else:
-            direction = direction if outputs == 1 else xp.moveaxis(direction, outputs, 1)
-            rows, columns = direction.shape[1], math.prod(direction.shape[2:])
+            arrays = direction, *(getattr(state, name) for name in others)
+            [(step, *new)] = kit.by_owners([(partial(self._steps, kit, None), arrays)])
+            vars(state).update(zip(others, new, strict=True))
+        return decayed(step, w, self.weight_decay, self.learning_rate)
+
+    def _whole_blocks_in(self, shard: Shard) -> Sequence[int] | None:
+        """The sizes of this rank's blocks, if no rank's part ends inside a matrix or a block."""
+        axes = self._axes_in(len(shard.shape))
+        blocks = self._blocks(rows := math.prod(shard.shape[x] for x in axes.outputs))
+        if shard.axis != axes.outputs[0]:
+            return blocks if shard.axis in axes.stacked else None
+        unit = rows // shard.shape[shard.axis]
+        cuts = [0, *accumulate(blocks * (rows // sum(blocks)))]
+        if not {unit * x for x in shard.edges} <= {*cuts}:
+            return None
+        own = cuts[cuts.index(unit * shard.own.start) : cuts.index(unit * shard.own.stop) + 1]
+        return blocks if len(blocks) == 1 or not shard.own else [y - x for x, y in pairwise(own)]
+
+    def _steps(self, kit: Kit, blocks: Sequence[int] | None, *arrays: Value) -> list[Value]:
+        """From a batch of directions and of any slots by output: the steps, and the new slots."""
+        xp, (shape, axes) = kit.xp, (arrays[0].shape, self._axes_in(arrays[0].ndim - 1))
+        order = (0, *(1 + x for x in (*axes.stacked, *axes.outputs, *axes.inputs(len(shape) - 1))))
+        blocks = blocks or self._blocks(math.prod(shape[1 + x] for x in axes.outputs))
+        moved = [xp.permute_dims(x, order) for x in arrays]
+        first_input = 1 + len(axes.stacked) + len(axes.outputs)
+        matrices = [
+            xp.reshape(x, (-1, sum(blocks), math.prod(x.shape[first_input:]))) for x in moved
+        ]
+        parts = [
+            self._block_step(kit, *(x[:, start:stop] for x in matrices))
+            for start, stop in pairwise([0, *accumulate(blocks)])
+        ]
+        joined = (
+            parts[0]
+            if len(parts) == 1
+            else [xp.concat(x, axis=1) for x in zip(*parts, strict=True)]
+        )
+        back = tuple(map(order.index, range(len(order))))
+        return [
+            xp.permute_dims(xp.reshape(x, y.shape), back)
+            for x, y in zip(joined, moved, strict=True)
+        ]
+
+    def _block_step(self, kit: Kit, direction: Value, *slots: Value) -> Sequence[Value]:
+        """For a batch of matrices, of outputs by inputs."""
+        table: Any = (
+            POLAR_EXPRESS if self.ns_coefficients == "polar_express" else self.ns_coefficients
+        )
+        table = table if isinstance(table[0], tuple) else [table]
+        triples = [table[min(step, len(table) - 1)] for step in range(self.ns_steps)]
+        rows, columns = direction.shape[1:]
         if self.adjust_learning_rate == "original":
             scale = math.sqrt(max(1, rows / columns))
         else:
             scale = 0.2 * math.sqrt(max(rows, columns))
-        matrices = self._orthogonalise(kit, xp.reshape(direction, (-1, rows, columns)))
-        step = self.learning_rate * scale * xp.reshape(matrices, direction.shape)
-        step = step if outputs == 1 else xp.moveaxis(step, 1, outputs)
-        return decayed(step, w, self.weight_decay, self.learning_rate)
+        step = orthogonalised(kit, direction, triples, self.epsilon, self.ns_dtype)
+        step, *new = self._rescaled(kit, step, *slots)
+        step *= self.learning_rate * scale
+        return step, *new
 
-    def _orthogonalise(self, kit: Kit, x: Value) -> Value:
-        xp = kit.xp
-        if x.shape[1] > x.shape[2]:  # keeps the Gram matrix small
-            return xp.matrix_transpose(self._orthogonalise(kit, xp.matrix_transpose(x)))
-        table: Any = (
-            _POLAR_EXPRESS if self.ns_coefficients == "polar_express" else self.ns_coefficients
-        )
-        table = table if isinstance(table[0], tuple) else [table]
-        # Scaled first, so that a float32 square cannot overflow.
-        largest = xp.clip(xp.max(xp.abs(x), axis=(1, 2), keepdims=True), min=1e-30)
-        x = x / largest
-        x /= xp.maximum(
-            xp.linalg.vector_norm(x, axis=(1, 2), keepdims=True), self.epsilon / largest
-        )
-        for step in range(self.ns_steps):
-            a, b, c = table[min(step, len(table) - 1)]
-            gram = x @ xp.matrix_transpose(x)
-            x = kit.product_plus(1.0, kit.product_plus(c, gram, gram, b, gram), x, a, x)
-        return x
+    def _rescaled(self, kit: Kit, orthogonal: Value, *slots: Value) -> Sequence[Value]:
+        return (orthogonal,)

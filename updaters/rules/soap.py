@@ -6,13 +6,16 @@ from typing import Any
 
 from updaters.arrays import Shape
 from updaters.config.fields import Count, PositiveCount
-from updaters.config.matrix import Kit, MatrixRule, axes_for
+from updaters.config.kit import Kit
+from updaters.config.matrix import MatrixRule, axes_for
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import Sum
 from updaters.config.updater import Clock, RuleState, Slots, Value
 from updaters.rules.adam import AdamMoments
 from updaters.rules.common import Beta1, Beta2, DecoupledDecay, is_used
+
+ByAxis = Mapping[int, Value]
 
 _MOST_AXES = 8
 
@@ -61,8 +64,7 @@ class SOAP(AdamMoments, MatrixRule):
         )
 
         def first() -> Any:
-            found = {axis: _eigenvectors(kit, factor) for axis, factor in factors.items()}
-            return xp.zeros_like(g), state.m, state.v, found
+            return xp.zeros_like(g), state.m, state.v, _eigenvectors(kit, factors)
 
         def later() -> Any:
             rotated = _rotated(xp, g, bases)
@@ -85,7 +87,7 @@ class SOAP(AdamMoments, MatrixRule):
         return step
 
 
-def _rotated(xp: Any, x: Value, bases: Mapping[int, Value], back: bool = False) -> Value:
+def _rotated(xp: Any, x: Value, bases: ByAxis, back: bool = False) -> Value:
     for axis, basis in bases.items():
         if axis + 2 == x.ndim:
             rows = xp.reshape(x, (x.shape[0], -1, x.shape[-1]))
@@ -100,25 +102,24 @@ def _rotated(xp: Any, x: Value, bases: Mapping[int, Value], back: bool = False) 
     return x
 
 
-def _eigenvectors(kit: Kit, factor: Value) -> Value:
+def _eigenvectors(kit: Kit, factors: ByAxis) -> ByAxis:
     """The largest eigenvalue's first."""
-    xp, eye = kit.xp, kit.eye(factor.shape[-1], factor)
-    return _decomposed(
-        kit, lambda x: xp.flip(xp.linalg.eigh(x)[1], axis=-1), factor + 1e-30 * eye, eye
-    )[0]
+    xp, eyes = kit.xp, {axis: kit.eye(x.shape[-1], x) for axis, x in factors.items()}
+    shifted = {axis: x + 1e-30 * eyes[axis] for axis, x in factors.items()}
+    return _decomposed(kit, lambda x: xp.flip(xp.linalg.eigh(x)[1], axis=-1), shifted, eyes)[0]
 
 
-def _refreshed(kit: Kit, m: Value, v: Value, factors: Any, bases: Any) -> Any:
+def _refreshed(kit: Kit, m: Value, v: Value, factors: ByAxis, bases: ByAxis) -> Any:
     """One step of power iteration. `m` is carried into the new basis, and `v` only follows its order."""
-    xp, new = kit.xp, {}
+    xp, products, orders = kit.xp, {}, {}
     for axis, basis in bases.items():
         product = factors[axis] @ basis
-        order = xp.argsort(-xp.sum(basis * product, axis=-2), axis=-1, stable=True)
-        product = _taken(xp, product, order, 2)
-        new[axis], worked = _decomposed(kit, lambda x: xp.linalg.qr(x)[0], product, basis)
-        v = xp.where(
-            xp.reshape(worked, (-1,) + (1,) * (v.ndim - 1)), _taken(xp, v, order, axis + 1), v
-        )
+        orders[axis] = xp.argsort(-xp.sum(basis * product, axis=-2), axis=-1, stable=True)
+        products[axis] = _taken(xp, product, orders[axis], 2)
+    new, worked = _decomposed(kit, lambda x: xp.linalg.qr(x)[0], products, bases)
+    for axis, order in orders.items():
+        has_moved = xp.reshape(worked[axis], (-1,) + (1,) * (v.ndim - 1))
+        v = xp.where(has_moved, _taken(xp, v, order, axis + 1), v)
     return _rotated(xp, _rotated(xp, m, bases, back=True), new), v, new
 
 
@@ -129,16 +130,26 @@ def _taken(xp: Any, x: Value, order: Value, axis: int) -> Value:
     )
 
 
-def _decomposed(kit: Kit, decompose: Callable[[Value], Value], x: Value, old: Value) -> Any:
+def _decomposed(
+    kit: Kit, decompose: Callable[[Value], Value], given: ByAxis, old: ByAxis
+) -> tuple[ByAxis, ByAxis]:
     """The new bases, with the `old` one wherever it fails, and where it has worked."""
     xp = kit.xp
-    worked = xp.all(xp.isfinite(x), axis=(-2, -1), keepdims=True)
-    try:
-        new = decompose(xp.where(worked, x, old))
-        worked = worked & xp.all(xp.isfinite(new), axis=(-2, -1), keepdims=True)
-    except (ValueError, RuntimeError):  # numpy's and torch's LinAlgError
-        new, worked = old, xp.zeros_like(worked)
-    kit.warn_unless(
-        xp.all(worked), "SOAP could not decompose a factor, and keeps its old basis for it."
-    )
-    return xp.where(worked, new, old), worked
+
+    def is_finite(x: Value) -> Value:
+        return xp.all(xp.isfinite(x), axis=(-2, -1), keepdims=True)
+
+    def attempt(x: Value) -> list[Value]:
+        try:
+            return [decompose(x)]
+        except (ValueError, RuntimeError):  # numpy's and torch's LinAlgError
+            return [x * math.nan]
+
+    usable, new, worked = {axis: is_finite(x) for axis, x in given.items()}, {}, {}
+    results = kit.by_owners([(attempt, [xp.where(usable[x], given[x], old[x])]) for x in given])
+    for axis, (basis,) in zip(given, results, strict=True):
+        worked[axis] = usable[axis] & is_finite(basis)
+        new[axis] = xp.where(worked[axis], basis, old[axis])
+        message = "SOAP could not decompose a factor, and keeps its old basis for it."
+        kit.warn_unless(xp.all(worked[axis]), message)
+    return new, worked

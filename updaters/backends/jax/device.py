@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from updaters.arrays import FLOAT16, FLOAT64, Array, DType, is_bfloat16
-from updaters.config.matrix import Kit, update_alone
+from updaters.config.kit import Kit
+from updaters.config.matrix import update_alone
 from updaters.config.updater import Clock, RuleState, UpdaterConfig, Value
 
 T = TypeVar("T")
@@ -57,6 +58,9 @@ class _TracedKit(Kit):
     def either(self, condition: Value, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
         chosen: T = jax.lax.cond(condition, then, otherwise)
         return chosen
+
+    def is_on_gpu(self, x: Value) -> bool:
+        return bool(jax.default_backend() == "gpu")
 
     def warn_unless(self, fine: Value, message: str) -> None:
         jax.debug.callback(lambda known: Kit.warn_unless(self, known, message), fine)

@@ -64,7 +64,7 @@ class Adafactor(Optimizer):
 
 class Muon(Optimizer):
     """torch's Muon. A config's fields are further keywords."""
-    def __init__(self, params: ModelLike, lr: Any = 0.001, weight_decay: Any = 0.1, momentum: Any = 0.95, nesterov: Any = True, ns_coefficients: Any = (3.4445, -4.775, 2.0315), eps: Any = 1e-07, ns_steps: Any = 5, adjust_lr_fn: Any = None, *, foreach: Any = None, matrices: Any = 'flatten', **further: Unpack[_Further]) -> None: ...
+    def __init__(self, params: ModelLike, lr: Any = 0.001, weight_decay: Any = 0.1, momentum: Any = 0.95, nesterov: Any = True, ns_coefficients: Any = (3.4445, -4.775, 2.0315), eps: Any = 1e-07, ns_steps: Any = 5, adjust_lr_fn: Any = None, *, foreach: Any = None, matrices: Any = 'flatten', split: Any = None, ns_dtype: Any = 'auto', **further: Unpack[_Further]) -> None: ...
 
 class OptaxAdagrad(Optimizer):
     """The rule `updaters.OptaxAdagrad`. A config's fields are further keywords."""
