@@ -18,6 +18,8 @@ from updaters.checkpoint.storage import Lock
 from updaters.distributed import job
 from updaters.distributed.ranks import Ranks
 from updaters.errors import CheckpointError, ConfigError
+from updaters.state.parameter import Parameter
+from updaters.step.plan import Exchange
 from updaters.training.team import Team
 
 _FREE, _RESUMES = "free", "resumes"
@@ -53,9 +55,11 @@ class Ddp(Team):
     """`group` is that of the DistributedDataParallel, if the model is known to be in one.
 
     `name` is given if that model had no optimizer before, so that every rank is making this one.
+    `wrapper` is a weak reference to the DistributedDataParallel.
     """
 
-    def __init__(self, group: Any = None, name: str | None = None) -> None:
+    def __init__(self, group: Any = None, name: str | None = None, wrapper: Any = None) -> None:
+        self._wrapper = wrapper
         self._group, self._name, self._observations = group, name, 0
         job.current()  # while the group's store is sure to be there
 
@@ -68,6 +72,13 @@ class Ddp(Team):
     def replicas(self) -> Team | None:
         is_shared = self._group is not None and dist.is_initialized() and self._group.size() > 1
         return Ranks(self._group) if is_shared else None
+
+    def exchange(self) -> Exchange | None:
+        return _Replicas(self._group, self._wrapper) if self._wrapper and self.replicas() else None
+
+    def shards(self, parameter: Parameter) -> tuple[range, ...]:
+        is_shared = self._wrapper and self._group is not None and self._group.size() > 1
+        return (range(parameter.geometry.size),) * self._group.size() if is_shared else ()
 
     def starting_replicas(self) -> Team | None:
         return None if self._name is None else self.replicas()
@@ -128,6 +139,18 @@ class Ddp(Team):
             if (known := job.current()) and (store := job.store()):
                 return _StoreLock(store, known, topic)
         return None
+
+
+class _Replicas(Ranks):
+    def __init__(self, group: Any, wrapper: Any) -> None:
+        super().__init__(group)
+        self._wrapper = wrapper
+
+    def are_in_step(self) -> bool:
+        """Not under `join`, where some ranks have stopped, nor after `no_sync`, where gradients differ."""
+        wrapper = self._wrapper()
+        joins = getattr(getattr(wrapper, "_join_config", None), "enable", False)
+        return wrapper is not None and wrapper.require_forward_param_sync and not joins
 
 
 class _StoreLock:

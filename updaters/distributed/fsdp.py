@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from updaters.arrays import Array
+from updaters.arrays import Array, device_of
 from updaters.distributed.ranks import Ranks
 from updaters.errors import LayoutError
 from updaters.state.layout import Layout
 from updaters.state.memory import Memory
 from updaters.state.parameter import Parameter
+from updaters.step.plan import Exchange
 from updaters.training.run import Run
 from updaters.training.team import Batch
 
@@ -24,7 +25,7 @@ class Fsdp(Ranks):
             raise LayoutError(
                 "the ranks hold different parameters. Pass group=, of those that share these."
             )
-        self._speaks, self._scattered = {}, set()
+        self._speaks, self._scattered, self._shards = {}, set(), {}
         for name, parameter in layout.items():
             size = parameter.geometry.size
             held = [range(*theirs[name]) for theirs in everyone]
@@ -32,6 +33,7 @@ class Fsdp(Ranks):
                 raise LayoutError(
                     f"the ranks' shards of {name!r} do not add up to it. Pass their group=."
                 )
+            self._shards[name] = tuple(held)
             self._speaks[name] = held.index(pieces[name]) == self.rank
             if any(len(piece) < size for piece in held):
                 self._scattered.add(name)
@@ -45,6 +47,12 @@ class Fsdp(Ranks):
     def cuts(self, parameter: Parameter) -> bool:
         return parameter.name in self._scattered
 
+    def exchange(self) -> Exchange | None:
+        return self if self.size > 1 else None
+
+    def shards(self, parameter: Parameter) -> tuple[range, ...]:
+        return self._shards[parameter.name] if self.size > 1 else ()
+
     def whole(self, memory: Memory, parameter: Parameter) -> Array:
         held = memory.held[parameter.name]
         return (
@@ -54,4 +62,8 @@ class Fsdp(Ranks):
         )
 
     def reduce(self, run: Run, prepare: Callable[..., Batch], *arguments: Any) -> Batch:
+        """On a device, the ranks agree on failures only if the host has to wait for the verdict anyway."""
+        is_on_host = not device_of(next(iter(run.memory.held.values())))
+        if not is_on_host and run.layout.config.on_nonfinite != "raise":
+            return prepare(*arguments)
         return self.together(lambda: prepare(*arguments))

@@ -4,7 +4,7 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -64,6 +64,23 @@ class Ranks(Team):
     def sum(self, values: Array) -> Array:
         total: Array = self.stack(values).sum(axis=0)
         return total
+
+    def are_in_step(self) -> bool:
+        return True
+
+    def add_up(self, flat: torch.Tensor) -> torch.Tensor:
+        rows = self.sendable(flat).new_empty(self.size * len(flat))
+        with talking():
+            dist.all_gather([*rows.chunk(self.size)], self.sendable(flat), self.group)
+        return rows.view(self.size, -1).sum(0).to(flat.device)
+
+    def all_to_all(
+        self, flat: torch.Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> torch.Tensor:
+        result = (given := self.sendable(flat)).new_empty(sum(received))
+        with talking():
+            dist.all_to_all_single(result, given, [*received], [*sent], self.group)
+        return result.to(flat.device)
 
     def world_rank(self) -> int:
         return dist.get_rank()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -30,6 +30,25 @@ AnyArray: TypeAlias = Any
 # The streams: the arrays that one parameter's step reads or writes.
 GRADIENT, WEIGHTS, MASTER, AVERAGE, FIRST_SLOT = range(5)
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class Exchange(Protocol):
+    """The ranks that step one model together. Arrays stay on their device, if the ranks can send from it."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def are_in_step(self) -> bool:
+        """Whether all of them are sure to be taking this step, from the same gradients."""
+
+    def add_up(self, flat: AnyArray) -> AnyArray:
+        """The sum over the ranks, the same to the bit on each."""
+
+    def all_to_all(self, flat: AnyArray, sent: Sequence[int], received: Sequence[int]) -> AnyArray:
+        """Send each rank its number of values in turn, and return what they have sent."""
 
 
 class Target(NamedTuple):
@@ -67,6 +86,8 @@ class Target(NamedTuple):
     """Whether this piece counts in sums over the processes. Another may hold the same."""
     device: Any = None
     """The `Device` that its arrays are on, if that may not be the engine's."""
+    shards: tuple[range, ...] = ()
+    """Each rank's piece, if the plan has an exchange. A piece is whole rows of the first axis in memory."""
 
     @property
     def seed(self) -> int:
@@ -154,6 +175,7 @@ class Plan:
     """Whether a step needs the verdict."""
     writes_update: bool = False
     """Write the update over the gradient, and leave the weights alone."""
+    exchange: Exchange | None = None
     takes_rows: dict[int, bool] = field(default_factory=dict)
     """Whether a target can have a sparse gradient, for those that have been given one."""
 
@@ -195,6 +217,8 @@ class Values:
     """For targets that have none of their own."""
     may_defer: bool = False
     """Whether the caller can go on before the outcome is known."""
+    unless: AnyArray = None
+    """An earlier step's verdict on the device. Where it is false, this step changes nothing either."""
 
     @property
     def largest_scale(self) -> float:
@@ -216,6 +240,8 @@ class Outcome:
 
     If the plan checks, call it before the next step.
     """
+    verdict: AnyArray = None
+    """With `later`, the truth about `applied`, on the device."""
 
 
 class Cell(NamedTuple):

@@ -32,6 +32,7 @@ def _common(run: "Run", parameter: Parameter) -> dict[str, Any]:
         "piece": piece,
         "gather": partial(team.gather, parameter, piece) if team.cuts(parameter) else None,
         "speaks": team.writes(name),
+        "shards": team.shards(parameter),
         "device": device_of(run.memory.held[name]) or run.device,
     }
 
@@ -65,7 +66,9 @@ def update_plan(run: "Run", cohorts: list[int]) -> Plan:
             )
         )
     counters = Counters(progress.counts, progress.scalars, progress.iteration)
-    return Plan(targets, counters, config.ema, checks=config.on_nonfinite != "ignore")
+    return Plan(
+        targets, counters, config.ema, config.on_nonfinite != "ignore", exchange=run.team.exchange()
+    )
 
 
 def engine_for(host: Device, plan: Plan) -> Engine:
@@ -91,10 +94,14 @@ class Accumulator:
             for x in run.layout.values()
         ]
         self.plan = Plan(
-            targets, Counters.unread(), checks=run.layout.config.on_nonfinite != "ignore"
+            targets,
+            Counters.unread(),
+            checks=run.layout.config.on_nonfinite != "ignore",
+            exchange=run.team.exchange(),
         )
         self.engine = engine_for(run.device, self.plan)
-        block = next(iter(run.memory.blocks["accumulator"]), None)
+        blocks = run.memory.blocks["accumulator"]
+        block = blocks[0] if len(blocks) == 1 else None
         self._all = Gradients([target.weights for target in targets], buffer=block)
         self._idle = np.array([x.idle for x in run.layout.values()])
 

@@ -14,6 +14,7 @@ from updaters.state.parameter import Parameter
 from updaters.state.part import Part
 from updaters.state.views import Views
 from updaters.step.gradients import Gradients
+from updaters.step.plan import Exchange
 from updaters.step.protocols import Reduce
 
 if TYPE_CHECKING:
@@ -56,6 +57,14 @@ class Team:
     def cuts(self, parameter: Parameter) -> bool:
         """Whether all processes take part in a parameter's step, each with a piece or none."""
         return False
+
+    def exchange(self) -> Exchange | None:
+        """The ranks that can share out a step's work on whole matrices, if there are several."""
+        return None
+
+    def shards(self, parameter: Parameter) -> tuple[range, ...]:
+        """The piece of each rank of the `exchange`."""
+        return ()
 
     def gather(self, parameter: Parameter, piece: range, values: Array) -> Array:
         """All of an array laid out like a parameter that is cut, from each process's piece."""

@@ -1,5 +1,6 @@
 """A whole step in plain array API calls: measure the gradients, judge them, and apply them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,6 +44,7 @@ class ReferenceEngine:
             self._owners[target.clocks.start : target.clocks.stop] = index
         self._trains = np.array([not target.settings.frozen for target in plan.targets])
         self._divided = np.array([target.settings.divide_by_batch for target in plan.targets])
+        self._speaks = device.from_host(np.array([target.speaks for target in plan.targets]))
         self._largest = plan.largest() if plan.checks else None
         self._scalars: AnyArray = None
         """The device's copy of the rules' scalars, from a deferred step until its outcome is read."""
@@ -92,10 +94,14 @@ class ReferenceEngine:
         xp, put = (device.namespace, device.from_host) if self._fetch else (np, np.asarray)
         if self.measures:
             squares = halves.measure(gradients, values)
-            if reduce is not None:
+            if reduce is not None and self._fetch and plan.exchange is not None:
+                squares = plan.exchange.add_up(xp.where(self._speaks, squares, 0.0))
+            elif reduce is not None:
                 squares = put(
                     reduce(plan.counted(device.to_host(squares) if self._fetch else squares))
                 )
+            if values.unless is not None:
+                squares = xp.where(values.unless, squares, math.nan)
             scaled, scale = squares * put(self.scales(values) ** 2), values.largest_scale
             verdict = judge(xp, scaled, by_scope, scale, self._largest)
         else:
@@ -108,10 +114,20 @@ class ReferenceEngine:
             outcome = self._outcome(verdict.norm, squares, values)
             if outcome.applied:
                 halves.apply(gradients, values, verdict._replace(goes_ahead=None), reduce)
-        for index, array in enumerate(gradients.arrays if values.zero_gradients else ()):
-            if outcome.applied and array is not None and index not in gradients.rows:
-                array[...] = 0
+        if values.zero_gradients and outcome.applied:
+            self._clear(gradients, values.unless)
         return outcome
+
+    def _clear(self, gradients: Gradients, unless: AnyArray) -> None:
+        arrays = [
+            x for at, x in enumerate(gradients.arrays) if x is not None and at not in gradients.rows
+        ]
+        for array in (
+            arrays
+            if gradients.buffer is None
+            else [getattr(gradients.buffer, "tensor", gradients.buffer)]
+        ):
+            array[...] = 0 if unless is None else self._device.namespace.where(unless, 0.0, array)
 
     def _outcome(self, norm: float, squares: Array, values: Values) -> Outcome:
         passed = self._largest is None or goes_ahead(norm, values.largest_scale, self._largest)
@@ -135,7 +151,7 @@ class ReferenceEngine:
             return outcome
 
         must_wait = not values.may_defer and (self.measures or scalars.size)
-        return wait() if must_wait else Outcome(None, True, np.empty(0), wait)
+        return wait() if must_wait else Outcome(None, True, np.empty(0), wait, verdict.goes_ahead)
 
     def by_scope(self, scaled: AnyArray) -> AnyArray:
         if self._fetch is None:

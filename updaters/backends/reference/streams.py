@@ -11,7 +11,7 @@ from updaters.backends.reference.computed import narrowed
 from updaters.config.blocks import Blocks
 from updaters.config.slots import CODES
 from updaters.step import encoding, rounding
-from updaters.step.plan import FIRST_SLOT, GRADIENT, WEIGHTS, AnyArray, Recipe, Target
+from updaters.step.plan import FIRST_SLOT, GRADIENT, WEIGHTS, AnyArray, Exchange, Recipe, Target
 from updaters.step.protocols import Device
 
 
@@ -27,6 +27,7 @@ class Streams:
         rows: Array | None,
         weights: AnyArray,
         geometries: list[Geometry],
+        exchange: Exchange | None = None,
     ) -> None:
         self.target, self.recipe, self.device, self.rows = target, recipe, device, rows
         self.geometries = geometries
@@ -34,6 +35,25 @@ class Streams:
         self.arrays[GRADIENT], self.arrays[WEIGHTS] = gradient, weights
         self.is_piece = target.gather is not None or len(target.piece) < target.geometry.size
         """Whether its values are flat. If it is turned off, they are gathered from all processes."""
+        self.shard: Geometry | None = None
+        """If its values are this rank's rows instead, their geometry."""
+        self._exchange = exchange
+
+    def take_rows(self) -> None:
+        self.is_piece, self.shard = False, local_geometry(self.target.geometry, self.target.piece)
+
+    def is_sharded(self, stream: int) -> bool:
+        return self.shard is not None and self.geometries[stream] == self.target.geometry
+
+    def _gathered(self, array: AnyArray) -> AnyArray:
+        target, device, exchange = self.target, self.device, self._exchange
+        assert target.gather is not None
+        if exchange is None:
+            return device.from_host(target.gather(device.to_host(array)))
+        first = {x: rank for rank, x in reversed([*enumerate(target.shards)])}
+        sizes = [len(x) * (first[x] == rank) for rank, x in enumerate(target.shards)]
+        own = array[: sizes[exchange.rank]]
+        return exchange.all_to_all(own.repeat(exchange.size), [len(own)] * exchange.size, sizes)
 
     def piece(self, stream: int) -> range:
         """A slot of another shape than the weights is never cut."""
@@ -57,8 +77,10 @@ class Streams:
         array = self._decoded(stream, array, len(self.target.piece))
         if self.is_piece:
             return array
+        if self.shard is not None and self.is_sharded(stream):
+            return shaped(array, self.shard, device)
         if self.target.gather is not None and geometry == self.target.geometry:
-            array = device.from_host(self.target.gather(device.to_host(array)))
+            array = self._gathered(array)
         return shaped(array, geometry, device)
 
     def store(self, stream: int, values: AnyArray, count: Any) -> None:
@@ -67,7 +89,9 @@ class Streams:
         xp = device.namespace
         if self.rows is None:
             piece = self.piece(stream)
-            if not self.is_piece:
+            if self.shard is not None and self.is_sharded(stream):
+                values = flattened(xp.broadcast_to(values, self.shard.shape), self.shard, device)
+            elif not self.is_piece:
                 values = flattened(xp.broadcast_to(values, geometry.shape), geometry, device)
                 values = values[piece.start : piece.stop]
             values = self._rounded(stream, xp.broadcast_to(values, (len(piece),)), piece, count)
@@ -181,6 +205,15 @@ def _moves_at_once(streams: Streams, stream: int) -> bool:
     return is_plain and axes == tuple(sorted(axes))
 
 
+def local_geometry(geometry: Geometry, piece: range) -> Geometry:
+    """Of a piece that is whole rows of the first axis in memory."""
+    if len(piece) == geometry.size:
+        return geometry
+    shape, axis = [*geometry.shape], geometry.axes[0]
+    shape[axis] = len(piece) * shape[axis] // geometry.size
+    return Geometry(tuple(shape), geometry.axes)
+
+
 def shaped(flat: AnyArray, geometry: Geometry, device: Device) -> AnyArray:
     """A view, as `Geometry.view` gives on the host."""
     xp, (shape, axes) = device.namespace, geometry
@@ -194,11 +227,10 @@ def shaped(flat: AnyArray, geometry: Geometry, device: Device) -> AnyArray:
 
 def flattened(array: AnyArray, geometry: Geometry, device: Device) -> AnyArray:
     """In the order of the target's arrays: a view, if it lies so."""
-    xp = device.namespace
     array = array.detach() if getattr(array, "requires_grad", False) else array
-    if array.ndim > 1 and geometry.axes != tuple(range(array.ndim)):
-        array = xp.permute_dims(array, geometry.axes)
-    return xp.reshape(array, (-1,))
+    if (ndim := array.ndim) > 1 and geometry.axes != tuple(range(ndim)):
+        array = device.namespace.permute_dims(array, geometry.axes)
+    return array.reshape(-1)
 
 
 def _positions(geometry: Geometry, rows: Array) -> Array:

@@ -1,18 +1,32 @@
 """Calls the rules that take arrays in place of operands: a matrix rule, or a user's `TensorRule`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from updaters.backends.reference.computed import Computed
-from updaters.config.matrix import Kit, update_batch
+from updaters.backends.reference.computed import AwaitsOwners, Computed
+from updaters.config.kit import Kit, Shard, Work
+from updaters.config.matrix import update_batch
 from updaters.config.updater import Clock, RuleState, UpdaterConfig, gets_arrays
+
+
+class KitAmongRanks(Kit):
+    """`answers` are the owners', once they have come."""
+
+    def __init__(self, xp: Any, shard: Shard | None, answers: list[Sequence[Any]] | None) -> None:
+        super().__init__(xp)
+        self.shard, self._answers = shard, answers
+
+    def by_owners(self, work: Sequence[Work]) -> list[Sequence[Any]]:
+        if work and self._answers is None:
+            raise AwaitsOwners(work)
+        return self._answers or []
 
 
 def on_batch(rule: UpdaterConfig, w: Computed, g: Computed, state: RuleState, clock: Clock) -> Any:
     def update(plain: UpdaterConfig, *arguments: Any) -> Any:
-        return update_batch(plain, Kit(w.device.namespace), *arguments)
+        return update_batch(plain, w.frame.kit or Kit(w.device.namespace), *arguments)
 
     return on_device(update, rule, w, g, state, clock)
 
@@ -54,7 +68,7 @@ def _call(
 
     def operand(x: Any, like: Computed) -> Computed:
         if like.varies:
-            return Computed(back(x, like), w.frame, True, like.axes)
+            return Computed(back(x, like), w.frame, True, like.axes, like.is_rows)
         return w.number(x if is_traced else float(x))
 
     fields = {name: plain(x) for name, x in rule if isinstance(x, Computed)}
