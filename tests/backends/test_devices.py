@@ -206,3 +206,36 @@ def test_ddp_and_fsdp2_on_gloo(tmp_path):
         env={"UPDATERS_BACKEND": "triton", "TRITON_INTERPRET": "1"},
     )
     assert up.load(tmp_path / "fsdp.ckpt").iteration == 3
+
+
+@WAYS
+@pytest.mark.parametrize("bad_call", [1, 2, 5])
+def test_a_skipped_addition_is_taken_back_without_a_wait_in_its_call(way, bad_call, monkeypatch):
+    """The third call of a window updates, and has to learn on the device that it must not."""
+
+    def run(way):
+        with monkeypatch.context() as patch:
+            config = {"updater": up.TorchNAdam(), "accumulate": 3, "on_nonfinite": "skip"}
+            params, opt = started(config, device=choose(way, patch))
+            reports = []
+            for call in range(8):
+                fill(params, call)
+                params["a.w"].grad[0] *= torch.inf if call == bad_call else 1
+                opt.step()
+                assert (run_of(opt).stepper.later is None) == (way == "host")
+                reports += [opt.report[1:]] * (call in (bad_call, 6))
+            return reports, opt.inner.skipped_steps, [x.detach().cpu() for x in params.values()]
+
+    torch.testing.assert_close(run(way), run("host"), rtol=1e-13, atol=1e-13)
+
+
+@pytest.mark.trainers
+def test_the_command_for_a_card_runs_and_goes_on_past_a_failure(tmp_path):
+    """On the host. A backend that does not exist fails every part."""
+    command = "-m", "benchmarks.card", "--device=cpu", f"--report={tmp_path / 'report.md'}"
+    python(*command, timeout=480)
+    report = (tmp_path / "report.md").read_text()
+    assert report.count(": passed") == 6 and all(f"ok: {name}\n" in report for name in RULES)
+    assert python(*command, env={"UPDATERS_BACKEND": "none"}, check=False).returncode == 1
+    report = (tmp_path / "report.md").read_text()
+    assert report.count(": failed") == 6 and report.count("FAILED") > len(RULES)

@@ -36,6 +36,7 @@ def attach(module: Any, config: trainers.Source, **options: Any) -> dict[str, An
     length = _length(trainer, parsed.accumulate)
     optimizer = Optimizer(module, trainers.filled(parsed, length), **options)
     trainers.check_lasts(optimizer, length)
+    trainers.join_replicas(optimizer, trainer.model)
     # It goes first, so that a checkpoint has the plateau's latest observation.
     trainer.callbacks = [
         _Loop(optimizer),

@@ -122,6 +122,12 @@ class Memory:
         vars(self)["parts"] = parts
         return parts
 
+    def unload(self) -> None:
+        """They are allocated anew when they are next used."""
+        self.blocks |= {kind: [] for kind in KINDS[1:]}
+        self._is_compact = True
+        vars(self).pop("parts", None)
+
     def _check_state_buffer(self, dtypes: set[DType]) -> None:
         if len(dtypes) > 1:
             raise LayoutError(

@@ -1,7 +1,7 @@
 """How far a run has come: all that it holds beside its large arrays."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +78,12 @@ class Accumulation:
         self.calls += 1
         self.gradients += count
         self.examples += examples
+
+    def copy(self) -> "Accumulation":
+        return replace(self, dense=self.dense.copy(), rows=dict(self.rows))
+
+    def go_back_to(self, earlier: "Accumulation") -> None:
+        vars(self).update(vars(earlier))
 
     def reset(
         self, calls: int = 0, gradients: int = 0, examples: float = 0.0, dense: Iterable[int] = ()

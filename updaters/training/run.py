@@ -38,8 +38,11 @@ if TYPE_CHECKING:
     from updaters.training.attachment import ModelAttachment
 
 T = TypeVar("T")
-Need = Literal["layout", "rates", "edits", "everything", "flat weights"]
-"""How much to take from an adapter. Only "everything" takes in layers that have joined the model."""
+Need = Literal["layout", "rates so far", "rates", "edits", "everything", "flat weights"]
+"""How much to take from an adapter. Only "everything" takes in layers that have joined the model.
+
+The first two never wait for a device, whose last step may yet turn out to be skipped.
+"""
 Winner = Literal["current", "saved"] | None
 """Which config a restore keeps, where the two differ."""
 
@@ -133,7 +136,7 @@ class Run:
         """Wait for the device, and take in what the user has changed in an adapter's framework."""
         if self.adapter is not None:  # only an adapter's weights can be on a device
             with self._turns.lock:
-                if need != "layout":
+                if need not in ("layout", "rates so far"):
                     self.settle(wholly=need != "rates")
                 self.adapter.pull(self, need)
 
@@ -254,7 +257,7 @@ class Run:
 
     def final(self, report: StepReport) -> StepReport:
         """The last step's report, after waiting for a device that has yet to give its verdict."""
-        if not report.updated or self.stepper.later is None:
+        if not self.stepper.is_late(report):
             return report
         self.settle()
         assert self.stepper.late_report is not None
@@ -341,6 +344,14 @@ class Run:
         layout = self.layout
         if new := {x for x in layout.unallocated.intersection(names) if is_float(layout[x].dtype)}:
             self.move(layout.changed(unallocated=layout.unallocated - new))
+
+    def unload(self) -> None:
+        """Let go of all arrays but the weights, since the caller has taken their values elsewhere."""
+        with self.changing():
+            self.settle()
+            self.memory.unload()
+            self.stepper.reset()
+            self._drop("state", "starter")
 
     def borrow(self, borrowed: Mapping[str, Array], block: Array | None = None) -> None:
         """Follow weights that lie elsewhere now, and are otherwise the same."""

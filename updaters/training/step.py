@@ -14,6 +14,7 @@ from updaters.step.plan import Outcome, Plan, Target, Values
 from updaters.training.gradients import Intake, positive, to_be_cleared
 from updaters.training.hyperparameters import Cohorts, Resolved
 from updaters.training.plans import Accumulator, engine_for, update_plan
+from updaters.training.progress import Accumulation
 from updaters.training.sections import Sections
 from updaters.training.team import Batch
 
@@ -48,6 +49,8 @@ class Stepper:
         """Drop the engines, since the run's arrays have been replaced."""
         self.later: Callable[[], Outcome] | None = None
         """Waits for the outcome of the last update, if that is still on the device."""
+        self._adding: tuple[Callable[[], Outcome], Values, float, Accumulation] | None = None
+        """The same for the last call's addition to the sums, with the accumulation before it."""
         self.indivisible = False
         """Whether all that a step changes is changed in one compiled call."""
         self._resolved: Resolved | None = None
@@ -145,9 +148,7 @@ class Stepper:
             self._cohorts = resolved.cohorts
         self._engine.ready(resolved.settings)
         self._settings: list[Settings] = resolved.settings
-        # An accumulation has to know at once whether a gradient went into it.
-        mode = config.on_nonfinite
-        self._may_defer = mode == "ignore" or (mode == "skip" and config.accumulate == 1)
+        self._may_defer = config.on_nonfinite != "raise"
         self.indivisible = (
             self._engine.indivisible and self.accumulator is None and run.team.sum is None
         )
@@ -178,10 +179,21 @@ class Stepper:
         """Wait for the last step's outcome. If not `wholly`, only where it decides the counts."""
         if (later := self.later) is not None and (wholly or self._plan.checks):
             with run.changing():
-                outcome, self.later = later(), None
+                outcome, adding, self.later, self._adding = later(), self._adding, None, None
+                if adding is not None:
+                    wait, values, examples, before = adding
+                    if not (added := outcome if wait is later else wait()).applied:
+                        run.progress.accumulation.go_back_to(before)
+                    if wait is later or not added.applied:
+                        self.late_report = self.added(run, values, added, examples)
+                        return
                 assert self._measured is not None
                 self._measured = *self._measured[:2], outcome
                 self.late_report = self._report(run, outcome)
+
+    def is_late(self, report: StepReport) -> bool:
+        """Whether this, the last call's, only hopes for the best."""
+        return self.later is not None and (report.updated or self._adding is not None)
 
     def gradient_norms(self, run: "Run") -> dict[str, float]:
         self.settle(run)
@@ -198,19 +210,30 @@ class Stepper:
         self, run: "Run", accumulator: Accumulator, batch: Batch, examples: float, zero: bool
     ) -> StepReport:
         values, accumulation = accumulator.values(batch.unscale, zero), run.progress.accumulation
+        # A sum of sparse rows is cleared as it is read, and so could not be taken back.
+        is_dense = not (batch.gradients.rows or accumulation.rows)
+        values.may_defer = self._may_defer and is_dense
         outcome = accumulator.engine.step(batch.gradients, values, run.team.sum)
+        if outcome.later is not None and accumulator.plan.checks:
+            self.later, self._adding = (
+                outcome.later,
+                (outcome.later, values, examples, accumulation.copy()),
+            )
         report = self.added(run, values, outcome, examples)
         if outcome.applied:
             accumulation.add(batch.gradients, batch.processes, examples)
         is_full = outcome.applied and accumulation.calls >= run.layout.config.accumulate
-        return self.update_from_sums(run) if is_full else report
+        return self.update_from_sums(run, outcome.verdict) if is_full else report
 
-    def update_from_sums(self, run: "Run") -> StepReport:
+    def update_from_sums(self, run: "Run", unless: Any = None) -> StepReport:
+        """`unless` is the device's verdict on the last addition."""
         assert self.accumulator is not None
         waiting, report = run.progress.accumulation, None
         try:
             total = self.accumulator.total(waiting, whole_rows=run.team.size == 1)
-            report = self._update(run, total, 1 / waiting.examples, 1 / waiting.gradients, True)
+            report = self._update(
+                run, total, 1 / waiting.examples, 1 / waiting.gradients, True, unless
+            )
             return report
         except GradientError:
             raise GradientError(
@@ -223,12 +246,18 @@ class Stepper:
                 run.memory.clear_accumulator()
 
     def _update(
-        self, run: "Run", gradients: Gradients, divided: float, undivided: float, zero: bool
+        self,
+        run: "Run",
+        gradients: Gradients,
+        divided: float,
+        undivided: float,
+        zero: bool,
+        unless: Any = None,
     ) -> StepReport:
         if run.starter.pending:
             run.starter.follow(gradients)
         values = Values(
-            self._settings, self._scheduled, divided, undivided, zero, None, self._may_defer
+            self._settings, self._scheduled, divided, undivided, zero, None, self._may_defer, unless
         )
         outcome = self._engine.step(gradients, values, reduce := run.team.sum)
         if outcome.applied and reduce is not None:

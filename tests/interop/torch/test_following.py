@@ -14,6 +14,7 @@ from torch_models import Net, assert_same, fit
 
 import updaters as up
 from updaters.interop import torch as ut
+from updaters.training.run import run_of
 
 
 def calls_in(action):
@@ -199,3 +200,39 @@ def test_a_new_optimizer_has_no_state_until_it_is_used(tmp_path):
         dcp.load(
             {"optimizer": ut.Optimizer(Net(), up.AdamW()).state_dict()}, checkpoint_id=tmp_path
         )
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+@pytest.mark.parametrize("options", [{}, {"state_dtype": "8bit", "ema": {}}])
+def test_offloaded_state_is_freed_and_never_held_twice(options, comes_back):
+    def trained(offloads):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(70, 70), nn.Linear(70, 3))
+        optimizer = ut.AdamW(model, **options)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.ones(70)).square().sum().backward()
+            optimizer.step()
+            if offloads:
+                offload(optimizer)
+        return model, optimizer.inner.step_count("0.weight")
+
+    def move(optimizer):
+        """A copy stands in for `to`, which does nothing within one device."""
+        copies = []
+        for own in optimizer.state.values():
+            for key, value in own.items():
+                own[key] = copy = value.clone()
+                copies += [weakref.ref(copy)] * bool(copy.ndim)
+        return copies
+
+    def offload(optimizer):
+        block = weakref.ref(run_of(optimizer).memory.blocks["state"][0])
+        move(optimizer)
+        assert block() is None
+        if comes_back:
+            assert sum(x() is not None for x in move(optimizer)) == 0
+
+    (model, steps), (expected, _) = trained(True), trained(False)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert steps == 3

@@ -13,6 +13,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.nn.parallel import DistributedDataParallel
 
 from updaters.arrays import device_of
 from updaters.config.settings import exactly, has_letters
@@ -64,7 +65,9 @@ class Adapter:
     # The run's two hooks.
 
     def pull(self, run: Run, need: Need) -> None:
-        if (self._has_new_groups or need not in ("layout", "rates")) and not self._is_paused:
+        if (
+            self._has_new_groups or need not in ("layout", "rates so far", "rates")
+        ) and not self._is_paused:
             if (
                 need == "everything" and self.model.was_changed()
             ):  # no sooner: add_param_group may come
@@ -130,6 +133,13 @@ class Adapter:
             view.write_back()
         increment_version(self._with_gradients + self._freed)
         self.groups.show_rates(run.progress)
+
+    def join_replicas(self, run: Run, wrapper: Any) -> None:
+        """A trainer has put DistributedDataParallel around the model since the optimizer was made."""
+        if isinstance(wrapper, DistributedDataParallel) and isinstance(run.team, Ddp):
+            self.model.note_wrapper(wrapper)
+            run.move(run.layout, team=Ddp(wrapper.process_group, wrapper=self.model.wrapper))
+            self.show(run)
 
     def to_clear(self, run: Run) -> list[Tensor]:
         """The tensors whose gradients `zero_grad` clears."""
@@ -244,7 +254,9 @@ class Adapter:
             )
         if not same_model:
             group = team.group if isinstance(team, Ranks) else None
-            team = fsdp_of(new, layout, group) or Ddp(self.model.process_group)
+            team = fsdp_of(new, layout, group) or Ddp(
+                self.model.process_group, wrapper=self.model.wrapper
+            )
         stays = same_dtypes and all(
             device_of(x) is device_of(run.memory.held[name]) for name, x in flats.items()
         )

@@ -109,11 +109,14 @@ class Model:
     def show_as_torch(self, flags: dict[str, Any]) -> None:
         self.as_torch = flags
 
+    def note_wrapper(self, wrapper: DistributedDataParallel) -> None:
+        self.wrapper, self.process_group = weakref.ref(wrapper), wrapper.process_group
+
     def _unwrapped(self, given: Any) -> Any:
         while hasattr(given, "_orig_mod") or isinstance(given, DistributedDataParallel):
             if isinstance(given, DistributedDataParallel):
-                self.wrapper = weakref.ref(given)
-                self.process_group, given = given.process_group, given.module
+                self.note_wrapper(given)
+                given = given.module
             else:
                 given = given.get_submodule("_orig_mod")
         return given

@@ -41,7 +41,7 @@ class Reporter(LRScheduler):
 
     def get_lr(self) -> list[Any]:
         adapter, run = adapter_of(self.optimizer)
-        run.pull("edits")
+        run.pull("rates so far")
         rates = {id(x.values): x.rate(run.progress) for x in adapter.groups.live}
         return [rates.get(id(x), x["lr"]) for x in adapter.groups.dicts]
 
@@ -49,7 +49,7 @@ class Reporter(LRScheduler):
         """Observe the plateau's metric, and with `interval="epoch"` end an epoch."""
         adapter, run = adapter_of(self.optimizer)
         inner = over(run, Optimizer)
-        run.pull("edits")
+        run.pull("rates so far")
         self._check_it_is_heard(run)
         if self._interval == "epoch" and run.epochs_ended > self._epochs_ended:
             raise ConfigError(f"the loop calls end_epoch too, so epochs would count twice. {_WAYS}")

@@ -44,7 +44,7 @@ def started(
             )
         return tensors, tensors.layout(config, with_state, roles=roles)
 
-    team: Team = Zero(group) if sharded else Ddp(model.process_group)
+    team: Team = Zero(group) if sharded else Ddp(model.process_group, wrapper=model.wrapper)
     tensors, layout = team.together(survey)
     check_patterns(layout, before)
     # Every rank makes a wrapped model's first optimizer, whatever others one of them has made.
@@ -54,7 +54,7 @@ def started(
     if is_first and not sharded:
         _replicated.add(wrapper)
         FirstForward(wrapper, name)
-        team = Ddp(model.process_group, name)
+        team = Ddp(model.process_group, name, model.wrapper)
     team = fsdp_of(tensors, layout, group) or team
     team.check_agreement(layout)
     run = Run(Memory(layout, team.pieces(layout), tensors.flats), team, TORCH_CPU, Lineage(name))

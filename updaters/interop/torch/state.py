@@ -31,16 +31,22 @@ class ParameterState(dict[str, Any]):
     """
 
     torch_keys: Mapping[str, str] = {}
+    assigning: Callable[[str, Any], Any] | None = None
+    """It is told of each assignment, and says what to keep."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value if self.assigning is None else self.assigning(key, value))
 
     def show(
         self,
         values: dict[str, Any],
         torch_keys: Mapping[str, str],
         decoded: Callable[[], dict[str, Tensor]],
+        assigning: Callable[[str, Any], Any],
     ) -> None:
         self.clear()
         self.update(values)
-        self.torch_keys, self.decoded = torch_keys, decoded
+        self.torch_keys, self.decoded, self.assigning = torch_keys, decoded, assigning
 
     def __missing__(self, key: str) -> Any:
         if key not in self:
@@ -77,16 +83,48 @@ class State:
         self._plain: list[Tensor] = []
         self._of: tuple[object, ...] = ()
         self._seen: list[Any] = []
+        self._in_place: set[tuple[str, str]] = set()
+        """The names and keys of the large tensors that have not been replaced."""
+        self._is_unloaded = False
 
     def use(self, values: Any) -> None:
         """The user has assigned another mapping."""
         self.values = values
+
+    def assigned(self, run: Run, tensors: Tensors, name: str, key: str, value: Any) -> Any:
+        """Offloading replaces every large tensor, and the run's memory then goes, as torch's would.
+
+        Each one that comes back is copied into new memory at once, so that both are never whole.
+        """
+        shown, view = self._shown.get(name, {}), tensors.by_name[name]
+        if (
+            key not in shown
+            or value is shown[key]
+            or not isinstance(value, Tensor)
+            or not value.ndim
+        ):
+            return value
+        if not self._is_unloaded:
+            self._in_place.discard((name, key))
+            if not self._in_place and not self.is_stale(run) and not run.memory.given:
+                self._is_unloaded, self._plain, self._seen = True, [], []
+                for own in self._shown.values():
+                    own.update({x: None for x, y in own.items() if y is not None and y.ndim})  # type: ignore[misc]
+                run.unload()
+        elif value.device == view.tensor.device and not self.is_stale(run):
+            place = tensors_of(run, view)[key]
+            if (type(place), place.shape, place.dtype) == (type(value), value.shape, value.dtype):
+                shown[key] = value = place.copy_(value.detach())
+                self._addresses[id(place)] = 0 if is_dtensor(place) else place.data_ptr()
+        return value
 
     def is_stale(self, run: Run) -> bool:
         """Whether the run has other arrays than those that are shown."""
         return self.is_shown and not same(self._of, (run.memory, run.progress.counts))
 
     def is_edited(self) -> bool:
+        if self._is_unloaded:
+            return True
         addresses = [*map(Tensor.data_ptr, self._plain)]
         return not same(self._contents(), self._seen) or addresses != [*self._addresses.values()]
 
@@ -168,7 +206,8 @@ class State:
 
     def show(self, run: Run, tensors: Tensors) -> None:
         state, earlier, owners = self.values, self._shown, self._owners
-        self._shown, self._owners = {}, dict(tensors.names)
+        self._shown, self._owners, self._is_unloaded = {}, dict(tensors.names), False
+        references = weakref.ref(self), weakref.ref(run)
         for tensor in owners.keys() - tensors.names.keys():
             state.pop(tensor, None)
         for name, parameter in run.layout.items():
@@ -181,8 +220,8 @@ class State:
                 *keys,
                 *(state_keys(parameter.updater) if shown else ()),
             }
-            parts = run.memory.parts[name]
-            decoded = partial(_decoded, parameter, parts, tensors)
+            decoded = partial(_decoded, parameter, references[1], tensors)
+            assigning = partial(_assigning, *references, tensors, name)
             for tensor in tensors.sharing[name]:
                 notes = {key: x for key, x in (state.get(tensor) or {}).items() if key not in ours}
                 if not (shown or notes):
@@ -190,8 +229,11 @@ class State:
                     continue
                 if type(state.get(tensor)) is not ParameterState:
                     state[tensor] = ParameterState()
-                state[tensor].show(shown | notes, keys, decoded)
+                state[tensor].show(shown | notes, keys, decoded, assigning)
         self._plain = [x for own in self._shown.values() for x in own.values() if not is_dtensor(x)]
+        self._in_place = {
+            (name, x) for name, own in self._shown.items() for x in own if own[x].ndim
+        }
         self._addresses = {id(x): x.data_ptr() for x in self._plain}
         self._of, self._seen, self.is_shown = (
             (run.memory, run.progress.counts),
@@ -206,5 +248,10 @@ class State:
             return [*self.values, *self.values.values()]
 
 
-def _decoded(parameter: Any, parts: Any, tensors: Tensors) -> dict[str, Tensor]:
+def _decoded(parameter: Any, run: Any, tensors: Tensors) -> dict[str, Tensor]:
+    parts = run().memory.parts[parameter.name]
     return arrays_as_tensors(parameter, parts, tensors.by_name[parameter.name], decode=True)
+
+
+def _assigning(state: Any, run: Any, tensors: Tensors, name: str, key: str, value: Any) -> Any:
+    return value if run() is None else state().assigned(run(), tensors, name, key, value)

@@ -89,6 +89,11 @@ def check_lasts(optimizer: Optimizer, length: Length) -> None:
             )
 
 
+def join_replicas(optimizer: Optimizer, wrapped: Any) -> None:
+    adapter, run = adapter_of(optimizer)
+    adapter.join_replicas(run, getattr(wrapped, "_orig_mod", wrapped))
+
+
 def set_epoch(optimizer: Optimizer, epoch: int) -> None:
     """A trainer's own count, unlike a call at each epoch's end, is right after any resume."""
     if optimizer.inner.epoch != epoch:

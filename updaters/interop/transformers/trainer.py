@@ -121,6 +121,10 @@ class _Attached(_Base):  # type: ignore[misc]
         self.lr_scheduler = self.lr_scheduler or ours.scheduler("manual")
         return self.lr_scheduler
 
+    def before_training(self) -> None:
+        assert self._ours is not None
+        trainers.join_replicas(self._ours, self.model_wrapped)
+
     def before_step(self) -> None:
         assert self._ours is not None
         self._ours.train()
@@ -182,6 +186,9 @@ _REPLACED = [name for name, x in vars(_Attached).items() if name[0] == "_" and c
 class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: _Attached) -> None:
         self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._trainer.before_training()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._trainer.before_step()
