@@ -8,7 +8,7 @@ NEWEST_PYTHON ?= $(shell $(BIN)/python tests/support/newest_python.py)
 # Tests and benchmarks start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint pytest test-slow test-trainers test-versions test-oldest test-newest test-dl4j test-s3 bench-s3 test-gpu bench-gpu bench schemas surface
+.PHONY: demo test quick lint pytest test-slow test-trainers test-versions test-oldest test-newest test-dl4j test-s3 bench-s3 bench schemas surface
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -57,13 +57,6 @@ test-s3: .venv/s3
 
 bench-s3: .venv/s3
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/uploads.py
-
-# These two need a CUDA card.
-test-gpu: .venv/trainers
-	TEST_DEVICE=cuda $(BIN)/python -m pytest -q -m "" tests/backends/test_devices.py
-
-bench-gpu: .venv/dev
-	$(BIN)/python -m benchmarks.gpu
 
 # `make bench ONLY="adamw sparse"` runs some sections.
 bench: .venv/bench

@@ -1,6 +1,7 @@
 """Times contenders side by side, and prints the rows of a table."""
 
 import gc
+import socket
 import statistics
 import time
 
@@ -55,3 +56,9 @@ def model(values, tensors, seed=0):
     return {
         f"layer{i}.w": rng.standard_normal(values // tensors, np.float32) for i in range(tensors)
     }
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
