@@ -8,13 +8,14 @@ import org.deeplearning4j.nn.api.Model;
 import org.deeplearning4j.nn.api.NeuralNetwork;
 import org.deeplearning4j.nn.conf.GradientNormalization;
 import org.deeplearning4j.nn.conf.NeuralNetConfiguration;
+import org.deeplearning4j.nn.conf.constraint.*;
 import org.deeplearning4j.nn.conf.graph.AttentionVertex;
 import org.deeplearning4j.nn.conf.graph.FrozenVertex;
 import org.deeplearning4j.nn.conf.inputs.InputType;
 import org.deeplearning4j.nn.conf.layers.*;
 import org.deeplearning4j.nn.conf.layers.misc.FrozenLayer;
 import org.deeplearning4j.nn.conf.layers.misc.FrozenLayerWithBackprop;
-import org.deeplearning4j.nn.conf.layers.recurrent.SimpleRnn;
+import org.deeplearning4j.nn.conf.layers.recurrent.*;
 import org.deeplearning4j.nn.gradient.DefaultGradient;
 import org.deeplearning4j.nn.graph.ComputationGraph;
 import org.deeplearning4j.nn.layers.util.IdentityLayer;
@@ -36,7 +37,7 @@ import org.nd4j.shade.jackson.databind.ObjectMapper;
 import org.nd4j.shade.jackson.databind.node.ArrayNode;
 import org.nd4j.shade.jackson.databind.node.ObjectNode;
 
-/** Trains networks of the layers that DL4J builds on SameDiff, and records them in a folder. */
+/** Trains networks with constraints, or of the layers that DL4J builds on SameDiff, and records them in a folder. */
 public class Record {
     static final ObjectMapper JSON = new ObjectMapper();
     static final int OUTPUTS = 2;
@@ -44,7 +45,7 @@ public class Record {
 
     public static void main(String[] arguments) throws Exception {
         folder = new File(arguments[0]);
-        List<String> cases = List.of(
+        write("samediff.json",
                 run("self_attention", selfAttention(), 3, 4),
                 // DL4J's forward pass through this layer fails, in its scatter_update op.
                 run("learned_attention", learnedAttention()),
@@ -55,8 +56,15 @@ public class Record {
                 run("locally_connected_2d", locallyConnected2D(), 2, 5, 4),
                 run("capsules", capsules(true), 2, 3, 3),
                 run("capsules_without_bias", capsules(false), 2, 3, 3));
+        write("constraints.json",
+                run("each_constraint", eachConstraint(), 3),
+                run("constrained_filters", constrainedFilters(), 2, 4, 4),
+                run("constrained_wrappers", constrainedWrappers(), 3, 4));
+    }
+
+    static void write(String name, String... cases) throws Exception {
         String text = "{\"cases\": [\n" + String.join(",\n", cases) + "\n]}\n";
-        Files.writeString(new File(folder, "samediff.json").toPath(), text);
+        Files.writeString(new File(folder, name).toPath(), text);
     }
 
     /** Weights and biases differ in every setting, so that a mistaken role changes the result. */
@@ -172,6 +180,40 @@ public class Record {
                 new PrimaryCapsules.Builder(2, 2).kernelSize(2, 3).stride(1, 1).hasBias(hasBias).build(),
                 new CapsuleLayer.Builder(2, 3, 2).hasBias(hasBias).build(),
                 new CapsuleStrengthLayer.Builder().build(), output());
+    }
+
+    static DenseLayer.Builder dense() {
+        return new DenseLayer.Builder().nOut(4);
+    }
+
+    static Model eachConstraint() {
+        return stack(settings(), InputType.feedForward(3),
+                dense().constrainWeights(new MaxNormConstraint(0.8, 1)).build(),
+                dense().constrainWeights(new MinMaxNormConstraint(0.8, 1.0, 0)).build(),
+                dense().constrainWeights(new UnitNormConstraint(0)).build(),
+                dense().constrainAllParameters(new NonNegativeConstraint()).build(),
+                dense().constrainWeights(new NonNegativeConstraint(), new UnitNormConstraint(1))
+                        .constrainBias(new MaxNormConstraint(0.01, 1)).build(),
+                dense().constrainBias(new MaxNormConstraint(0.01, 0)).build(),
+                output());
+    }
+
+    static Model constrainedFilters() {
+        return stack(settings(), InputType.convolutional(4, 4, 2),
+                new ConvolutionLayer.Builder(2, 2).nOut(3).constrainWeights(new MaxNormConstraint(0.5, 1, 2, 3)).build(),
+                new BatchNormalization.Builder().constrainAllParameters(new MaxNormConstraint(1.0, 1)).build(),
+                new ConvolutionLayer.Builder(2, 2).nOut(2).constrainWeights(new UnitNormConstraint(0, 2)).build(),
+                output());
+    }
+
+    static Model constrainedWrappers() {
+        return stack(settings().constrainWeights(new MaxNormConstraint(0.3, 0)), InputType.recurrent(3, 4),
+                new FrozenLayer(new SimpleRnn.Builder().nIn(3).nOut(3).build()),
+                new LSTM.Builder().nOut(2).constrainRecurrent(new UnitNormConstraint(1)).build(),
+                new Bidirectional(new SimpleRnn.Builder().nOut(2).build()),
+                new FrozenLayerWithBackprop(new SimpleRnn.Builder().nIn(4).nOut(3).build()),
+                new TimeDistributed(dense().build()),
+                new LastTimeStep(new SimpleRnn.Builder().nOut(2).build()), output());
     }
 
     /** Five steps, a zip, four recorded steps, and another zip. The shape is one example's, if any. */

@@ -48,6 +48,7 @@ public class Resume {
                 int batchSize = step.get("batch_size").asInt();
                 updater.update(gradient, iteration++, epoch, batchSize, LayerWorkspaceMgr.noWorkspaces());
                 model.params().subi(view.reshape(model.params().shape()));
+                model.applyConstraints(iteration, epoch);
                 epoch += step.get("ends_epoch").asBoolean() ? 1 : 0;
             }
             ModelSerializer.writeModel(model, new File(job.get("target").asText()), true);
