@@ -10,6 +10,7 @@ from updaters.config.clipping import (
     RenormalizeL2PerLayer,
     RenormalizeL2PerParamType,
 )
+from updaters.config.constraints import Constraint, MaxNorm, MinMaxNorm, NonNegative, UnitNorm
 from updaters.config.dl4j_schedules import (
     Cycle,
     Exponential,
@@ -36,7 +37,7 @@ from updaters.config.schedules import (
     WarmupStableDecay,
 )
 from updaters.config.slots import Mean, MeanSquare, Sum
-from updaters.config.training import Ema, TrainingConfig
+from updaters.config.training import Ema, SkipSpikes, TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS, TensorRule, UpdaterConfig, sum_over_parameters
 from updaters.errors import (
     CheckpointError,
@@ -60,6 +61,7 @@ from updaters.rules.layerwise import Lamb, Lars
 from updaters.rules.lion import Lion
 from updaters.rules.muon import Muon
 from updaters.rules.nadam import Nadam, RAdam, TorchNAdam
+from updaters.rules.normuon import NorMuon
 from updaters.rules.prodigy import Prodigy
 from updaters.rules.proximal import AdagradDA, Ftrl, ProximalAdagrad
 from updaters.rules.rmsprop import OptaxRMSprop, RmsProp, TorchRMSprop
@@ -67,6 +69,7 @@ from updaters.rules.schedule_free import ScheduleFreeAdamW
 from updaters.rules.sgd import Momentum, Nesterovs, NoOp, Sgd
 from updaters.rules.soap import SOAP
 from updaters.rules.stable_adamw import StableAdamW
+from updaters.rules.yogi import Yogi
 from updaters.standalone.legacy_adagrad import LegacyAdaGrad
 from updaters.standalone.sgd import apply_sgd
 from updaters.standalone.updater import GradientUpdater
@@ -103,6 +106,7 @@ __all__ = [
     "ClipL2PerLayer",
     "ClipL2PerParamType",
     "ConfigError",
+    "Constraint",
     "CosineRestarts",
     "Cycle",
     "DamagedCheckpointError",
@@ -124,14 +128,18 @@ __all__ = [
     "Linear",
     "Lion",
     "Map",
+    "MaxNorm",
     "Mean",
     "MeanSquare",
+    "MinMaxNorm",
     "MissingExtraError",
     "Momentum",
     "Muon",
     "Nadam",
     "Nesterovs",
     "NoOp",
+    "NonNegative",
+    "NorMuon",
     "OneCycle",
     "OptaxAdagrad",
     "OptaxRMSprop",
@@ -156,6 +164,7 @@ __all__ = [
     "Sequence",
     "Sgd",
     "Sigmoid",
+    "SkipSpikes",
     "SparseRows",
     "StableAdamW",
     "Step",
@@ -168,12 +177,14 @@ __all__ = [
     "TorchNAdam",
     "TorchRMSprop",
     "TrainingConfig",
+    "UnitNorm",
     "UpdaterConfig",
     "UpdatersError",
     "UpdatersWarning",
     "WarmupCosine",
     "WarmupStableDecay",
     "WeightDecay",
+    "Yogi",
     "apply_sgd",
     "get_num_threads",
     "load",

@@ -9,12 +9,21 @@ Drop: TypeAlias = Collection[str]
 
 PARTS = (
     # Of a config.
-    *("accumulate", "clip", "ema", "epsilon_mode", "frozen", "master_weights", "on_nonfinite"),
-    *("plateau", "schedule"),
+    *(
+        "accumulate",
+        "clip",
+        "constraints",
+        "ema",
+        "epsilon_mode",
+        "frozen",
+        "master_weights",
+        "on_nonfinite",
+    ),
+    *("plateau", "schedule", "skip_spikes"),
     # Of a run.
     *("fields", "precision", "set_learning_rate", "step_counts"),
     # Of another library.
-    *("chain", "constraints", "hyperparameters", "line_search", "scheduler", "sparse_momentum"),
+    *("chain", "hyperparameters", "line_search", "scheduler", "sparse_momentum"),
     "step_function",
 )
 

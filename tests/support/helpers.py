@@ -37,6 +37,7 @@ BY_ROWS = {
     if not issubclass(rule, up.TensorRule | up.StableAdamW | up.Prodigy)
 }
 FALLING = up.Exponential(initial_value=0.1, gamma=0.8)
+NORMS = {"min_norm": 0.8, "max_norm": 1.2}
 FEATURES = {
     **{
         name: {"clip": clip(**({"max_norm": 0.5} if name == "GlobalNorm" else {}))}
@@ -48,6 +49,23 @@ FEATURES = {
     },
     "accumulate": {"accumulate": 2, "clip": up.GlobalNorm(max_norm=0.5)},
     "ema": {"ema": {"decay": 0.7, "warmup": True}},
+    "ema_schedule": {
+        "ema": {"decay": {"type": "Linear", "initial_value": 0.5, "end_value": 1, "steps": 4}}
+    },
+    **{
+        mode: {"regularization": up.WeightDecay(coefficient=0.3, mode=mode)}
+        for mode in ("cautious", "corrected")
+    },
+    **{
+        name: {
+            "groups": {
+                "match": "*",
+                "constraints": kind(**{x: y for x, y in NORMS.items() if x in kind.model_fields}),
+            }
+        }
+        for name, kind in up.Constraint.registered().items()
+    },
+    "skip_spikes": {"skip_spikes": {"window": 4, "deviations": 0.01}},  # which skips every rise
     "skip": {"on_nonfinite": "skip"},
     "ignore": {"on_nonfinite": "ignore"},
     "groups": {
@@ -123,6 +141,7 @@ def fingerprint(opt):
     return {
         "counters": (opt.iteration, opt.epoch, opt.skipped_steps),
         "accumulation": run.progress.accumulation.totals(),
+        "recent norms": run.progress.recent_norms.tolist(),
         "plateau": repr(run.progress.hyperparameters.plateau),
         **{name: of_parameter(name, entry) for name, entry in run.layout.items()},
     }

@@ -258,6 +258,7 @@ class ProgressRecord(Record):
     store: StoreRecord | None = None
     fields: List[FieldsRecord] = []
     since_best: Whole = 0
+    recent_norms: List[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []
 
 
 class RunRecord(ProgressRecord):

@@ -72,7 +72,7 @@ class AdaptiveClip(Clip):
 
 def axes_within_a_unit(clip: AdaptiveClip, ndim: int, axes: Axes) -> tuple[int, ...]:
     if clip.axis is None:
-        return axes.inputs(ndim) or tuple(x for x in range(ndim) if x not in axes.stacked)
+        return axes.within_a_unit(ndim)
     if ndim > 1 and not -ndim <= clip.axis < ndim:
         raise LayoutError(f"it has {ndim} axes, so AdaptiveClip cannot take the axis {clip.axis}.")
     return tuple(axis for axis in range(ndim) if ndim < 2 or axis != clip.axis % ndim)

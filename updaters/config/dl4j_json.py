@@ -82,6 +82,8 @@ def write(data: Mapping[str, Any]) -> dict[str, Any]:
         raise ConfigError(f"DL4J has no {tag}. Use a type that it has.")
     if fields.pop("epsilon_mode", "raw") != "raw":
         raise ConfigError(f"DL4J's {tag} has no epsilon_mode 'corrected'. Use 'raw'.")
+    if (mode := fields.pop("mode", "plain")) != "plain":
+        raise ConfigError(f"DL4J's {tag} has no mode {mode!r}. Use 'plain'.")
     written: dict[str, Any] = {"@class": _CLASSES[tag]}
     for name, value in fields.items():
         scheduled = isinstance(value, dict) and "type" in value

@@ -7,6 +7,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from updaters.config.base import Config, FrozenMap, Given, coerce
 from updaters.config.clipping import Clip
+from updaters.config.constraints import Constraint
 from updaters.config.fields import (
     AnyCase,
     Count,
@@ -90,6 +91,15 @@ class Group(Config):
         | None
     ) = None
     """Replaces the clipping or normalization; false turns it off."""
+    constraints: (
+        Annotated[
+            tuple[Annotated[Constraint, nested(Constraint), refers_to("Constraint")], ...],
+            ItemByItem,
+            OneOrMany,
+        ]
+        | None
+    ) = None
+    """Applied to the weights after each update, in order; [] turns them off."""
     divide_by_batch: bool | None = None
     """Whether a step's batch_size divides these gradients. By default it does."""
     maximize: bool | None = None
@@ -114,6 +124,7 @@ class Group(Config):
             frozen: bool | None = None,
             regularization: Given[Regularization] | Sequence[Given[Regularization]] = ...,
             clip: Given[Clip] | Literal[False] = ...,
+            constraints: Given[Constraint] | Sequence[Given[Constraint]] = ...,
             divide_by_batch: bool | None = None,
             maximize: bool | None = None,
             state_dtype: StateDtype | None = None,
@@ -121,7 +132,7 @@ class Group(Config):
 
     @classmethod
     def _prepare(cls, fields: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
-        for name, off in (("clip", "false"), ("regularization", "[]")):
+        for name, off in (("clip", "false"), ("regularization", "[]"), ("constraints", "[]")):
             if fields.get(name, ...) is None:
                 advice = f"Write {off} to turn it off, or leave it out to keep it."
                 problems.append(Problem((name,), f"null is ambiguous in a group. {advice}"))

@@ -19,12 +19,17 @@ _own: ContextVar[Collection[str] | None] = ContextVar("own types", default=None)
 
 ADDED = {
     "AdaptiveClip": "threshold",
+    "NorMuon": None,
     "Prodigy": "initial_estimate",
     "RowWiseAdagrad": "epsilon",
     "SOAP": "precondition_every",
     "StableAdamW": "beta2",
+    "Yogi": None,
 }
-"""Names that a user's type may have had before ours did, each with a field of ours."""
+"""Names that a user's type may have had before ours did.
+
+Each has a field that tells ours apart in a file of format 2, or None if no such file holds ours.
+"""
 
 
 def is_built_in(cls: type) -> bool:

@@ -1,10 +1,11 @@
 """Penalties on the weights. They act around any rule, in DL4J's order."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from updaters.config.base import Tagged
+from updaters.config.fields import AnyCase
 from updaters.config.registry import register
 from updaters.config.schedule import Scheduled
 
@@ -39,3 +40,6 @@ class WeightDecay(Regularization):
     coefficient: Coefficient
     apply_lr: bool = True
     """Whether to multiply by the learning rate, which is 1 for a rule without one."""
+    mode: Annotated[Literal["plain", "cautious", "corrected"], AnyCase] = "plain"
+    """Cautious decay leaves out the weights that the rule moves away from 0. Corrected decay
+    falls with the rate, as its share of the peak rate."""

@@ -120,15 +120,23 @@ def evaluate(
     return value
 
 
-def peak_of(setting: float | Schedule) -> float:
-    """The highest value. A schedule whose fields do not say is tried at doubling counts."""
+def stated_peak(setting: float | Schedule) -> float | None:
+    """The highest value that its fields name. A user's schedule names it by a field `peak`."""
     if isinstance(setting, float | int):
         return setting
-    fields = vars(setting) if is_built_in(type(setting)) else {}
+    if not is_built_in(type(setting)):
+        return getattr(setting, "peak", None)
+    fields = vars(setting)
     parts = [*fields.get("schedules", ()), *fields.get("values", {}).values()]
     names = ("peak", "max_learning_rate", "base_schedule", "initial_value", "end_value", "value")
-    if parts := parts + [fields[x] for x in names if x in fields]:
-        return max(map(peak_of, parts))
+    peaks: list[Any] = [*map(stated_peak, parts + [fields[x] for x in names if x in fields])]
+    return None if None in peaks else max(peaks, default=None)
+
+
+def peak_of(setting: float | Schedule) -> float:
+    """The highest value. A schedule whose fields do not say is tried at doubling counts."""
+    if (peak := stated_peak(setting)) is not None:
+        return peak
     return max(evaluate(setting, 2**x - 1, 2**x - 1) for x in range(24))
 
 

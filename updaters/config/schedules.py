@@ -82,7 +82,10 @@ Curve = Annotated[
 
 def _blend(start: float, end: float, progress: float, curve: str, exponent: float = 1.0) -> float:
     progress = at_most(at_least(progress, 0.0), 1.0)
-    remaining = 1 - progress if curve == "linear" else (1 + cos(math.pi * progress)) / 2
+    if curve == "cosine":
+        remaining = (1 + cos(math.pi * progress)) / 2
+    else:
+        remaining = 1 - (progress if curve == "linear" else power(progress, 0.5))
     return end + (start - end) * power(remaining, exponent)
 
 
@@ -205,7 +208,8 @@ class WarmupStableDecay(CounterSchedule):
     total_steps: TotalSteps
     initial_value: StartValue = 0.0
     end_value: EndValue = 0.0
-    curve: Curve = "linear"
+    curve: Annotated[Literal["linear", "cosine", "1-sqrt"], AnyCase] = "linear"
+    """The shape of the decay."""
 
     @model_validator(mode="after")
     def _phases_fit(self) -> Self:

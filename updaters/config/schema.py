@@ -5,13 +5,14 @@ from typing import Any
 
 from updaters.config.base import Config, Tagged, family_of, plain
 from updaters.config.clipping import Clip
+from updaters.config.constraints import Constraint
 from updaters.config.describing import description
 from updaters.config.group import Group
 from updaters.config.plateau import Plateau
 from updaters.config.regularization import Regularization
 from updaters.config.schedule import Schedule
 from updaters.config.structure import GivenAxes
-from updaters.config.training import Ema, TrainingConfig
+from updaters.config.training import Ema, SkipSpikes, TrainingConfig
 from updaters.config.updater import UpdaterConfig
 
 Schema = dict[str, Any]
@@ -22,7 +23,7 @@ ROOTS = {
     "updater": ["UpdaterConfig"],
     "schedule": ["Schedule"],
 }
-_FAMILIES: tuple[type[Tagged], ...] = (UpdaterConfig, Schedule, Regularization, Clip)
+_FAMILIES: tuple[type[Tagged], ...] = (UpdaterConfig, Schedule, Regularization, Clip, Constraint)
 
 
 def json_schema(root: str) -> Schema:
@@ -53,14 +54,15 @@ def json_schema(root: str) -> Schema:
 
 def _definitions() -> Schema:
     definitions = {
-        cls.__name__: _object(cls) for cls in (TrainingConfig, Group, GivenAxes, Plateau, Ema)
+        cls.__name__: _object(cls)
+        for cls in (TrainingConfig, Group, GivenAxes, Plateau, Ema, SkipSpikes)
     }
     for family in _FAMILIES:
         known = sorted(family.registered().items())  # not in the order that they were imported in
         members = {f"{family_of(family)}.{name}": cls for name, cls in known}
         definitions[family.__name__] = {"oneOf": [{"x-kind": key} for key in members]}
         definitions |= {key: _object(cls) for key, cls in members.items()}
-    for name in ("match", "ndim", "role", "regularization"):
+    for name in ("match", "ndim", "role", "regularization", "constraints"):
         _allow_one_item(definitions["Group"]["properties"][name]["anyOf"][0])
     for name in ("outputs", "stacked"):
         _allow_one_item(definitions["GivenAxes"]["properties"][name]["anyOf"][0])

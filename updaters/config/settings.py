@@ -9,14 +9,16 @@ from itertools import islice
 
 from updaters.config.base import fields_of
 from updaters.config.clipping import AdaptiveClip, Clip
+from updaters.config.constraints import Constraint, NormConstraint
 from updaters.config.group import Group
 from updaters.config.matrix import takes_batches, with_axes
 from updaters.config.problems import Problem, invalid, problems_of
-from updaters.config.regularization import L2, Regularization
+from updaters.config.regularization import L2, Regularization, WeightDecay
+from updaters.config.schedule import stated_peak
 from updaters.config.slots import starts_at_weights
 from updaters.config.structure import FIRST_AXIS, Axes, Structure
-from updaters.config.training import TrainingConfig, stored_as
-from updaters.config.updater import UpdaterConfig
+from updaters.config.training import Ema, TrainingConfig, stored_as
+from updaters.config.updater import UpdaterConfig, overrides, rate_of
 from updaters.errors import MOST_LISTED, ConfigError, listed, suggest
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -35,6 +37,7 @@ _NO_DEPTH = (
 NARROW = ("bfloat16", "float32")  # the state dtypes that can be narrower than the weights
 _PLAIN_FIELDS = (
     "regularization",
+    "constraints",
     "learning_rate_scale",
     "frozen",
     "divide_by_batch",
@@ -62,7 +65,16 @@ class Settings:
     depth: int = 0
     """The power of `layer_decay` that `learning_rate_scale` has in it."""
     axes: Axes = FIRST_AXIS
-    """The parameter's, if its rule or its clip reads them."""
+    """The parameter's, if its rule, its clip or a constraint reads them."""
+    constraints: tuple[Constraint, ...] = ()
+    ema: Ema | None = None
+
+    @property
+    def takes_norms(self) -> bool:
+        """Whether its clip or a constraint takes norms within the parameter."""
+        return isinstance(self.clip, AdaptiveClip) or any(
+            isinstance(x, NormConstraint) for x in self.constraints
+        )
 
     @property
     def kind(self) -> tuple[tuple[int, ...], int]:
@@ -206,6 +218,7 @@ def _fitted(
         scale = settings.learning_rate_scale * decays[-1][1] ** structure.depth
         settings = replace(settings, learning_rate_scale=scale, depth=structure.depth)
     by_unit = isinstance(settings.clip, AdaptiveClip) and settings.clip.axis is None
+    by_unit |= any(getattr(x, "axes", ()) is None for x in settings.constraints)
     # A "stack" says outright where its matrices are.
     rule = settings.updater
     reads_axes = takes_batches(rule) and getattr(rule, "matrices", None) != "stack"
@@ -222,6 +235,7 @@ def apply_groups(config: TrainingConfig, groups: tuple[int, ...]) -> Settings:
         config.clip,
         groups=groups,
         state_dtype=config.state_dtype,
+        ema=config.ema,
     )
     for index in groups:
         group = config.groups[index]
@@ -237,11 +251,30 @@ def apply_groups(config: TrainingConfig, groups: tuple[int, ...]) -> Settings:
                 faults = [fault.under("groups", index, "updater") for fault in problems_of(error)]
                 raise invalid(faults) from None
         settings = replace(settings, **changes)
+    if not settings.frozen:
+        _check_parts_fit(settings)
     # A rounded copy of the weights would pull them towards it, by far more than a step moves them.
     narrows = (stored := stored_as(config)) is not None and stored.narrow_starts
     if settings.state_dtype in NARROW and starts_at_weights(settings.updater) and not narrows:
         return replace(settings, state_dtype=None)
     return settings
+
+
+def _check_parts_fit(settings: Settings) -> None:
+    rule = settings.updater
+    modes = {x.mode for x in settings.regularization if isinstance(x, WeightDecay)}
+    if "corrected" in modes and not (rule.has_learning_rate and stated_peak(rate_of(rule))):
+        why = (
+            f"corrected decay needs the peak of {rule.type}'s rate, and the config states none above 0. "
+            'Give a schedule of your own a field "peak", or use the mode "plain".'
+        )
+        raise invalid([Problem(("regularization",), why)])
+    if settings.constraints and overrides(rule, "evaluation_weight"):
+        why = (
+            f"{rule.type} is evaluated at other weights than it trains, which no constraint would "
+            "bound. Give these parameters another rule."
+        )
+        raise invalid([Problem(("groups", settings.groups[-1]), why)])
 
 
 def has_letters(names: Iterable[str]) -> bool:

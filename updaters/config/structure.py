@@ -23,6 +23,10 @@ class Axes(NamedTuple):
     def inputs(self, ndim: int) -> tuple[int, ...]:
         return tuple(x for x in range(ndim) if x not in self.outputs and x not in self.stacked)
 
+    def within_a_unit(self, ndim: int) -> tuple[int, ...]:
+        """The inputs. A vector has none, and is one unit."""
+        return self.inputs(ndim) or tuple(x for x in range(ndim) if x not in self.stacked)
+
     def ndim(self, ndim: int) -> int:
         """The number that a group's `ndim` sees. Outputs alone, as in a bias for each head, are a vector."""
         own = ndim - len(self.stacked)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import PrivateAttr
+from pydantic import Field, PrivateAttr, field_validator
 
 from updaters.arrays import Shape
 from updaters.config import registry
@@ -12,8 +12,9 @@ from updaters.config.base import Config, Given, coerce, fields_of
 from updaters.config.clipping import Clip
 from updaters.config.fields import (
     AnyCase,
-    Decay,
+    Count,
     ItemByItem,
+    Positive,
     PositiveCount,
     as_list,
     nested,
@@ -24,6 +25,7 @@ from updaters.config.length import filled
 from updaters.config.plateau import Plateau
 from updaters.config.problems import Problem, problems_of
 from updaters.config.regularization import Regularization
+from updaters.config.schedule import Bounds
 from updaters.config.structure import Structure
 from updaters.config.updater import UpdaterConfig, rate_of
 from updaters.errors import MOST_LISTED, ConfigError
@@ -32,10 +34,28 @@ from updaters.errors import MOST_LISTED, ConfigError
 class Ema(Config):
     """An exponential moving average of the weights, which starts at their initial values."""
 
-    decay: Decay = 0.999
-    """The share of the average that each update keeps."""
+    decay: Annotated[Any, Bounds(most=1, excludes_most=False)] = 0.999
+    """The share of the average that each update keeps: a number, or a schedule, which may reach 1."""
     warmup: bool = False
     """Cap the decay at (1 + t) / (10 + t), so that the initial weights are soon forgotten."""
+
+    @field_validator("decay")
+    @classmethod
+    def _moves(cls, decay: Any) -> Any:
+        if decay == 1:
+            raise ValueError("must be below 1, or the average would never move.")
+        return decay
+
+
+class SkipSpikes(Config):
+    """Skips a step whose gradient norm stands far above the recent ones."""
+
+    _example = '{"window": 128, "deviations": 6}'
+
+    window: Annotated[Count, Field(ge=2, le=10_000)] = 128
+    """How many recent norms are kept. Nothing is skipped until half of them are known."""
+    deviations: Positive = 6.0
+    """By how many of their standard deviations a norm may exceed their mean."""
 
 
 class Stored(NamedTuple):
@@ -74,6 +94,8 @@ class TrainingConfig(Config):
     """Keep a moving average of the weights, for evaluation."""
     on_nonfinite: Annotated[Literal["raise", "skip", "ignore"], AnyCase] = "raise"
     """What a NaN or infinite gradient does: raise an error, skip the step, or go unchecked."""
+    skip_spikes: Annotated[SkipSpikes, nested(SkipSpikes), refers_to("SkipSpikes")] | None = None
+    """Skip a step whose gradient norm stands far above the recent ones."""
     state_dtype: Annotated[StateDtype, AnyCase] | None = None
     """The dtype of the rules' state. Defaults to the parameters', or float32 for 16-bit ones."""
     master_weights: bool = True
@@ -92,6 +114,7 @@ class TrainingConfig(Config):
             accumulate: int = 1,
             ema: Given[Ema] | None = None,
             on_nonfinite: Literal["raise", "skip", "ignore"] = "raise",
+            skip_spikes: Given[SkipSpikes] | None = None,
             state_dtype: StateDtype | None = None,
             master_weights: bool = True,
         ) -> None: ...
@@ -100,6 +123,11 @@ class TrainingConfig(Config):
     def reads_roles(self) -> bool:
         """Whether a group goes by the parameters' roles or depths."""
         return any(group.role or group.layer_decay for group in self.groups)
+
+    @property
+    def judges_steps(self) -> bool:
+        """Whether a step can be refused or skipped."""
+        return self.on_nonfinite != "ignore" or self.skip_spikes is not None
 
     def for_steps(self, steps: int, *, epochs: int | None = None) -> Self:
         """A copy in which each "auto" length is that of a run of this many updates.

@@ -169,5 +169,9 @@ def rate_of(rule: UpdaterConfig) -> float | Schedule:
     return rate
 
 
+def overrides(rule: UpdaterConfig, method: str) -> bool:
+    return getattr(type(rule), method) is not getattr(UpdaterConfig, method)
+
+
 def state_family(cls: type[UpdaterConfig]) -> str:
     return cls._state_family or cls.__name__ + ("" if registry.is_built_in(cls) else " of a user")

@@ -22,7 +22,14 @@ def config_for(settings: Mapping[str, Settings]) -> TrainingConfig:
     for own, patterns in members.items():
         changes: dict[str, Any] = {
             field: False if getattr(own, field) is None else getattr(own, field)
-            for field in ("updater", "regularization", "clip", "divide_by_batch", "maximize")
+            for field in (
+                "updater",
+                "regularization",
+                "clip",
+                "constraints",
+                "divide_by_batch",
+                "maximize",
+            )
             if getattr(own, field) != getattr(base, field)
         }
         if own != base:
@@ -44,5 +51,6 @@ def left_behind(config: TrainingConfig) -> dict[str, str]:
         "ema": config.ema and "the moving average",
         "accumulate": config.accumulate > 1 and f"updating once in {config.accumulate} calls",
         "on_nonfinite": config.on_nonfinite == "skip" and "skipping a step with a NaN",
+        "skip_spikes": config.skip_spikes and "the guard against spikes",
     }
     return {part: what for part, what in parts.items() if isinstance(what, str)}

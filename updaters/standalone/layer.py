@@ -214,7 +214,7 @@ class LayerUpdater(GradientUpdater):
             )
             checks = self._training.on_nonfinite != "ignore"
             self._steppers[dtype, writes_update] = StandaloneStepper(
-                Plan(targets, counters, None, checks, writes_update), self._owner
+                Plan(targets, counters, checks, writes_update), self._owner
             )
         return self._steppers[dtype, writes_update]
 
@@ -294,6 +294,7 @@ def check_can_stand_alone(layout: Layout, members: list[Parameter], follows_a_ru
         "accumulate": config.accumulate > 1,
         "ema": config.ema is not None,
         "plateau": config.plateau is not None and not follows_a_run,
+        "skip_spikes": config.skip_spikes is not None,
         'on_nonfinite "skip"': config.on_nonfinite == "skip",
     }
     if trained and (left := [name for name, present in parts.items() if present]):

@@ -15,6 +15,7 @@ from updaters.arrays import (
     widened,
 )
 from updaters.config.clipping import AdaptiveClip, axes_within_a_unit
+from updaters.config.constraints import NormConstraint, axes_of_norm
 from updaters.config.settings import Settings
 from updaters.config.slots import Slot, in_bytes, slots_of, starts_at_weights
 from updaters.config.structure import Axes, Structure
@@ -140,6 +141,9 @@ def arrays_of(
         slots = in_bytes(rule, geometry, spec.wide) if state == "8bit" else slots_of(rule, geometry)
         if isinstance(settings.clip, AdaptiveClip):
             axes_within_a_unit(settings.clip, len(geometry.shape), settings.axes)
+        for constraint in settings.constraints:
+            if isinstance(constraint, NormConstraint):
+                axes_of_norm(constraint, len(geometry.shape), settings.axes)
     except LayoutError as error:
         raise LayoutError(f"parameter {spec.name!r}: {error}") from None
     if spec.dtype == FLOAT16 and "master" not in dtypes:

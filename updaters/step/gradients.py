@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from updaters.arrays import Array, Footprint, Geometry
-from updaters.config.clipping import AdaptiveClip
 from updaters.config.updater import TensorRule
 from updaters.errors import GradientError
 from updaters.step.plan import AnyArray, Plan
@@ -39,7 +38,7 @@ def checked(
             if target.settings.frozen:
                 continue
             if not _takes_rows(plan, index):
-                clip = " with AdaptiveClip" * isinstance(target.settings.clip, AdaptiveClip)
+                clip = " with its clip or constraint" * target.settings.takes_norms
                 raise GradientError(
                     f"{where}: {target.settings.updater.type}{clip} needs the whole tensor, got "
                     "SparseRows. Pass a dense gradient, or give this parameter a rule that takes no "

@@ -17,6 +17,7 @@ from updaters.config.clipping import (
 from updaters.config.updater import Value
 from updaters.errors import GradientError, listed
 from updaters.step.plan import AnyArray, Target
+from updaters.step.spikes import Guard, spike_limit
 
 
 class Verdict(NamedTuple):
@@ -36,6 +37,7 @@ def judge(
     by_scope: Callable[[AnyArray], AnyArray],
     scale: Value,
     largest: float | None,
+    guard: Guard | None = None,
 ) -> Verdict:
     """`scaled` has each scaled gradient's sum of squares, and `by_scope` adds up each scope's.
 
@@ -44,6 +46,9 @@ def judge(
     # On the host it adds in order, as the compiled step does.
     norm = xp.sqrt(np.cumsum(scaled)[-1] if xp is np else xp.sum(scaled))
     passed = None if largest is None else goes_ahead(norm, scale, largest)
+    if guard is not None:
+        limit, counts = spike_limit(*guard)  # on the host, which will judge the norm again
+        passed = passed & (norm <= float(limit)) if counts else passed
     return Verdict(norm, xp.sqrt(by_scope(scaled)), passed)
 
 

@@ -1,4 +1,4 @@
-"""One step of one parameter: scale, clip, regularize, the rule, decay, subtract, average.
+"""One step of one parameter: scale, clip, regularize, the rule, decay, subtract, constrain, average.
 
 Every back end runs this function: the reference on numbers, and the others once, on placeholders.
 """
@@ -10,11 +10,14 @@ import numpy as np
 
 from updaters.arrays import DType, widened
 from updaters.config.regularization import L1, L2, WeightDecay
+from updaters.config.schedule import peak_of
+from updaters.config.settings import Settings
 from updaters.config.training import Ema
-from updaters.config.updater import Clock, RuleState, UpdaterConfig, Value
+from updaters.config.updater import Clock, RuleState, UpdaterConfig, Value, rate_of
 from updaters.errors import ConfigError
 from updaters.step.axes import fits
 from updaters.step.clipping import clipped
+from updaters.step.constraints import constrained
 from updaters.step.plan import (
     AVERAGE,
     FIRST_SLOT,
@@ -69,19 +72,21 @@ def step(
     if update is None:
         raise ConfigError("update() must return the amount to subtract from the weight.")
     update, w = w.lift(update), w.lift(w)
+    ruled = update
     for penalty in settings.regularization:
         if isinstance(penalty, WeightDecay):
-            rate = now.scheduled[0] if penalty.apply_lr and rule.has_learning_rate else 1.0
-            update = update + penalty.coefficient * rate * w
+            update = update + _decay(penalty, w, ruled, now.scheduled[0], recipe.settings)
 
-    if recipe.writes_update:
+    assigned = update.difference and update.difference[0] is w
+    if recipe.writes_update and settings.constraints:
+        stores = {GRADIENT: w - constrained(w - update, settings)}
+    elif recipe.writes_update:
         stores = {GRADIENT: update}
     else:
-        assigned = update.difference and update.difference[0] is w
-        w = update.difference[1] if assigned else w - update
+        w = constrained(update.difference[1] if assigned else w - update, settings)
         stores = {stream: w for stream in (WEIGHTS, MASTER) if stream in loaded}
-        if recipe.ema is not None:
-            stores[AVERAGE] = _averaged(recipe.ema, loaded[AVERAGE], w, now.clock.t)
+        if settings.ema is not None and AVERAGE in loaded:
+            stores[AVERAGE] = _averaged(settings.ema, loaded[AVERAGE], w, now.clock.t)
     for stream, name in slots.items():
         if (new := w.lift(getattr(state, name))) is not loaded[stream]:
             stores[stream] = _flushed(new, recipe.dtypes[stream])
@@ -95,6 +100,17 @@ def step(
     if any(scalar.varies for scalar in scalars):
         raise ConfigError("a scalar can depend on w, g or a slot only by a sum. Make it a slot.")
     return stores, scalars
+
+
+def _decay(penalty: WeightDecay, w: Value, update: Value, rate: Value, settings: Settings) -> Value:
+    """`update` is the rule's. `settings` still have their schedules."""
+    rule = settings.updater
+    factor = penalty.coefficient * (rate if penalty.apply_lr and rule.has_learning_rate else 1.0)
+    if penalty.mode == "corrected":
+        factor = factor * rate / (peak_of(rate_of(rule)) * settings.learning_rate_scale or 1.0)
+    if penalty.mode == "cautious":  # by the sign of w, since update * w can underflow
+        return np.where(update * np.copysign(1.0, w) < 0, 0.0, factor * w)
+    return factor * w
 
 
 def _averaged(ema: Ema, average: Value, w: Value, t: Value) -> Value:

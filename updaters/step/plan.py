@@ -20,10 +20,10 @@ from updaters.arrays import (
 from updaters.config.schedule import FROM_ZERO, Bounds, Schedule, bounds_of, with_values
 from updaters.config.settings import Settings
 from updaters.config.slots import CODES, slots_of
-from updaters.config.training import Ema
 from updaters.config.updater import TensorRule, Value
 from updaters.step.axes import Axes, axes_of
 from updaters.step.rounding import STREAM_STRIDE, seed_of
+from updaters.step.spikes import Guard
 
 AnyArray: TypeAlias = Any
 
@@ -139,7 +139,6 @@ class Recipe(NamedTuple):
     """What decides the maths of one target's step."""
 
     settings: Settings
-    ema: Ema | None
     slots: tuple[str, ...]
     dtypes: tuple[DType | None, ...]
     writes_update: bool
@@ -170,19 +169,19 @@ class Plan:
 
     targets: Sequence[Target]
     counters: Counters
-    ema: Ema | None = None
     checks: bool = True
     """Whether a step needs the verdict."""
     writes_update: bool = False
     """Write the update over the gradient, and leave the weights alone."""
     exchange: Exchange | None = None
+    guard: Guard | None = None
+    """Against spikes, if it checks. A whole step adds its norm to the window."""
     takes_rows: dict[int, bool] = field(default_factory=dict)
     """Whether a target can have a sparse gradient, for those that have been given one."""
 
     def recipe(self, target: Target, settings: Settings) -> Recipe:
         return Recipe(
             settings,
-            self.ema,
             tuple(target.slots),
             target.dtypes(),
             self.writes_update,
@@ -253,10 +252,11 @@ class Cell(NamedTuple):
 
 
 def cells_of(settings: Settings) -> list[Cell]:
-    """Those of the rule and the penalties, without the rate."""
+    """Those of the rule, the penalties and the average, without the rate."""
     return [
         Cell(name, value, bounds_of(type(config)).get(name, FROM_ZERO))
-        for config in (settings.updater, *settings.regularization)
+        for config in (settings.updater, *settings.regularization, settings.ema)
+        if config is not None
         for name, value in vars(config).items()
         if isinstance(value, Schedule) and name != "learning_rate"
     ]
@@ -272,4 +272,5 @@ def with_scheduled(settings: Settings, row: Sequence[Value]) -> Settings:
         regularization=tuple(
             with_values(penalty, lambda _: next(values)) for penalty in settings.regularization
         ),
+        ema=settings.ema and with_values(settings.ema, lambda _: next(values)),
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from updaters.arrays import Array, widened
 from updaters.config.schedule import evaluate
-from updaters.config.updater import Clock, RuleState, UpdaterConfig
+from updaters.config.updater import Clock, RuleState, UpdaterConfig, overrides
 from updaters.state.parameter import Parameter
 from updaters.state.views import Views, views_like
 from updaters.step.plan import cells_of, with_scheduled
@@ -20,7 +20,7 @@ def has_average(run: Run) -> bool:
 
 def trains_elsewhere(parameter: Parameter) -> bool:
     """Whether its rule has other weights to evaluate at, as a schedule-free one does."""
-    return not parameter.frozen and _overrides(parameter.updater, "evaluation_weight")
+    return not parameter.frozen and overrides(parameter.updater, "evaluation_weight")
 
 
 def evaluation_weights(run: Run, by_rule: bool = False) -> Views:
@@ -105,10 +105,6 @@ def catch_up(run: Run) -> None:
         run.push()
 
 
-def _overrides(rule: UpdaterConfig, method: str) -> bool:
-    return getattr(type(rule), method) is not getattr(UpdaterConfig, method)
-
-
 def _defining(
     run: Run, method: str
 ) -> Iterator[tuple[str, Array, UpdaterConfig, RuleState, Clock]]:
@@ -116,7 +112,7 @@ def _defining(
     memory, progress = run.memory, run.progress
     iteration = max(progress.iteration.item() - 1, 0)
     for name, parameter in run.layout.items():
-        if parameter.idle or not _overrides(parameter.updater, method) or not memory.pieces[name]:
+        if parameter.idle or not overrides(parameter.updater, method) or not memory.pieces[name]:
             continue
         settings, history = progress.hyperparameters.settings_of(name), progress.history(name)
         row = [progress.hyperparameters.rate_of(name, iteration, progress.epoch)]

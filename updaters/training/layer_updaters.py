@@ -52,10 +52,12 @@ class _Owner:
     def _check_can_stand_alone(self, first: Settings) -> None:
         layout, name = self._run.layout, self._name
         check_can_stand_alone(layout, [layout[x] for x in self._names], follows_a_run=True)
-        if self._is_bare and (first.regularization or first.clip or first.maximize):
+        if self._is_bare and (
+            first.regularization or first.clip or first.constraints or first.maximize
+        ):
             raise ConfigError(
-                f"the bare rule of {name!r} would leave out its regularization, clip or maximize. "
-                "Step it inside opt.stepping(), or take its layer's updater."
+                f"the bare rule of {name!r} would leave out its regularization, clip, constraints or "
+                "maximize. Step it inside opt.stepping(), or take its layer's updater."
             )
         if not self._is_bare and self._run.progress.row_clocks.keys() & self._names:
             raise LayoutError(

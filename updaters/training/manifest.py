@@ -25,6 +25,7 @@ from updaters.errors import CheckpointError, ConfigError, LayoutError
 from updaters.state.layout import Layout
 from updaters.state.parameter import KINDS, Parameter, Spec, kind_of
 from updaters.state.part import Part
+from updaters.step.spikes import UNKNOWN
 from updaters.training.hyperparameters import Hyperparameters
 from updaters.training.progress import TOTALS, History, Progress
 from updaters.training.run import Run
@@ -206,6 +207,7 @@ def contents_of(
     optional = {
         "narrow_starts": outline.narrow_starts,
         "since_best": hyperparameters.since_best,
+        "recent_norms": [x for x in progress.recent_norms.tolist() if x != UNKNOWN],
         "fields": [{"match": [*(key or ())], "fields": plain(x)} for key, x in set_fields.items()],
         "lineage": run.lineage.writers(run.team.job() if run.lineage.is_stored else None),
         "changed": changed and [name for name, x in layout.items() if x.idle and name in changed],
@@ -284,7 +286,7 @@ def snapshot_of(source: Source, live: Layout | None = None) -> Snapshot:
     _check_buffers(source, layout, outline)
     histories = {name: _history(source, name, x) for name, x in record.parameters.items()}
     keys = {name: x.key for name, x in record.parameters.items() if x.key}
-    progress = Progress(layout, histories, hyperparameters, keys)
+    progress = Progress(layout, histories, hyperparameters, keys, record.recent_norms)
     progress.set(record.iteration, record.epoch, record.skipped_steps)
     pending = [x.pending for x in record.parameters.values()]
     dense = [number for number, x in enumerate(pending) if x == "all"]

@@ -161,7 +161,7 @@ class Optimizer:
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps `on_nonfinite="skip"` has passed over."""
+        """How many steps `on_nonfinite="skip"` and `skip_spikes` have passed over."""
         return self.__run__.counted().skipped_steps
 
     def step_count(self, name: str) -> int:

@@ -13,6 +13,7 @@ from updaters.state.parameter import Parameter
 from updaters.step.gradients import Gradients
 from updaters.step.plan import Counters, Plan, Target, Values
 from updaters.step.protocols import Device, Engine
+from updaters.step.spikes import Guard
 from updaters.training.progress import Accumulation
 
 if TYPE_CHECKING:
@@ -66,9 +67,9 @@ def update_plan(run: "Run", cohorts: list[int]) -> Plan:
             )
         )
     counters = Counters(progress.counts, progress.scalars, progress.iteration)
-    return Plan(
-        targets, counters, config.ema, config.on_nonfinite != "ignore", exchange=run.team.exchange()
-    )
+    spikes = config.skip_spikes
+    guard = None if spikes is None else Guard(progress.recent_norms, spikes.deviations)
+    return Plan(targets, counters, config.judges_steps, exchange=run.team.exchange(), guard=guard)
 
 
 def engine_for(host: Device, plan: Plan) -> Engine:

@@ -11,6 +11,7 @@ from updaters.config.updater import TensorRule
 from updaters.state.layout import Layout
 from updaters.state.parameter import Parameter
 from updaters.step.gradients import Gradients
+from updaters.step.spikes import UNKNOWN, window_of
 from updaters.training.hyperparameters import Hyperparameters
 
 TOTALS = ("calls", "gradients", "examples")
@@ -114,11 +115,14 @@ class Progress:
         histories: Mapping[str, History] | None = None,
         hyperparameters: Hyperparameters | None = None,
         rounding_keys: Mapping[str, str] | None = None,
+        recent_norms: Iterable[float] = (),
     ) -> None:
         self.layout, self.hyperparameters = layout, hyperparameters or Hyperparameters(layout)
         self.iteration = np.zeros(1, np.int64)  # an array, since engines advance it
         self.epoch = self.skipped_steps = 0
         self.accumulation = Accumulation(np.zeros(len(layout.parameters), bool))
+        self.recent_norms = window_of(layout.config.skip_spikes, recent_norms)
+        """The window of `skip_spikes`, which engines advance."""
         self.rounding_keys = dict(rounding_keys or {})
         """For a renamed parameter, the name that it began under, which keys its rounding noise."""
         self.clocks: dict[str, range] = {}
@@ -149,6 +153,7 @@ class Progress:
         if self.row_clocks or self.rounding_keys or found.rates.entries or found.fields.entries:
             return False
         self.counts[:], self.scalars[:] = 0, self._first_scalars()
+        self.recent_norms[:] = UNKNOWN
         self.set(0, 0, 0)
         self.accumulation.reset()
         found.restart_plateau()
@@ -204,9 +209,8 @@ class Progress:
         histories = {x: self.history(sources[x]).carried_to(after[x], rows.get(x)) for x in keeping}
         keys = {x: keys.get(old, old) for x, old in sources.items() if keeps_noise or x == old}
         hyperparameters = self.hyperparameters.carried_to(layout, sources)
-        new = Progress(
-            layout, histories, hyperparameters, {x: y for x, y in keys.items() if x != y}
-        )
+        keys = {x: y for x, y in keys.items() if x != y}
+        new = Progress(layout, histories, hyperparameters, keys, self.recent_norms)
         new.set(self.iteration.item(), self.epoch, self.skipped_steps)
         if (waiting := self.accumulation).calls:
             numbers = {after[x].number: self.layout[old].number for x, old in sources.items()}

@@ -22,6 +22,7 @@ def check_can_release(layout: Layout) -> None:
     parts |= {x.updater.type for x in trained if shares_sums(x.settings, x.geometry)}
     parts |= {"accumulate"} if config.accumulate > 1 else set()
     parts |= {'on_nonfinite "skip"'} if config.on_nonfinite == "skip" else set()
+    parts |= {"skip_spikes"} if config.skip_spikes else set()
     if parts:
         raise ConfigError(
             f'gradients="release" steps each parameter alone, but the config\'s {", ".join(sorted(parts))} '
@@ -42,7 +43,9 @@ class Release:
             run.team.sum,
             run.layout.config,
         )
-        is_plain = config.accumulate == 1 and config.on_nonfinite != "skip"
+        is_plain = (
+            config.accumulate == 1 and config.on_nonfinite != "skip" and not config.skip_spikes
+        )
         if self._sections.sharing or self._sections.clips_by_norm or not is_plain:
             check_can_release(run.layout)  # a restore may have brought another config
         if run.starter.pending:

@@ -50,7 +50,7 @@ class Sections:
             ]
             scopes = np.zeros(max(own := scopes_of(targets)) + 1, int)
             scopes[own] = self._scopes[numbers.start : numbers.stop]
-            plan = replace(self.plan, targets=targets, counters=counters, takes_rows={})
+            plan = replace(self.plan, targets=targets, counters=counters, guard=None, takes_rows={})
             made = self._made[numbers] = self._engine_for(plan), scopes, counters.iteration
         engine, scopes, iteration = made
         iteration[0] = self.plan.counters.iteration[0]
@@ -68,7 +68,7 @@ class Sections:
     def judge(self, squares: Array, values: Values) -> Verdict:
         scaled = squares * np.where(self._divided, values.divided, values.undivided) ** 2
         by_scope = partial(np.bincount, self._scopes)
-        return judge(np, scaled, by_scope, values.largest_scale, self._largest)
+        return judge(np, scaled, by_scope, values.largest_scale, self._largest, self.plan.guard)
 
     def apply(
         self,

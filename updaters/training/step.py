@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from updaters.config.settings import Settings
 from updaters.errors import GradientError
 from updaters.step.gradients import Gradients
-from updaters.step.judge import refusal
+from updaters.step.judge import goes_ahead, refusal
 from updaters.step.plan import Outcome, Plan, Target, Values
 from updaters.training.gradients import Intake, positive, to_be_cleared
 from updaters.training.hyperparameters import Cohorts, Resolved
@@ -29,11 +29,22 @@ class StepReport(NamedTuple):
     """Of all the gradients, after dividing and before clipping. None if nothing needed it: that
     is, with `on_nonfinite="ignore"` and no clipping by norm."""
     skipped: bool
-    """Whether a NaN or an infinity made the step be passed over."""
+    """Whether the step was passed over. `reason` says why."""
     iteration: int
     """The number of updates so far, this one included."""
     updated: bool
     """Whether the weights moved: False when skipped, and while gradients accumulate."""
+
+    @property
+    def reason(self) -> Literal["nonfinite", "spike"] | None:
+        """Why the step was skipped, if it was."""
+        return "spike" if type(self) is SpikeReport else "nonfinite" if self.skipped else None
+
+
+class SpikeReport(StepReport):
+    """Of a step that `skip_spikes` passed over."""
+
+    __slots__ = ()
 
 
 class Stepper:
@@ -92,7 +103,7 @@ class Stepper:
         plan, mean = self.accumulator.plan, values.divided / examples
         self._measured = plan.targets, replace(values, divided=mean, undivided=mean), outcome
         if not outcome.applied:
-            return _refuse(run, plan, outcome)
+            return _refuse(run, plan, values, outcome)
         norm = None if outcome.norm is None else outcome.norm / examples
         return StepReport(norm, False, run.progress.iteration.item(), False)
 
@@ -267,13 +278,16 @@ class Stepper:
 
     def _report(self, run: "Run", outcome: Outcome) -> StepReport:
         if not outcome.applied:
-            return _refuse(run, self._plan, outcome)
+            assert self._measured is not None
+            return _refuse(run, self._plan, self._measured[1], outcome)
         fields = outcome.norm, False, run.progress.iteration.item(), True
         return tuple.__new__(StepReport, fields)  # saves a call
 
 
-def _refuse(run: "Run", plan: Plan, outcome: Outcome) -> StepReport:
-    if run.layout.config.on_nonfinite == "raise":
+def _refuse(run: "Run", plan: Plan, values: Values, outcome: Outcome) -> StepReport:
+    is_spike = plan.guard and goes_ahead(outcome.norm, values.largest_scale, plan.largest())
+    if run.layout.config.on_nonfinite == "raise" and not is_spike:
         raise refusal(plan.targets, outcome.squares)
     run.progress.set(skipped_steps=run.progress.skipped_steps + 1)
-    return StepReport(outcome.norm, True, run.progress.iteration.item(), False)
+    kind = SpikeReport if is_spike else StepReport
+    return kind(outcome.norm, True, run.progress.iteration.item(), False)

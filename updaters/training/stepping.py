@@ -12,6 +12,7 @@ from updaters.errors import GradientError, LayoutError, UpdatersError
 from updaters.state.views import layer_views
 from updaters.step.gradients import Gradients
 from updaters.step.plan import Outcome
+from updaters.step.spikes import note
 from updaters.training.run import Run
 from updaters.training.sections import cut
 from updaters.training.step import StepReport
@@ -50,6 +51,8 @@ class SplitStep:
             squares = run.team.sum(sections.plan.counted(squares))
         self._verdict = verdict = sections.judge(squares, values)
         self.goes_ahead = verdict.goes_ahead is None or bool(verdict.goes_ahead)
+        if sections.plan.guard is not None:
+            note(verdict.norm, sections.plan.guard.norms)
         outcome = Outcome(
             float(verdict.norm) if sections.measures else None, self.goes_ahead, squares
         )

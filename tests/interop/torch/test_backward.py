@@ -16,7 +16,14 @@ import updaters as up
 from updaters.interop import torch as ut
 
 MODES = pytest.mark.parametrize("mode", ["release", "8bit"])
-SPANNING = ("GlobalNorm", "ClipL2PerLayer", "RenormalizeL2PerLayer", "accumulate", "skip")
+SPANNING = (
+    "GlobalNorm",
+    "ClipL2PerLayer",
+    "RenormalizeL2PerLayer",
+    "accumulate",
+    "skip",
+    "skip_spikes",
+)
 
 
 @pytest.fixture(autouse=True, params=[1, 1000], ids=["each alone", "in buckets"])

@@ -13,7 +13,7 @@ from numba.core.ccallback import CFunc
 from numba.core.sigutils import normalize_signature
 
 from updaters.config import blocks
-from updaters.step import clipping, encoding, rounding, trace
+from updaters.step import clipping, encoding, judge, rounding, spikes, trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,5 +60,7 @@ def _cached(self: Any, function: Any, key: str) -> Any:
 @cache
 def _sources() -> bytes:
     """All that goes into machine code other than by a trace."""
-    shared = [Path(x.__file__ or "") for x in (blocks, clipping, encoding, rounding, trace)]
+    shared = [
+        Path(x.__file__ or "") for x in (blocks, clipping, encoding, judge, rounding, spikes, trace)
+    ]
     return b"".join(map(Path.read_bytes, [*sorted(Path(__file__).parent.glob("*.py")), *shared]))

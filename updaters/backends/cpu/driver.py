@@ -29,6 +29,7 @@ from updaters.backends.cpu.intrinsics import (
 from updaters.backends.cpu.spans import EVERY_CLOCK
 from updaters.step.judge import goes_ahead
 from updaters.step.plan import GRADIENT
+from updaters.step.spikes import is_spike, note, spike_limit
 
 # One row per parameter.
 TARGET = np.dtype(
@@ -67,7 +68,8 @@ _GO, _STOP = 1, 2
 _ROWS_AHEAD = 3
 _SPINS = 2000  # before a waiting thread offers its core to the one that it waits for
 
-register_jitable(goes_ahead)
+for shared in (goes_ahead, spike_limit, is_spike, note):
+    register_jitable(shared)
 
 
 def index_of(*arrays: Array) -> Array:
@@ -210,7 +212,8 @@ def step(
     squares, norms = list_at(index[5], np.float64), list_at(index[6], np.float64)
     inputs, coefficients = table_at(index[7], np.float64), table_at(index[8], np.float64)
     counts, scalars = list_at(index[9], np.int64), table_at(index[10], np.float64)
-    iteration, yield_address = list_at(index[11], np.int64), index[12, 0]
+    iteration, yield_address = list_at(index[11], np.int64), index[14, 0]
+    window, deviations = list_at(index[12], np.float64), list_at(index[13], np.float64)
 
     if not flags & HELPER:
         fetch_add(sync, _BEGUN, 1)
@@ -236,6 +239,9 @@ def step(
         go = flags & APPLY != 0 and (
             flags & CHECK == 0 or goes_ahead(norm, max(divided, undivided), largest)
         )
+        if len(window) and flags & APPLY and flags & CHECK:
+            go = go and not is_spike(norm, window, deviations[0])
+            note(norm, window)
         if go:
             _advance_clocks(
                 targets, streams, divided, undivided, norms, scheduled,

@@ -82,9 +82,10 @@ class Tables:
             row[: len(kernel.inputs)] = kernel.inputs
         width = max((kernel.coefficients for kernel in kernels), default=0)
         coefficients = np.zeros((len(self._plan.counters.counts), width))
+        window, deviations = self._plan.guard or (np.empty(0), 0.0)
         self._arrays = (
             self.targets, self.streams, self.squares, self.norms, inputs, coefficients,
-            *self._plan.counters,
+            *self._plan.counters, window, np.array([deviations]),
         )  # fmt: skip
         self._index = np.concatenate([driver.index_of(*self._arrays), _YIELD])
         self.settings = settings

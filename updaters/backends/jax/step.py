@@ -23,6 +23,7 @@ class Measured(NamedTuple):
     """Each target's, of the scaled gradients that are clipped together with its own."""
     scales: list[AnyArray]
     verdict: AnyArray
+    norm: AnyArray
 
 
 class Given(NamedTuple):
@@ -52,7 +53,7 @@ def measured(
     norms = {x: found.norm if len(set(scopes)) == 1 else found.norms[x] for x in set(scopes)}
     verdict = (jnp.minimum(divided, undivided) > 0) & (found.goes_ahead if plan.checks else True)
     scales = [divided if x else undivided for x in divides]
-    return Measured(squares, [norms[scope] for scope in scopes], scales, verdict)
+    return Measured(squares, [norms[scope] for scope in scopes], scales, verdict, found.norm)
 
 
 @jax.jit  # so that it is traced once for each shape

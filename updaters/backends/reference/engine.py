@@ -18,6 +18,7 @@ from updaters.step.gradients import Gradients
 from updaters.step.judge import Verdict, goes_ahead, judge, scopes_of
 from updaters.step.plan import AnyArray, Outcome, Plan, Values
 from updaters.step.protocols import Device, Engine, Reduce
+from updaters.step.spikes import is_spike, note
 
 # Begins a copy to the host, and returns a function that waits for it.
 Fetch = Callable[[AnyArray], Callable[[], Array]]
@@ -103,7 +104,7 @@ class ReferenceEngine:
             if values.unless is not None:
                 squares = xp.where(values.unless, squares, math.nan)
             scaled, scale = squares * put(self.scales(values) ** 2), values.largest_scale
-            verdict = judge(xp, scaled, by_scope, scale, self._largest)
+            verdict = judge(xp, scaled, by_scope, scale, self._largest, plan.guard)
         else:
             squares = put(np.zeros(len(plan.targets)))
             verdict = Verdict(squares[0], squares, None)
@@ -131,6 +132,9 @@ class ReferenceEngine:
 
     def _outcome(self, norm: float, squares: Array, values: Values) -> Outcome:
         passed = self._largest is None or goes_ahead(norm, values.largest_scale, self._largest)
+        if (guard := self._plan.guard) is not None:
+            passed = passed and not is_spike(norm, *guard)
+            note(norm, guard.norms)
         return Outcome(float(norm) if self.measures else None, bool(passed), squares)
 
     def _deferred(

@@ -20,7 +20,6 @@ from updaters.backends.reference.computed import (
 )
 from updaters.backends.reference.owners import Held, Job, solved
 from updaters.backends.reference.streams import Streams, load_batch, store_batch
-from updaters.config.clipping import AdaptiveClip
 from updaters.config.kit import Shard, Work
 from updaters.config.matrix import takes_batches, takes_shards
 from updaters.config.updater import Clock, TensorRule, gets_arrays
@@ -205,8 +204,7 @@ class Step:
             if kind not in known:
                 recipe = plan.recipe(target, values.settings[target.cohort])
                 rule, geometries = recipe.settings.updater, recipe.geometries(target.geometry)
-                by_unit = isinstance(recipe.settings.clip, AdaptiveClip)
-                in_batches = takes_batches(rule) and not by_unit
+                in_batches = takes_batches(rule) and not recipe.settings.takes_norms
                 takes_rows = takes_shards(rule) or not (gets_arrays(rule) or takes_batches(rule))
                 known[kind] = (
                     recipe,

@@ -55,7 +55,7 @@ def _outcome(
     initial = [[*settings[x.cohort].updater.scalars().values()] for x in targets]
     scalars = np.array([x + [0] * (max(map(len, initial)) - len(x)) for x in initial], FLOAT64)
     counters = Counters(counts, scalars, np.zeros(1, np.int64))
-    engine = engine_of(Plan(targets, counters, plan.ema, plan.checks), device)
+    engine = engine_of(Plan(targets, counters, plan.checks), device)
     scheduled = np.full((len(settings), 1 + max(len(cells_of(x)) for x in settings)), _RATE)
     for _ in range(3):
         gradients = [rng.normal(size=len(x.piece)).astype(x.gradient_dtype) for x in targets]

@@ -26,7 +26,7 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None, drop: Drop 
     known type with the same parameters, or the shapes by key in storage order. Matrices are then
     in F order and others in C order, unless given as `(shape, order)`.
 
-    A run that needs what we lack, such as weight constraints, can be read and converted. It refuses
+    A run that needs what we lack, such as a line search, can be read and converted. It refuses
     to step, unless `drop` names that.
     """
     custom, drops = plain(layers or {}), Drops(drop)
@@ -64,6 +64,7 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None, drop: Drop 
         "layers": custom,
         "entries": others,
         "pretrain_state": resting,
+        "has_constraints": True,
     }
 
     run.take_over(network.iteration)

@@ -11,8 +11,8 @@ from updaters.config.fields import to_whole_number
 from updaters.config.regularization import Regularization
 from updaters.config.settings import Settings
 from updaters.config.updater import UpdaterConfig
-from updaters.errors import CheckpointError, UpdatersError
-from updaters.interop.dl4j import layers, legacy
+from updaters.errors import CheckpointError, UpdatersError, brief
+from updaters.interop.dl4j import constraints, layers, legacy
 from updaters.interop.dl4j.graph import vertex_order
 from updaters.interop.dl4j.layers import Entry, Json, Role
 from updaters.rules.sgd import NoOp
@@ -38,6 +38,10 @@ class Layer:
     """Where its settings stand in the JSON: twice for a bidirectional layer."""
     bias_last: bool
     frozen: bool
+    has_no_gradient: bool
+    """Whether it is frozen "with backprop". It then still decays, but is not constrained."""
+    directions: int
+    """How many letters Bidirectional wrappers have put before each parameter's key."""
     parameters: list[Parameter] = field(default_factory=list)
 
 
@@ -110,11 +114,11 @@ class Network:
         ]
         for copy in copies:
             legacy.upgrade(copy)
-        layer = Layer(name, copies, kind in layers.WALKED_BIAS_LAST, frozen)
-        for entry in entries:
-            layer.parameters.append(
-                self._parameter(layer, entry, "FrozenLayerWithBackprop" in wrappers)
-            )
+        layer = Layer(
+            name, copies, kind in layers.WALKED_BIAS_LAST, frozen,
+            "FrozenLayerWithBackprop" in wrappers, wrappers.count("Bidirectional"),
+        )  # fmt: skip
+        layer.parameters += [self._parameter(layer, entry) for entry in entries]
         self.layers.append(layer)
         if not frozen:
             self.notes += [f"layer {name!r}: {note}" for note in (*notes, *_corrected(layer))]
@@ -140,7 +144,7 @@ class Network:
         )
         return layers.TABLE[given]({**fields, "uses_log10stdev": uses_log10stdev})
 
-    def _parameter(self, layer: Layer, entry: Entry, gradient_is_zeroed: bool) -> Parameter:
+    def _parameter(self, layer: Layer, entry: Entry) -> Parameter:
         fields, role = layer.fields[0], entry.role
         written: Any = (role is Role.BIAS and fields.get("biasUpdater")) or fields.get(
             legacy.updater_key(fields)
@@ -160,12 +164,14 @@ class Network:
                 }
             )
         )
+        bounds = constraints.read(fields, entry.key[layer.directions :], len(entry.shape))
         settings = Settings(
             updater,
             tuple(map(Regularization.parse, penalties.get(role, ()))),
-            ClipElementWiseAbsoluteValue(threshold=0) if gradient_is_zeroed else clip,
+            ClipElementWiseAbsoluteValue(threshold=0) if layer.has_no_gradient else clip,
             frozen=layer.frozen or entry.pretrain,
             divide_by_batch=self._divides and role is not Role.STATISTIC,
+            constraints=() if layer.frozen or layer.has_no_gradient else (*bounds,),
         )
         # DL4J compares the plain numbers too, even where a schedule overrides them.
         numbers = tuple(
@@ -179,8 +185,12 @@ class Network:
 
 
 def _lacking(layer: Layer, conf: Json) -> Iterator[tuple[str, str]]:
-    if layer.fields[0].get("constraints"):
-        yield "constraints", "the weight constraints"
+    for written in layer.fields[0].get("constraints") or ():
+        if not constraints.is_known(written):
+            yield "constraints", f"the constraint {brief(written)}"
+    for parameter in layer.parameters:
+        if parameter.pretrain and parameter.settings.constraints:
+            yield "constraints", f"those of {parameter.name!r}, which rests after pretraining,"
     if conf.get("optimizationAlgo") not in (None, "STOCHASTIC_GRADIENT_DESCENT"):
         yield "line_search", f"the {conf['optimizationAlgo']}"
     if conf.get("stepFunction") and "negative" not in json.dumps(conf["stepFunction"]).lower():

@@ -17,7 +17,7 @@ from updaters.config.schedule import Schedule
 from updaters.config.settings import Settings
 from updaters.drops import Drop, Drops
 from updaters.errors import CheckpointError, ConfigError, bullets, listed
-from updaters.interop.dl4j import archive
+from updaters.interop.dl4j import archive, constraints
 from updaters.interop.dl4j.blocks import state_places
 from updaters.interop.dl4j.layers import Json, Role
 from updaters.interop.dl4j.legacy import updater_key
@@ -28,7 +28,7 @@ from updaters.training.optimizer import Optimizer
 from updaters.training.run import run_of
 from updaters.training.save import check_export
 
-_SETTINGS = ("updater", "regularization", "clip", "divide_by_batch", "maximize")
+_SETTINGS = ("updater", "regularization", "clip", "constraints", "divide_by_batch", "maximize")
 
 
 class _Carried(Record):
@@ -40,6 +40,8 @@ class _Carried(Record):
     layers: JsonObject
     entries: ByName[np.ndarray]
     pretrain_state: ByName[ByName[np.ndarray]]
+    has_constraints: bool = False
+    """Whether the config was given the network's constraints. Before format 3, it was not."""
 
 
 def save(optimizer: Optimizer, path: PathLike, *, drop: Drop = ()) -> None:
@@ -106,6 +108,12 @@ def _wanted(optimizer: Optimizer, parameter: Parameter, drops: Drops) -> Setting
     """The parameter's settings, with the rate that it has by now."""
     name, run = parameter.name, run_of(optimizer)
     settings = run.progress.hyperparameters.settings_of(name)
+    bounds = constraints.as_dl4j_has_them(
+        settings.constraints, len(parameter.geometry.shape), settings.axes
+    )
+    if not (bounds or run.attachments["dl4j"].get("has_constraints")):
+        bounds = parameter.settings.constraints
+    settings = replace(settings, constraints=() if settings.frozen else bounds)
     if settings.frozen and not parameter.settings.frozen:
         drops.add("frozen", f"{name!r}, which becomes Sgd at a rate of 0")
         return replace(settings, updater=Sgd(learning_rate=0), regularization=(), frozen=False)
@@ -138,6 +146,18 @@ def _rewrite(layer: Layer, wanted: Mapping[str, Settings]) -> None:
             ]
         if now.clip != then.clip:
             changes |= now.clip.to_dl4j() if now.clip else {"gradientNormalization": "None"}
+    if any(wanted[p.name].constraints != p.settings.constraints for p in trained):
+        by_key = {
+            p.name.rpartition(".")[2][layer.directions :]: (
+                len(p.geometry.shape),
+                wanted[p.name].constraints,
+            )
+            for p in trained
+        }
+        unknown = [
+            x for x in layer.fields[0].get("constraints") or () if not constraints.is_known(x)
+        ]
+        changes["constraints"] = constraints.write(by_key) + unknown
     if "RampSchedule" in json.dumps(changes):
         raise ConfigError("DL4J cannot read a Ramp schedule back. Use a Map.")
     if layer.fields[0].get("biasUpdater") is None and any(p.role is Role.BIAS for p in trained):

@@ -59,9 +59,10 @@ def take(run: Run, model: Model, state: UpdatersState) -> None:
             rates[float(own["rate"])].append(exactly(name))
         if "key" in own:
             keys[name] = own["key"].tobytes().decode()
-    progress = Progress(run.layout, histories, rounding_keys=keys)
+    norms = np.asarray(state.window.get("norms", ())).tolist()
+    progress = Progress(run.layout, histories, rounding_keys=keys, recent_norms=norms)
     progress.set(epoch=int(state.epoch), skipped_steps=int(state.skipped_steps))
-    if state.window and state.window["calls"]:
+    if state.window.get("calls"):
         calls, gradients, examples = (state.window[field].item() for field in TOTALS)
         progress.accumulation.reset(calls, gradients, examples, [x.number for x in model.trained])
     hyperparameters = progress.hyperparameters
@@ -118,7 +119,7 @@ def given(
     state = state._replace(
         iteration=counter(progress.iteration.item()), count=counter(count), epoch=counter(progress.epoch),
         skipped_steps=counter(progress.skipped_steps), master=state.master or None,
-        window=state.window and states.window_of(*progress.accumulation.totals()),
+        window=states.whole_window(model.config, progress.accumulation.totals(), progress.recent_norms),
         plateau=states.progress_of(plateau) if plateau else {},
     )  # fmt: skip
     return states.as_tree(state, params)

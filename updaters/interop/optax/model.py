@@ -64,8 +64,7 @@ class Model:
             )
             for parameter in self.trained
         ]
-        checks = self.config.on_nonfinite != "ignore"
-        return Plan(targets, Counters.unread(), self.config.ema, checks, writes_update)
+        return Plan(targets, Counters.unread(), self.config.judges_steps, writes_update)
 
 
 def _dtype_of(name: str, leaf: Any) -> DType:

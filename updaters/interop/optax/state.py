@@ -20,6 +20,7 @@ from updaters.interop.optax.meshes import beside, full_like
 from updaters.interop.optax.model import Model, Roles
 from updaters.interop.optax.trees import by_name, filled
 from updaters.state.parameter import PER_WEIGHT, Parameter
+from updaters.step import spikes
 from updaters.training.plateau import started
 from updaters.training.progress import TOTALS
 
@@ -41,7 +42,7 @@ class UpdatersState(NamedTuple):
     average: Any
     accumulator: Any
     window: dict[str, Any]
-    """What has gone into the accumulator."""
+    """What has gone into the accumulator, and the recent "norms" of `skip_spikes`."""
     plateau: dict[str, Any]
     aside: dict[str, dict[str, Any]]
     """By parameter: slots of other shapes, the scales of those in 8 bits, and its rule's scalars."""
@@ -168,6 +169,13 @@ def window_of(calls: Any, gradients: Any, examples: Any) -> dict[str, Any]:
     return dict(zip(TOTALS, (counter(calls), counter(gradients), number(examples)), strict=True))
 
 
+def whole_window(config: TrainingConfig, totals: Any, norms: Any) -> dict[str, Any]:
+    window = window_of(*totals) if config.accumulate > 1 else {}
+    if config.skip_spikes is not None:
+        window["norms"] = number(spikes.window_of(config.skip_spikes, norms))
+    return window
+
+
 def progress_of(plateau: ReduceLROnPlateau) -> dict[str, Any]:
     """Its `learning_rate` is the factor on all rates."""
     size, window = max(plateau.window_size, 1), plateau.metrics_window or (0.0,)
@@ -187,7 +195,7 @@ def empty(config: TrainingConfig, roles: Roles) -> UpdatersState:
         iteration=counter(0), count=counter(0), epoch=counter(0), skipped_steps=counter(0),
         slots={}, master=master, average=None if config.ema is None else {},
         accumulator={} if config.accumulate > 1 else None,
-        window=window_of(0, 0, 0) if config.accumulate > 1 else {},
+        window=whole_window(config, (0, 0, 0), ()),
         plateau={} if config.plateau is None else progress_of(started(config.plateau)),
         aside={}, own={},
     )  # fmt: skip

@@ -24,6 +24,7 @@ from updaters.state.parameter import Parameter
 from updaters.step.judge import refusal
 from updaters.step.plan import AVERAGE, FIRST_SLOT, GRADIENT, MASTER, WEIGHTS
 from updaters.step.rounding import seed_of
+from updaters.step.spikes import is_spike
 from updaters.training.hyperparameters import Hyperparameters
 
 _STREAMS = {MASTER: "master", AVERAGE: "average"}
@@ -65,7 +66,7 @@ class Update:
             scales = (1 / number(state.window[x]) for x in ("examples", "gradients"))
             updates, new, verdict = self._step(sums, state, *scales)
             cleared = jax.tree.map(jnp.zeros_like, state.accumulator)
-            new = new._replace(accumulator=cleared, window=window_of(0, 0, 0))
+            new = new._replace(accumulator=cleared, window=new.window | window_of(0, 0, 0))
             squares = jnp.where(taken.passed, verdict.squares, taken.squares)
             return updates, new, Verdict(taken.passed & verdict.passed, squares, verdict.usable)
 
@@ -85,7 +86,7 @@ class Update:
     def _added(
         self, gradients: list[Any], state: UpdatersState, examples: Any, unscale: Any
     ) -> tuple[UpdatersState, Verdict]:
-        squares, *_, passed = measured(self._plan, gradients, unscale, unscale)
+        squares, _, _, passed, _ = measured(self._plan, gradients, unscale, unscale)
         verdict = Verdict(passed & (examples > 0), squares, jnp.array(True))
         passed = self._admits(verdict)
         sums = {}
@@ -94,8 +95,9 @@ class Update:
             sums[parameter.name] = jnp.where(
                 passed, old + g.astype(old.dtype) * unscale.astype(old.dtype), old
             )
-        added = window_of(1, 1, examples)
-        window = {name: jnp.where(passed, x + added[name], x) for name, x in state.window.items()}
+        window = dict(state.window)
+        for name, added in window_of(1, 1, examples).items():
+            window[name] = jnp.where(passed, window[name] + added, window[name])
         return state._replace(accumulator=sums, window=window), verdict
 
     def _step(
@@ -106,6 +108,14 @@ class Update:
         given = Given(state.iteration, state.count == 0, [*map(timing.row, trained)], seeds)
         measures, usable = measured(self._plan, gradients, divided, undivided), timing.are_usable()
         goes_ahead = self._admits(verdict := Verdict(measures.verdict, measures.squares, usable))
+        if (guard := self._model.config.skip_spikes) is not None:
+            norms, norm = state.window["norms"], number(measures.norm)
+            skips = goes_ahead & is_spike(norm, norms, guard.deviations)
+            norms = jnp.where(goes_ahead, jnp.append(norms[1:], norm), norms)
+            state = state._replace(
+                window=state.window | {"norms": norms}, skipped_steps=state.skipped_steps + skips
+            )
+            goes_ahead &= ~skips
         old = [self._parameter(x, g, state) for x, g in zip(trained, gradients, strict=True)]
         results = step(self._plan, old, measures._replace(verdict=goes_ahead), given)
 

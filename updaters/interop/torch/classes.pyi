@@ -13,6 +13,7 @@ class _Further(TypedDict, total=False):
     accumulate: Any
     ema: Any
     on_nonfinite: Any
+    skip_spikes: Any
     state_dtype: Any
     master_weights: Any
     model: Any
@@ -98,6 +99,10 @@ class Lion(Optimizer):
     """The rule `updaters.Lion`. A config's fields are further keywords."""
     def __init__(self, params: ModelLike, lr: Any = 0.0001, betas: Any = (0.9, 0.99), weight_decay: Any = 0.001, *, maximize: Any = False, foreach: Any = None, **further: Unpack[_Further]) -> None: ...
 
+class NorMuon(Optimizer):
+    """The rule `updaters.NorMuon`. A config's fields are further keywords."""
+    def __init__(self, params: ModelLike, lr: Any = 0.001, momentum: Any = 0.95, eps: Any = 1e-07, weight_decay: Any = 0.1, *, maximize: Any = False, foreach: Any = None, nesterov: Any = True, ns_steps: Any = 5, ns_coefficients: Any = (3.4445, -4.775, 2.0315), adjust_learning_rate: Any = 'original', matrices: Any = 'flatten', split: Any = None, ns_dtype: Any = 'auto', beta2: Any = 0.95, **further: Unpack[_Further]) -> None: ...
+
 class Prodigy(Optimizer):
     """The rule `updaters.Prodigy`. A config's fields are further keywords."""
     def __init__(self, params: ModelLike, lr: Any = 1.0, betas: Any = (0.9, 0.999), eps: Any = 1e-08, weight_decay: Any = 0.0, *, maximize: Any = False, foreach: Any = None, initial_estimate: Any = 1e-06, bias_correction: Any = False, safeguard_warmup: Any = False, **further: Unpack[_Further]) -> None: ...
@@ -134,4 +139,8 @@ class StableAdamW(Optimizer):
     """The rule `updaters.StableAdamW`. A config's fields are further keywords."""
     def __init__(self, params: ModelLike, lr: Any = 0.001, betas: Any = (0.9, 0.99), eps: Any = 1e-06, weight_decay: Any = 0.01, *, maximize: Any = False, foreach: Any = None, **further: Unpack[_Further]) -> None: ...
 
-__all__ = ['AdEMAMix', 'AdaBelief', 'Adadelta', 'Adafactor', 'Adagrad', 'AdagradDA', 'Adam', 'AdamW', 'Adamax', 'Adan', 'Ftrl', 'Lamb', 'Lars', 'Lion', 'Muon', 'NAdam', 'Nesterovs', 'OptaxAdagrad', 'OptaxRMSprop', 'Prodigy', 'ProximalAdagrad', 'RAdam', 'RMSprop', 'RowWiseAdagrad', 'SGD', 'SOAP', 'ScheduleFreeAdamW', 'StableAdamW']
+class Yogi(Optimizer):
+    """The rule `updaters.Yogi`. A config's fields are further keywords."""
+    def __init__(self, params: ModelLike, lr: Any = 0.001, betas: Any = (0.9, 0.999), eps: Any = 0.001, *, maximize: Any = False, foreach: Any = None, **further: Unpack[_Further]) -> None: ...
+
+__all__ = ['AdEMAMix', 'AdaBelief', 'Adadelta', 'Adafactor', 'Adagrad', 'AdagradDA', 'Adam', 'AdamW', 'Adamax', 'Adan', 'Ftrl', 'Lamb', 'Lars', 'Lion', 'Muon', 'NAdam', 'Nesterovs', 'NorMuon', 'OptaxAdagrad', 'OptaxRMSprop', 'Prodigy', 'ProximalAdagrad', 'RAdam', 'RMSprop', 'RowWiseAdagrad', 'SGD', 'SOAP', 'ScheduleFreeAdamW', 'StableAdamW', 'Yogi']

@@ -1,6 +1,7 @@
 """Moves hyperparameters, groups and state between torch's optimizers and ours."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -191,8 +192,10 @@ def _present(optimizer: Optimizer, parameter: Parameter, drops: Drops) -> Settin
         value_of(source)
     if settings.clip is not None:
         drops.add("clip", settings.clip.type)
+    for constraint in settings.constraints:
+        drops.add("constraints", constraint.type)
     return with_scheduled(
-        settings,
+        settings := replace(settings, ema=None),
         [inner.learning_rate(parameter.name), *(value_of(x.schedule) for x in cells_of(settings))],
     )
 

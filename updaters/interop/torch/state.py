@@ -158,7 +158,10 @@ class State:
         """Whether none of a parameter's slots is still the one that was shown."""
         own = self.values.get(tensor) or {}
         return self.is_shown and not any(
-            x.ndim and key not in PER_WEIGHT_KEYS.values() and self._is_as_shown(own.get(key), x)
+            x is not None
+            and x.ndim
+            and key not in PER_WEIGHT_KEYS.values()
+            and self._is_as_shown(own.get(key), x)
             for key, x in self._shown[name].items()
         )
 
