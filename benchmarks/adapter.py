@@ -31,6 +31,35 @@ def adapter():
             row(f"{values:,} in {tensors}", label, *map(duration, times.values()), ratio)
 
 
+def recipe_parts():
+    """Each is beside the same step with AdamW's own decay."""
+    heading(
+        "What a part adds to a clipped AdamW step",
+        "Values in tensors",
+        "Without",
+        "Guard",
+        "Cautious decay",
+        "Corrected decay",
+    )
+    plain = up.TrainingConfig.parse(CLIPPED)
+    configs = [plain, plain.replace(skip_spikes={})] + [
+        plain.replace(
+            updater=plain.updater.replace(weight_decay=0),
+            regularization=up.WeightDecay(coefficient=0.01, mode=mode),
+        )
+        for mode in ("cautious", "corrected")
+    ]
+    for values, tensors in [(10_000, 6), (1_000_000, 400), LARGE]:
+        data = model(values, tensors), model(values, tensors, seed=1)
+        contenders = {number: adapted(x, *data) for number, x in enumerate(configs)}
+        without, *others = race(contenders, rounds=31).values()
+        row(
+            f"{values:,} in {tensors}",
+            duration(without),
+            *(f"{x / without - 1:+.1%}" for x in others),
+        )
+
+
 def _resident():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be used again unseen

@@ -84,6 +84,9 @@ def features(device):
             for x in ("raise", "skip", "ignore")
         },
         "ema": {"ema": {}},
+        "spikes": {"skip_spikes": {"window": 4, "deviations": 0.01}},
+        "cautious": {"regularization": up.WeightDecay(coefficient=0.1, mode="cautious")},
+        "constraints": {"groups": {"match": "*", "constraints": [up.NonNegative(), up.UnitNorm()]}},
     }
     rule = up.Momentum(learning_rate=FALLING.replace(initial_value=1e-4))
     cases = {name: agreeing({"updater": rule, **x}, device) for name, x in parts.items()}

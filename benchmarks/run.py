@@ -37,7 +37,8 @@ def adamw():
 
 
 SECTIONS = [
-    adapter.adapter, overhead.overhead, adapter.lora, adamw, under_jit.under_jit, steps.rules,
+    adapter.adapter, adapter.recipe_parts, overhead.overhead, adapter.lora,
+    adamw, under_jit.under_jit, steps.rules,
     tensor_rules.tensor_rules, owners.wide_muon, owners.muon_on_ranks,
     steps.zero_gradients, steps.sparse, loops.whole_loop, loops.freed_gradients, loops.precision,
     memory.bytes_per_weight, memory.narrow_steps, memory.transformer_loss, memory.stashed_loss,

@@ -89,6 +89,7 @@ def test_version_3s_references_have_each_of_its_keys():
     keys = {
         key for run in runs_in(V3) for key in (*run, *run.get("replica", ()), *run.get("store", ()))
     }
+    keys |= {key for run in runs_in(V3) for x in run["parameters"].values() for key in x}
     assert keys >= {*documented(V3), "for_best"} - {"changed"}
 
 

@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 from helpers import RECORDED, ROOT
 
+import updaters as up
 from updaters.interop import dl4j
 
 RUNS = RECORDED / "dl4j-runs"
 CASES = [
     case
-    for file in ("runs.json", "samediff.json")
+    for file in ("runs.json", "samediff.json", "constraints.json")
     for case in json.loads((RUNS / file).read_text())["cases"]
 ]
+SHIFTED = "depthwise_l2"  # DL4J regularizes the wrong elements there, and we do not
 # Files that DL4J's authors saved. They are not part of this repository.
 MODELS = ROOT.parent / "shared" / "dl4j-models"
 needs_models = pytest.mark.skipif(not MODELS.is_dir(), reason="../shared/dl4j-models is absent")
@@ -57,3 +59,14 @@ def replay(opt, steps):
         opt.step(batch_size=step["batch_size"])
         opt.epoch += step["ends_epoch"]
     return opt
+
+
+def with_other_constraints():
+    opt = dl4j.load(RUNS / "each_constraint.zip")
+    groups = [
+        *opt.config.groups,
+        {"match": "0.*", "constraints": []},
+        {"match": "6.W", "constraints": [up.NonNegative(), up.UnitNorm(axes=-2)]},
+        {"match": "6.b", "constraints": [up.MinMaxNorm(min_norm=1, max_norm=2)] * 2},
+    ]
+    return opt.rebuild(opt.params, config=opt.config.replace(groups=groups))[0]

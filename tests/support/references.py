@@ -82,6 +82,16 @@ def mixed_model():
 
 
 MIXED = {"updater": up.AdamW(), "ema": {}}
+RECIPE = {
+    "updater": up.Yogi(learning_rate=0.1),
+    "groups": [
+        {"role": "matrix", "updater": up.NorMuon(learning_rate=0.1), "layer_decay": 0.5},
+        {"role": "head", "constraints": up.MaxNorm(max_norm=1)},
+    ],
+    "regularization": up.WeightDecay(coefficient=0.1, mode="cautious"),
+    "skip_spikes": {"window": 4, "deviations": 0.5},
+    "plateau": {"window_size": 1},
+}
 
 
 class Halving(up.UpdaterConfig):
@@ -126,7 +136,16 @@ def write(folder):
 
     runs["own.ckpt"] = advance(up.Optimizer(up.register(Halving)(), values), range(3))
     runs["narrow.ckpt"] = up.load(Path(__file__).parents[1] / "released/2ec0235/narrow start.ckpt")
-    for name in ("own.ckpt", "narrow.ckpt"):
+    shapes = {
+        "blocks.0.kernel": (3, 4),
+        "blocks.1.kernel": (4, 4),
+        "experts.kernel": (2, 4, 3),
+        "out": (2, 3),
+    }
+    values = {name: pattern(shape, 2, "f8") for name, shape in shapes.items()}
+    roles = {"out": "head"}
+    runs["recipe.ckpt"] = advance(up.Optimizer(RECIPE, values, roles=roles), range(5))
+    for name in ("own.ckpt", "narrow.ckpt", "recipe.ckpt"):
         runs[name].save(folder / name)
     lines = [f"{json.dumps(name)}: {json.dumps(outcome_by_name(x))}" for name, x in runs.items()]
     (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -9,6 +9,7 @@ from unittest import mock
 import array_api_compat.torch.linalg
 import torch
 import torch.distributed as dist
+from helpers import FEATURES
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
@@ -191,6 +192,9 @@ if __name__ == "__main__":
             check_agrees_and_resumes(
                 how, {"updater": kind(learning_rate=0.1), "clip": up.GlobalNorm(max_norm=1)}
             )
+    for name in (*up.Constraint.registered(), "cautious", "skip_spikes"):
+        for rule in (up.AdamW(learning_rate=0.1), up.NorMuon(learning_rate=0.1)):
+            check_agrees_and_resumes("fsdp", {"updater": rule, **FEATURES[name]})
     check_muons_traffic()
     check_whole_stacks_and_blocks_stay()
     check_soaps_decompositions_have_owners()

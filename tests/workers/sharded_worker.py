@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import fingerprint, random_arrays
+from helpers import FEATURES, fingerprint, random_arrays
 from ml_dtypes import bfloat16
 
 import updaters as up
@@ -62,7 +62,7 @@ def step_both(sharded, single, steps):
         }
         ours = sharded.step(each[RANK], batch_size=RANK + 1)
         expected = single.step(total, batch_size=SIZE * (SIZE + 1) / 2)
-        assert ours == pytest.approx(expected, rel=1e-13)
+        assert ours == expected or ours == pytest.approx(expected, rel=1e-13)  # or no norm is taken
     np.testing.assert_allclose(sharded.params.flat, single.params.flat, rtol=0, atol=1e-13)
 
 
@@ -85,6 +85,20 @@ def check_it_matches_one_process():
             "rows": {"a.w": [-1, *range(13), -1]},
         }
         step_both(sharded.rebuild(**change)[0], single.rebuild(**change)[0], range(6, 10))
+
+
+def check_every_feature():
+    for name, feature in FEATURES.items():
+        config = {"updater": up.Momentum(learning_rate=0.1), **feature}
+        values = random_arrays(
+            {"a.w": (13, 7), "a.v": (3,), "a.b": (13,), "b.w": (6, 5), "c.b": (2,)}
+        )
+        if name != "groups":  # whose undivided gradients are a mean here, and a sum in one process
+            sharded, single = ShardedOptimizer(config, values), up.Optimizer(config, values)
+            step_both(sharded, single, range(5))
+            sharded.save(FOLDER / "feature.ckpt")
+            (sharded := ShardedOptimizer(config, values)).restore(FOLDER / "feature.ckpt")
+            step_both(sharded, single, range(5, 9))
 
 
 def check_sums_span_the_ranks():

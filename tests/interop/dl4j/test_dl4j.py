@@ -11,12 +11,14 @@ from dl4j_files import (
     EXPECTED,
     MODELS,
     RUNS,
+    SHIFTED,
     altered,
     configuration,
     load_quietly,
     needs_models,
     replay,
     vector,
+    with_other_constraints,
 )
 from helpers import case_name, fingerprint, train
 
@@ -36,7 +38,7 @@ def dotted(name):
 @pytest.mark.parametrize("case", CASES, ids=case_name)
 def test_a_recorded_run_is_continued_and_handed_back(case, tmp_path, path):
     source, after = RUNS / f"{case['name']}.zip", RUNS / f"{case['name']}_after.zip"
-    if "depthwise" in case["name"] and "note" in case:
+    if case["name"] == SHIFTED:
         with pytest.warns(up.UpdatersWarning, match="layer '.*shifts"):
             opt = dl4j.load(source)
     else:
@@ -53,7 +55,7 @@ def test_a_recorded_run_is_continued_and_handed_back(case, tmp_path, path):
     assert all(
         vector(tmp_path / "same.zip", e).tobytes() == vector(source, e).tobytes() for e in ENTRIES
     )
-    if "note" in case:
+    if case["name"] == SHIFTED:
         return
 
     if change := case.get("set_learning_rate"):
@@ -341,3 +343,33 @@ def test_a_vertex_is_written_only_with_a_clip_that_dl4j_would_apply(tmp_path):
     assert fingerprint(train(dl4j.load(out), 2)) == fingerprint(train(opt, 2))
     with pytest.raises(up.CheckpointError, match="the clip of 'two_heads.Wq'"):
         dl4j.save(clipped(up.ClipL2PerLayer(threshold=0.1)), out)
+
+
+def test_changed_constraints_are_written_back(tmp_path):
+    dl4j.save(opt := with_other_constraints(), tmp_path / "out.zip")
+    layers = [x["layer"]["constraints"] for x in configuration(tmp_path / "out.zip")["confs"]]
+    assert layers[0] == []
+    assert [(x["@class"].rpartition(".")[2], x["params"], x["dimensions"]) for x in layers[6]] == [
+        ("NonNegativeConstraint", ["W"], None),
+        ("MinMaxNormConstraint", ["b"], [1]),
+        ("UnitNormConstraint", ["W"], [0]),
+    ]
+    back = train(dl4j.load(tmp_path / "out.zip"), 2)
+    np.testing.assert_allclose(back.params.flat, train(opt, 2).params.flat, rtol=0, atol=1e-14)
+
+
+def test_a_constraint_with_a_rate_below_one_is_not_guessed_at(tmp_path):
+    def slower(config):
+        config["confs"][1]["layer"]["constraints"][0]["rate"] = 0.5
+
+    with pytest.raises(up.ConfigError, match="constraints.*layer '1'"):
+        dl4j.load(with_config(tmp_path, slower, RUNS / "each_constraint.zip")).step()
+
+
+def test_a_run_that_was_never_given_its_constraints_leaves_them_in_the_zip(tmp_path):
+    opt = dl4j.load(source := RUNS / "constrained.zip")
+    groups = [*opt.config.groups, {"match": "*", "constraints": []}]
+    opt = opt.rebuild(opt.params, config=opt.config.replace(groups=groups))[0]
+    del run_of(opt).attachments["dl4j"]["has_constraints"]  # as an earlier release loaded it
+    dl4j.save(opt, tmp_path / "out.zip")
+    assert configuration(tmp_path / "out.zip") == configuration(source)

@@ -10,11 +10,13 @@ from dl4j_files import (
     EXPECTED,
     MODELS,
     RUNS,
+    SHIFTED,
     configuration,
     load_quietly,
     needs_models,
     replay,
     vector,
+    with_other_constraints,
 )
 from helpers import ROOT
 
@@ -66,7 +68,7 @@ def resume_in_dl4j(classpath, folder, runs, drop=()):
 def test_dl4j_finishes_its_own_unbroken_runs_from_our_zips(classpath, tmp_path):
     runs = {}
     for case in CASES:
-        if "note" not in case:
+        if case["name"] != SHIFTED:
             opt = dl4j.load(RUNS / f"{case['name']}.zip")
             if change := case.get("set_learning_rate"):
                 opt.set_learning_rate(change["value"], match=f"{change['layer']}.*")
@@ -118,3 +120,10 @@ def test_dl4j_trains_on_from_old_and_changed_zips_as_we_do(classpath, tmp_path):
         np.testing.assert_allclose(
             theirs.state.flat, opt.state.flat, rtol=1e-4, atol=1e-5, err_msg=name
         )
+
+
+def test_dl4j_applies_the_constraints_that_we_write(classpath, tmp_path):
+    steps = next(x["steps"] for x in CASES if x["name"] == "each_constraint")
+    reached = resume_in_dl4j(classpath, tmp_path, {"new": (opt := with_other_constraints(), steps)})
+    expected = replay(opt, steps).params.flat
+    np.testing.assert_allclose(vector(reached["new"], ENTRIES[0]), expected, rtol=0, atol=1e-14)

@@ -40,7 +40,10 @@ SCHEDULES = {
     "Linear": [{"initial_value": 1, "steps": 49, "delay_steps": 3}],
     "Polynomial": [{"initial_value": 1, "steps": 49, "power": 0.3}],
     "WarmupCosine": [COSINE, {"peak": 1, "total_steps": 30}],
-    "WarmupStableDecay": [{"peak": 1, "warmup_steps": 5, "decay_steps": 9, "total_steps": 40}],
+    "WarmupStableDecay": [
+        {"peak": 1, "warmup_steps": 5, "decay_steps": 9, "total_steps": 40, "curve": x}
+        for x in ("linear", "1-sqrt")
+    ],
     "CosineRestarts": [{"peak": 1, "cycle_steps": 7, "cycle_growth": x} for x in (1, 3)],
     "OneCycle": [{"peak": 1, "total_steps": 50, "three_phase": x} for x in (False, True)],
     "Sequence": [{"schedules": [COSINE, {"type": "Fixed", "value": 2}, FALLING], "boundaries": [9, 30]}],
@@ -351,3 +354,23 @@ def test_arguments_that_do_not_belong_together_are_named(change, message):
 def test_flush_may_be_none():
     tx, params = uo.transformation(up.Sgd()), {"w": jnp.ones(2)}
     assert tx.update(params, tx.init(params), params, flush=None)[1].iteration == 1
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_spike_is_skipped_under_jit_and_raises_nothing(accumulate):
+    config = {
+        "updater": up.Sgd(learning_rate=1),
+        "skip_spikes": {"window": 8},
+        "accumulate": accumulate,
+    }
+    tx, params, state = start(config, {"w": ()})
+    moves = []
+    for norm in np.repeat([1, 1.1, 0.9, 1, 50, 1.2], accumulate):
+        updates, state = jax.jit(tx.update)({"w": norm}, state, params)
+        moves.append(-float(updates["w"]))
+    assert moves[accumulate - 1 :: accumulate] == [1, 1.1, 0.9, 1, 0, 1.2]
+    assert (state.skipped_steps, state.iteration) == (1, 5)
+    assert (
+        uo.to_optax(uo.from_optax(config, params, state), params, state)[1].window["norms"][-2]
+        == 50
+    )
