@@ -66,7 +66,7 @@ schemas: .venv/demo
 	for kind in training updater schedule; do $(BIN)/updaters schema $$kind > schemas/$$kind.schema.json; done
 
 surface: .venv/dev
-	$(BIN)/python tests/project/write_stub.py
+	$(BIN)/python tests/support/write_stub.py
 	PYTHONPATH=tests/support $(BIN)/python tests/project/test_surface.py
 
 $(BIN)/uv:

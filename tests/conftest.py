@@ -20,7 +20,11 @@ if os.environ.get("TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported
 
 # For the core tests, which run without the large frameworks.
-collect_ignore_glob = ["support/*", "workers/*", *["interop/torch/*"] * (not find_spec("torch"))]
+collect_ignore_glob = [
+    "support/*",
+    "workers/*",
+    *(f"interop/{x}/*" for x in ("torch", "optax") if not find_spec(x)),
+]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=150, database=None

@@ -1,17 +1,13 @@
 """flax's kernels under rules that read their axes."""
 
+import jax
 import numpy as np
+import optax
 import pytest
 from helpers import random_arrays
-
-import updaters as up
-
-pytest.importorskip("optax")
-
-import jax
-import optax
 from jax_runs import assert_same_run, both, fit, stepper
 
+import updaters as up
 from updaters.interop import optax as uo
 
 # Each kernel's shape, and its axes of inputs and of outputs.

@@ -3,20 +3,16 @@
 import copy
 import pickle
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import FALLING, ROOT, fingerprint, python, random_arrays
+from jax_runs import SHAPES, assert_same_run, fit, gradients, on_host, stepper
 
 import updaters as up
 from updaters.arrays import float_dtype
-
-pytest.importorskip("optax")
-
-import jax
-import jax.numpy as jnp
-import optax
-from jax_runs import SHAPES, assert_same_run, fit, gradients, on_host, stepper
-
 from updaters.interop import optax as uo
 
 EVERYTHING = {

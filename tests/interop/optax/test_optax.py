@@ -1,12 +1,13 @@
 from functools import cache
 
+import jax
 import numpy as np
+import optax
 import pytest
 
 import updaters as up
+from updaters.interop import optax as uo
 
-optax, jax = pytest.importorskip("optax"), pytest.importorskip("jax")
-uo = pytest.importorskip("updaters.interop.optax")
 jax.config.update("jax_enable_x64", True)
 
 

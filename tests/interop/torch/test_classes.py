@@ -149,7 +149,7 @@ def test_a_copy_is_of_the_same_class_and_goes_on(how):
 
 
 def test_the_stub_is_current():
-    found = runpy.run_path(ROOT / "tests" / "project" / "write_stub.py")
+    found = runpy.run_path(ROOT / "tests" / "support" / "write_stub.py")
     assert found["STUB"].read_text() == found["stub"](), "run `make surface`"
 
 
