@@ -18,14 +18,14 @@ def is_array(x: object) -> bool:
 
 def _either(plain: Callable[..., Any], name: str) -> Callable[..., Number]:
     def function(x: Number, *others: Number) -> Number:
-        if is_array(x):
-            return getattr(x.__array_namespace__(), name)(x, *others)
+        for any_of_them in (x, *others):
+            if is_array(any_of_them):
+                return getattr(any_of_them.__array_namespace__(), name)(x, *others)
         return plain(x, *others)
 
     return function
 
 
-# The first argument decides.
 cos, exp, floor = _either(math.cos, "cos"), _either(math.exp, "exp"), _either(math.floor, "floor")
 power, at_least, at_most = (
     _either(math.pow, "pow"),

@@ -133,7 +133,9 @@ class Config(Described):
     def __hash__(self) -> int:
         # Only those fields that are quick to hash. A NaN's hash would differ between equal configs.
         values = (x for x in vars(self).values() if isinstance(x, int | float | str | Config))
-        return hash((type(self).__name__, *(x for x in values if type(x) is not float or x == x)))
+        return hash(
+            (type(self).__name__, *(x for x in values if not isinstance(x, float) or x == x))
+        )
 
 
 class Tagged(Config):

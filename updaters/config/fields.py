@@ -18,6 +18,7 @@ from pydantic import (
 from updaters.config.base import Config, coerce
 from updaters.config.problems import Problem, explain, invalid
 from updaters.config.text import in_builtins
+from updaters.config.traced import as_traced
 from updaters.errors import MOST_LISTED, ConfigError, brief
 
 
@@ -31,6 +32,15 @@ def to_number(value: Any) -> float:
     raise ConfigError(f"expected a number, got {brief(value)}.")
 
 
+def to_field(value: Any, validate: Callable[[float], float]) -> float:
+    """A float field's value. A JAX scalar is kept, and is validated if its value is known."""
+    if (traced := as_traced(value)) is None:
+        return validate(to_number(value))
+    if traced.is_known:
+        validate(float(traced))
+    return traced
+
+
 def to_whole_number(value: Any, where: str = "", least: float = -math.inf) -> int:
     prefix = f"{where}: " if where else ""
     try:
@@ -39,7 +49,8 @@ def to_whole_number(value: Any, where: str = "", least: float = -math.inf) -> in
         number = math.nan
     if not number.is_integer() or not least <= number or abs(number) > 2**53:
         bounds = f" from {least}" if math.isfinite(least) else ""
-        raise ConfigError(f"{prefix}expected a whole number{bounds}, got {brief(value)}.")
+        hint = " Only float fields can be traced." * (as_traced(value) is not None)
+        raise ConfigError(f"{prefix}expected a whole number{bounds}, got {brief(value)}.{hint}")
     return int(value) if isinstance(value, numbers.Integral) else int(number)
 
 
@@ -89,7 +100,7 @@ def _item_by_item(value: Any, validate: Callable[[Any], Any]) -> Any:
 ItemByItem = WrapValidator(_item_by_item)
 AnyCase = BeforeValidator(_lower_case)
 OneOrMany = BeforeValidator(as_list)
-_Numeric = BeforeValidator(to_number)
+_Numeric = WrapValidator(to_field)
 _Whole = BeforeValidator(lambda value: to_whole_number(value))
 
 AnyFloat = Annotated[
@@ -108,6 +119,8 @@ Limit = Annotated[
     WithJsonSchema({"anyOf": [{"type": "number", "minimum": 0}, {"const": "Infinity"}]}),
 ]
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), _Numeric]
+PositiveShare = Annotated[float, Field(gt=0, le=1), _Numeric]
+PositiveDecay = Annotated[float, Field(gt=0, lt=1), _Numeric]
 Decay = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False), _Numeric]
 Integer = Annotated[int, _Whole]
 Count = Annotated[int, Field(ge=0), _Whole]

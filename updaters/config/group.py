@@ -14,7 +14,7 @@ from updaters.config.fields import (
     ItemByItem,
     NonNegative,
     OneOrMany,
-    Positive,
+    PositiveShare,
     nested,
     refers_to,
 )
@@ -72,7 +72,7 @@ class Group(Config):
     """With a type, another updater. Without one, changes to the fields of the current updater."""
     learning_rate_scale: NonNegative | None = None
     """A factor on the learning rate, whatever its schedule."""
-    layer_decay: Annotated[Positive, Field(le=1)] | None = None
+    layer_decay: PositiveShare | None = None
     """A further factor on the learning rate, for each layer between a parameter and the head."""
     axes: Annotated[GivenAxes, nested(GivenAxes), refers_to("GivenAxes")] | None = None
     """What these parameters' axes mean, in place of what was found."""

@@ -5,15 +5,17 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PlainValidator
 
+from updaters.config.arithmetic import at_least
 from updaters.config.base import C, Config, Tagged, coerce, tagged_in
-from updaters.config.fields import AnyCase, nested, refers_to, to_number
+from updaters.config.fields import AnyCase, nested, refers_to, to_field
 from updaters.config.length import check_filled, is_filled
 from updaters.config.registry import is_built_in
+from updaters.config.traced import traced_in
 from updaters.errors import ConfigError, brief
 
 
@@ -122,7 +124,7 @@ def evaluate(
 
 def stated_peak(setting: float | Schedule) -> float | None:
     """The highest value that its fields name. A user's schedule names it by a field `peak`."""
-    if isinstance(setting, float | int):
+    if not isinstance(setting, Schedule):
         return setting
     if not is_built_in(type(setting)):
         return getattr(setting, "peak", None)
@@ -130,7 +132,7 @@ def stated_peak(setting: float | Schedule) -> float | None:
     parts = [*fields.get("schedules", ()), *fields.get("values", {}).values()]
     names = ("peak", "max_learning_rate", "base_schedule", "initial_value", "end_value", "value")
     peaks: list[Any] = [*map(stated_peak, parts + [fields[x] for x in names if x in fields])]
-    return None if None in peaks else max(peaks, default=None)
+    return reduce(at_least, peaks) if peaks and all(x is not None for x in peaks) else None
 
 
 def peak_of(setting: float | Schedule) -> float:
@@ -171,7 +173,7 @@ def with_values(config: C, value_of: Callable[[Schedule], Any], **given: Any) ->
 def to_setting(value: object, bounds: Bounds = FROM_ZERO) -> float | Schedule:
     if isinstance(value, Schedule | Mapping):
         schedule = coerce(Schedule, value)
-        is_known = bounds != FROM_ZERO and is_filled(schedule)
+        is_known = bounds != FROM_ZERO and is_filled(schedule) and not traced_in(schedule)
         if is_known and not bounds.admit(first := evaluate(schedule, 0, 0)):
             raise ConfigError(f"must stay {bounds}, but this schedule starts at {first}.")
         return schedule
@@ -181,10 +183,13 @@ def to_setting(value: object, bounds: Bounds = FROM_ZERO) -> float | Schedule:
             "be saved. Use a schedule of ours, such as WarmupCosine, or subclass updaters.Schedule "
             "and register it."
         )
-    number = to_number(value)
-    if not bounds.admit(number):
-        raise ConfigError(f"must be {bounds}, got {brief(value)}.")
-    return number
+
+    def admitted(number: float) -> float:
+        if not bounds.admit(number):
+            raise ConfigError(f"must be {bounds}, got {brief(value)}.")
+        return number
+
+    return to_field(value, admitted)
 
 
 # These hold a float or a Schedule, but a rule's maths sees the step's value (`with_values`),

@@ -27,6 +27,7 @@ from updaters.config.fields import (
     NonNegative,
     Positive,
     PositiveCount,
+    PositiveShare,
     Share,
     to_number,
     to_whole_number,
@@ -203,7 +204,7 @@ class WarmupStableDecay(CounterSchedule):
     warmup_share: WarmupShare = None
     decay_steps: PositiveCount | None = None
     """Steps in the final decay."""
-    decay_share: Annotated[Positive, Field(le=1)] | None = None
+    decay_share: PositiveShare | None = None
     """The share of total_steps that the final decay takes, in place of decay_steps."""
     total_steps: TotalSteps
     initial_value: StartValue = 0.0

@@ -14,9 +14,10 @@ from updaters.config.group import Group
 from updaters.config.matrix import takes_batches, with_axes
 from updaters.config.problems import Problem, invalid, problems_of
 from updaters.config.regularization import L2, Regularization, WeightDecay
-from updaters.config.schedule import stated_peak
+from updaters.config.schedule import peak_of, stated_peak
 from updaters.config.slots import starts_at_weights
 from updaters.config.structure import FIRST_AXIS, Axes, Structure
+from updaters.config.traced import substituted
 from updaters.config.training import Ema, TrainingConfig, stored_as
 from updaters.config.updater import UpdaterConfig, overrides, rate_of
 from updaters.errors import MOST_LISTED, ConfigError, listed, suggest
@@ -68,6 +69,8 @@ class Settings:
     """The parameter's, if its rule, its clip or a constraint reads them."""
     constraints: tuple[Constraint, ...] = ()
     ema: Ema | None = None
+    peak_rate: float = 1.0
+    """What corrected decay divides the rate by."""
 
     @property
     def takes_norms(self) -> bool:
@@ -215,8 +218,11 @@ def _fitted(
             raise invalid(
                 [Problem(("groups", decays[-1][0], "layer_decay"), _NO_DEPTH.format(name))]
             )
-        scale = settings.learning_rate_scale * decays[-1][1] ** structure.depth
-        settings = replace(settings, learning_rate_scale=scale, depth=structure.depth)
+        settings = replace(settings, depth=structure.depth)
+        settings = replace(settings, learning_rate_scale=rate_scale(config, settings))
+    if is_corrected(settings):
+        peak = peak_of(rate_of(settings.updater)) * settings.learning_rate_scale
+        settings = replace(settings, peak_rate=peak or 1.0)
     by_unit = isinstance(settings.clip, AdaptiveClip) and settings.clip.axis is None
     by_unit |= any(getattr(x, "axes", ()) is None for x in settings.constraints)
     # A "stack" says outright where its matrices are.
@@ -226,6 +232,21 @@ def _fitted(
         rule = with_axes(rule, structure.axes) if reads_axes else rule
         return replace(settings, updater=rule, axes=structure.axes)
     return settings
+
+
+def rate_scale(config: TrainingConfig, settings: Settings) -> float:
+    """The last `learning_rate_scale` of its groups, times their last `layer_decay` for each layer."""
+    scale = decay = 1.0
+    for group in (config.groups[x] for x in settings.groups):
+        scale = scale if group.learning_rate_scale is None else group.learning_rate_scale
+        decay = decay if group.layer_decay is None else group.layer_decay
+    return scale * decay**settings.depth
+
+
+def is_corrected(settings: Settings) -> bool:
+    """Whether it has corrected weight decay."""
+    modes = (x.mode for x in settings.regularization if isinstance(x, WeightDecay))
+    return not settings.frozen and "corrected" in modes
 
 
 def apply_groups(config: TrainingConfig, groups: tuple[int, ...]) -> Settings:
@@ -262,14 +283,14 @@ def apply_groups(config: TrainingConfig, groups: tuple[int, ...]) -> Settings:
 
 def _check_parts_fit(settings: Settings) -> None:
     rule = settings.updater
-    modes = {x.mode for x in settings.regularization if isinstance(x, WeightDecay)}
-    if "corrected" in modes and not (rule.has_learning_rate and stated_peak(rate_of(rule))):
+    rate = rate_of(rule) if rule.has_learning_rate else 0.0
+    if is_corrected(settings) and not stated_peak(substituted(rate, lambda _: 1.0)):
         why = (
             f"corrected decay needs the peak of {rule.type}'s rate, and the config states none above 0. "
             'Give a schedule of your own a field "peak", or use the mode "plain".'
         )
         raise invalid([Problem(("regularization",), why)])
-    if settings.constraints and overrides(rule, "evaluation_weight"):
+    if settings.constraints and overrides(type(rule), "evaluation_weight"):
         why = (
             f"{rule.type} is evaluated at other weights than it trains, which no constraint would "
             "bound. Give these parameters another rule."

@@ -180,7 +180,7 @@ def stored_as(config: TrainingConfig) -> Stored | None:
     return (config.__pydantic_private__ or {}).get("_stored")
 
 
-def as_stored(config: TrainingConfig, stored: Stored) -> TrainingConfig:
+def as_stored(config: TrainingConfig, stored: Stored | None) -> TrainingConfig:
     object.__setattr__(config := config.model_copy(), "__pydantic_private__", {"_stored": stored})
     return config
 

@@ -169,8 +169,8 @@ def rate_of(rule: UpdaterConfig) -> float | Schedule:
     return rate
 
 
-def overrides(rule: UpdaterConfig, method: str) -> bool:
-    return getattr(type(rule), method) is not getattr(UpdaterConfig, method)
+def overrides(kind: type[UpdaterConfig], method: str) -> bool:
+    return getattr(kind, method) is not getattr(UpdaterConfig, method)
 
 
 def state_family(cls: type[UpdaterConfig]) -> str:

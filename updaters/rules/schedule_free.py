@@ -1,11 +1,8 @@
 """Schedule-free AdamW (arXiv 2405.15682)."""
 
-from typing import Annotated
-
 import numpy as np
-from pydantic import Field
 
-from updaters.config.fields import Count, Decay, NonNegative
+from updaters.config.fields import Count, NonNegative, PositiveDecay
 from updaters.config.registry import register
 from updaters.config.schedule import LearningRate
 from updaters.config.slots import MeanSquare
@@ -24,7 +21,7 @@ class ScheduleFreeAdamW(UpdaterConfig):
     learning_rate: LearningRate = 0.0025
     warmup_steps: Count = 0
     """Steps over which the rate rises from 0."""
-    beta1: Annotated[Decay, Field(gt=0)] = 0.9
+    beta1: PositiveDecay = 0.9
     """Where the weights lie between the iterate (0) and the average (1). It takes no schedule,
     since the average is worked out from the weights by it."""
     beta2: Beta2 = 0.999

@@ -10,10 +10,9 @@ import numpy as np
 
 from updaters.arrays import DType, widened
 from updaters.config.regularization import L1, L2, WeightDecay
-from updaters.config.schedule import peak_of
 from updaters.config.settings import Settings
 from updaters.config.training import Ema
-from updaters.config.updater import Clock, RuleState, UpdaterConfig, Value, rate_of
+from updaters.config.updater import Clock, RuleState, UpdaterConfig, Value
 from updaters.errors import ConfigError
 from updaters.step.axes import fits
 from updaters.step.clipping import clipped
@@ -75,7 +74,7 @@ def step(
     ruled = update
     for penalty in settings.regularization:
         if isinstance(penalty, WeightDecay):
-            update = update + _decay(penalty, w, ruled, now.scheduled[0], recipe.settings)
+            update = update + _decay(penalty, w, ruled, now.scheduled[0], settings)
 
     assigned = update.difference and update.difference[0] is w
     if recipe.writes_update and settings.constraints:
@@ -103,11 +102,11 @@ def step(
 
 
 def _decay(penalty: WeightDecay, w: Value, update: Value, rate: Value, settings: Settings) -> Value:
-    """`update` is the rule's. `settings` still have their schedules."""
+    """`update` is the rule's."""
     rule = settings.updater
     factor = penalty.coefficient * (rate if penalty.apply_lr and rule.has_learning_rate else 1.0)
     if penalty.mode == "corrected":
-        factor = factor * rate / (peak_of(rate_of(rule)) * settings.learning_rate_scale or 1.0)
+        factor = factor * rate / settings.peak_rate
     if penalty.mode == "cautious":  # by the sign of w, since update * w can underflow
         return np.where(update * np.copysign(1.0, w) < 0, 0.0, factor * w)
     return factor * w
