@@ -49,6 +49,15 @@ def is_finite(array: Array) -> bool:
     return all(np.isfinite(block).all() for block in blocks)
 
 
+def converted(array: Array, dtype: DType, name: str) -> Array:
+    """In another float dtype, unless a finite value would overflow."""
+    with np.errstate(over="ignore"):
+        new = array.astype(dtype, copy=False)
+    if not is_finite(new) and (np.isfinite(new) != np.isfinite(array)).any():
+        raise LayoutError(f"{name!r} has values beyond the range of {dtype}. Choose a wider dtype.")
+    return new
+
+
 def widened(dtype: DType) -> DType:
     """The dtype that arithmetic on values of `dtype` is done in."""
     return FLOAT64 if dtype == FLOAT64 else FLOAT32

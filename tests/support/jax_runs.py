@@ -42,9 +42,10 @@ def on_host(opt, steps):
     return opt
 
 
-def both(config, shapes=SHAPES, dtype=np.float64, steps=6):
+def both(config, shapes=SHAPES, dtype=np.float64, steps=6, mean=0):
     """The host's optimizer, and JAX's parameters and state."""
-    arrays, tx, traces = random_arrays(shapes, dtype=dtype), uo.transformation(config), []
+    arrays = {name: (x + mean).astype(dtype) for name, x in random_arrays(shapes).items()}
+    tx, traces = uo.transformation(config), []
     params = jax.tree.map(jnp.array, arrays)
     params, state = fit(stepper(tx, traces), params, tx.init(params), range(steps))
     assert len(traces) == 1

@@ -16,7 +16,7 @@ from updaters.errors import CheckpointError, brief
 MAX_DEPTH = 64
 _TUPLE, _BIG_INTEGER, _ARRAY, _SCALAR = 1, 2, 3, 4
 _PLAIN = (type(None), bool, float, str, bytes)
-_ALLOWED = "None, bool, int, float, str, bytes, list, tuple, dict, and numpy arrays and scalars"
+_ALLOWED = "None, bool, int, float, str, bytes, list, tuple, dict, numpy arrays and scalars, and JAX arrays"
 
 
 def check_size(value: object, where: str) -> None:
@@ -69,7 +69,10 @@ def encode(value: object, where: str, buffers: dict[str, Array]) -> Any:
                 if not (type(key) is str or (type(key) is int and _fits(key))):
                     raise refusal(path, f"expected str or 64-bit int keys, got {brief(key)}")
             return {key: walk(child, (*path, key)) for key, child in item.items()}
-        if kind in (np.ndarray, np.memmap) or isinstance(item, np.generic):
+        is_jax = kind.__module__.startswith("jax") and hasattr(item, "dtype")
+        if kind in (np.ndarray, np.memmap) or isinstance(item, np.generic) or is_jax:
+            if str(item.dtype).startswith("key<"):
+                raise refusal(path, "it is a typed random key. Store jax.random.key_data of it")
             array = np.asarray(item)
             if dtype_name(array.dtype) is None or array.ndim > MAX_RANK:
                 raise refusal(path, f"cannot store {array.ndim} axes of the dtype {array.dtype}")

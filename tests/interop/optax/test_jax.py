@@ -2,24 +2,20 @@
 
 import math
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import FALLING, FEATURES, random_arrays, schedulable
+from jax_runs import SHAPES, assert_same_run, both, fit, gradients, on_host, stepper
 
 import updaters as up
 from updaters.arrays import float_dtype
-from updaters.config.matrix import takes_batches
-from updaters.step import rounding
-
-pytest.importorskip("optax")
-
-import jax
-import jax.numpy as jnp
-import optax
-from jax_runs import SHAPES, assert_same_run, both, fit, gradients, on_host, stepper
-
 from updaters.backends.jax import narrow
+from updaters.config.matrix import takes_batches
 from updaters.interop import optax as uo
+from updaters.step import rounding
 
 BFLOAT16 = float_dtype("bfloat16")
 ADAMW = up.AdamW(learning_rate=FALLING)
@@ -163,9 +159,14 @@ def test_a_schedule_that_cannot_be_traced_is_told_how(formula):
     ],
 )
 def test_narrow_arrays_get_the_cpus_bits(dtype, fields):
-    """Factors that are powers of two leave nothing to the compilers' own rounding."""
+    """Factors that are powers of two leave nothing to the compilers' own rounding.
+
+    The weights lie away from 0, so that each update has a form in their own 16 bits.
+    """
     config = {"updater": up.Momentum(learning_rate=2**-7, momentum=0.5), **fields}
-    opt, params, state = both(config, {"long": (16, 300), "thin": (2100, 2), "b": (3,)}, dtype)
+    opt, params, state = both(
+        config, {"long": (16, 300), "thin": (2100, 2), "b": (3,)}, dtype, mean=5
+    )
     assert_same_run(uo.from_optax(config, params, state), opt, tolerance=0)
     assert state.slots["velocity"]["long"].dtype.itemsize == {"8bit": 1, "bfloat16": 2}.get(
         fields.get("state_dtype"), 4

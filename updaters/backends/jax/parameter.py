@@ -12,12 +12,15 @@ from updaters.backends.jax.device import TRACED, as_batch, through_host
 from updaters.backends.reference import whole
 from updaters.backends.reference.computed import AwaitsOthers, Call, Computed, narrowed
 from updaters.config.matrix import takes_batches
+from updaters.config.schedule import Schedule
+from updaters.config.settings import Settings
 from updaters.config.slots import CODES
+from updaters.config.traced import substituted
 from updaters.config.updater import FROM_WEIGHTS, Clock, RuleState, UpdaterConfig, gets_arrays
 from updaters.errors import ConfigError
 from updaters.step import maths
 from updaters.step.axes import broadcast
-from updaters.step.plan import AVERAGE, FIRST_SLOT, GRADIENT, WEIGHTS, AnyArray, Recipe
+from updaters.step.plan import AVERAGE, FIRST_SLOT, GRADIENT, MASTER, WEIGHTS, AnyArray, Recipe
 
 
 class Parameter(NamedTuple):
@@ -104,6 +107,11 @@ def _on_clock(
         number(now.scale),
         number(jnp.where(verdict, now.norm, 1)),
     )
+    fields = {
+        name: substituted(x, lambda traced: number(traced.array), but=Schedule)
+        for name, x in vars(recipe.settings).items()
+    }
+    recipe = recipe._replace(settings=Settings(**fields))
     stores, scalars = maths.step(recipe, loaded, [*map(number, before)], moment, call)
 
     def stored(stream: int) -> AnyArray:
@@ -122,8 +130,7 @@ def _on_clock(
             verdict, -stores[GRADIENT].on_device(), jnp.zeros_like(w.value)
         )
     elif held[WEIGHTS].dtype.itemsize == 2:
-        # In float32, so that adding it gives just these weights.
-        arrays[GRADIENT] = stored(WEIGHTS).astype(FLOAT32) - held[WEIGHTS].astype(FLOAT32)
+        arrays |= _narrow_update(held[WEIGHTS], stored(WEIGHTS), arrays.get(MASTER))
     else:
         new = stores[WEIGHTS]
         update = -new.difference[1] if new.difference and new.difference[0] is w else new - w
@@ -131,6 +138,20 @@ def _on_clock(
         arrays[GRADIENT] = update.astype(held[WEIGHTS].dtype)
     pairs = zip(scalars, before, strict=True)
     return arrays, [jnp.where(verdict, new.value, x).astype(x.dtype) for new, x in pairs]
+
+
+def _narrow_update(old: AnyArray, new: AnyArray, master: AnyArray) -> dict[int, AnyArray]:
+    """The update in the weights' own 16 bits.
+
+    Where a step is larger than the weight, no such number may lead exactly to the new weight.
+    The master then follows the weight that does result.
+    """
+    start = old.astype(FLOAT32)
+    update = narrowed(new.astype(FLOAT32) - start, old.dtype, TRACED)
+    if master is None:
+        return {GRADIENT: update}
+    result = narrowed(start + update.astype(FLOAT32), old.dtype, TRACED)
+    return {GRADIENT: update, MASTER: jnp.where(result == new, master, result.astype(master.dtype))}
 
 
 def _started(

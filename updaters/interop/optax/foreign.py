@@ -17,7 +17,7 @@ from updaters.interop.named import left_behind
 from updaters.interop.optax.carrying import fill
 from updaters.interop.optax.chains import Part, Role, parts_of, replaced
 from updaters.interop.optax.configs import FIELDS, RULES
-from updaters.interop.optax.trees import by_name, copied
+from updaters.interop.optax.trees import by_name, copied, is_complex
 from updaters.state.parameter import Parameter
 from updaters.training.run import Run
 
@@ -206,6 +206,12 @@ def _note_losses(run: Run, parts: list[Part], drops: Drops) -> None:
 
 def check_shapes(run: Run, what: str, tree: Any) -> None:
     """Whether it has each parameter once, by any of its names, unless a mask hides it."""
+
+    if what != "params" and any(map(is_complex, jax.tree.leaves(tree))):
+        raise LayoutError(
+            "optax's state for complex parameters means something else than ours, which takes each "
+            "as two real ones. Start afresh, with transformation(config).init."
+        )
 
     def first_name(name: str) -> str:
         return run.layout[name].name if name in run.layout and name not in run.layout.tied else name

@@ -1,13 +1,18 @@
 """What a config means for a pytree of parameters. It is worked out as a function is traced."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 
 from updaters.arrays import DType, Geometry, is_float, widened
+from updaters.config.schedule import peak_of
+from updaters.config.settings import Settings, is_corrected, rate_scale
+from updaters.config.traced import Traced, traced_in, with_arrays
 from updaters.config.training import TrainingConfig
+from updaters.config.updater import rate_of
 from updaters.errors import LayoutError, brief
 from updaters.state.layout import Layout
 from updaters.state.parameter import PER_WEIGHT, Parameter, Spec
@@ -30,7 +35,7 @@ class Model:
         aliases: Mapping[str, str] | None = None,
         roles: Roles = (),
     ) -> None:
-        self.config, self.roles = config, roles
+        self.config, self.roles, self._is_traced = config, roles, bool(traced_in(config))
         specs = []
         for name, leaf in leaves.items():
             dtype = _dtype_of(name, leaf)
@@ -43,13 +48,21 @@ class Model:
         """Its arrays other than the weights and the slots."""
         return [kind for kind in PER_WEIGHT if kind in parameter.dtypes]
 
+    def _with_peak(self, settings: Settings) -> Settings:
+        """The layout's is NaN where it depends on a traced number."""
+        if not (is_corrected(settings) and self._is_traced):
+            return settings
+        rate = with_arrays(rate_of(settings.updater))
+        peak = peak_of(rate) * rate_scale(with_arrays(self.config), settings)
+        return replace(settings, peak_rate=Traced(jnp.where(peak > 0, peak, 1.0)))
+
     def plan(self, writes_update: bool = False) -> Plan:
         cohorts: dict[object, int] = {}
         targets = [
             Target(
                 name=parameter.name,
                 geometry=parameter.geometry,
-                settings=parameter.settings,
+                settings=self._with_peak(parameter.settings),
                 dtype=parameter.dtype,
                 gradient_dtype=widened(parameter.dtype),
                 piece=range(parameter.geometry.size),
@@ -74,6 +87,6 @@ def _dtype_of(name: str, leaf: Any) -> DType:
         raise LayoutError(f"parameter {name!r}: expected an array, got {brief(leaf)}.") from None
     if jnp.issubdtype(dtype, jnp.inexact) and not is_float(dtype):
         raise LayoutError(
-            f"parameter {name!r}: cannot train {dtype}. Keep it as real floats of 16 bits or more."
+            f"parameter {name!r}: cannot train {dtype}. Keep it as floats of 16 bits or more."
         )
     return dtype

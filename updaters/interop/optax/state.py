@@ -1,9 +1,12 @@
 """A transformation's state, as a pytree and by name."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from itertools import product
+from typing import Any, NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
 
 from updaters.arrays import FLOAT32, FLOAT64, widened
@@ -13,7 +16,7 @@ from updaters.config.base import differences
 from updaters.config.plateau import ReduceLROnPlateau
 from updaters.config.slots import Slot
 from updaters.config.structure import Structure
-from updaters.config.training import TrainingConfig, stored_as
+from updaters.config.training import TrainingConfig, as_stored, stored_as
 from updaters.config.updater import FROM_WEIGHTS, UpdaterConfig
 from updaters.errors import ConfigError, LayoutError, brief, bullets, listed
 from updaters.interop.optax.meshes import beside, full_like
@@ -60,13 +63,34 @@ def _class_for(config: TrainingConfig, roles: Roles) -> type[UpdatersState]:
     return _made(config, roles, (*stored.structures.items(),) if stored else ())
 
 
+class _ByConfig(type):
+    """A state with injected numbers has the structure of one that has them written in, as in optax."""
+
+    config: TrainingConfig
+    key: object
+
+    def __eq__(cls, other: object) -> bool:
+        is_alike = isinstance(other, _ByConfig) and cls.key == other.key
+        return cls is other or (is_alike and not _conflicts(cls.config, cast(Any, other).config))
+
+    def __hash__(cls) -> int:
+        return hash(cls.key)
+
+
+def _conflicts(then: TrainingConfig, now: TrainingConfig) -> list[tuple[str, Any, Any]]:
+    """A state's config has NaN for an injected number, which fits any other."""
+    found = differences(then.to_dict(), now.to_dict())
+    return [(path, x, y) for path, x, y in found if "NaN" not in (x, y)]
+
+
 @cache
 def _made(config: TrainingConfig, roles: Roles, stored: object) -> type[UpdatersState]:
     def reduce(self: UpdatersState) -> tuple[Any, ...]:
         return _state_of, (config, tuple(self), roles)
 
     members = {"__slots__": (), "config": config, "roles": roles, "__reduce__": reduce}
-    return type(UpdatersState.__name__, (UpdatersState,), {**members, "__module__": __name__})
+    members |= {"key": (roles, stored), "__module__": __name__}
+    return cast(type[UpdatersState], _ByConfig(UpdatersState.__name__, (UpdatersState,), members))
 
 
 def _state_of(config: TrainingConfig, fields: tuple[Any, ...], roles: Roles = ()) -> UpdatersState:
@@ -83,16 +107,18 @@ def model_of(
     roles = getattr(state, "roles", None)
     if roles is None and not config.reads_roles:
         roles = tuple((name, Structure()) for name in leaves)
-    return Model(getattr(state, "config", config), leaves, trained, roles=roles or ())
+    config = as_stored(config, stored_as(getattr(state, "config", config)))
+    return Model(config, leaves, trained, roles=roles or ())
 
 
 def check_config(state: UpdatersState, config: TrainingConfig) -> None:
     """One that an earlier release pickled does not know its own."""
-    if (own := getattr(state, "config", config)) is not config and own != config:
-        changed = differences(own.to_dict(), config.to_dict())
-        lines = [
-            f"{path}: {brief(then)} in the state, {brief(now)} here" for path, then, now in changed
-        ]
+    if (own := getattr(state, "config", config)) is config or own == config:
+        return
+    if lines := [
+        f"{path}: {brief(then)} in the state, {brief(now)} here"
+        for path, then, now in _conflicts(own, config)
+    ]:
         raise ConfigError(
             f"the state was made by the transformation of another config:{bullets(lines)}\nTo change "
             "the config, call from_optax with the old one, rebuild with config=, and then to_optax."
@@ -201,9 +227,9 @@ def empty(config: TrainingConfig, roles: Roles) -> UpdatersState:
     )  # fmt: skip
 
 
-def fresh(model: Model, leaves: dict[str, Any]) -> UpdatersState:
-    """By name."""
-    state = empty(model.config, model.roles)
+def fresh(model: Model, leaves: dict[str, Any], config: TrainingConfig) -> UpdatersState:
+    """By name. `config` is the one that it keeps."""
+    state = _class_for(config, model.roles)(*empty(model.config, model.roles))
     for parameter in model.trained:
         start(state, model, parameter, jnp.asarray(leaves[parameter.name]))
     return state._replace(master=state.master or None)
@@ -211,6 +237,12 @@ def fresh(model: Model, leaves: dict[str, Any]) -> UpdatersState:
 
 def start(state: UpdatersState, model: Model, parameter: Parameter, w: Any) -> None:
     """Put a parameter's initial arrays into a state by name."""
+    starts = (*parameter.updater.slots().values(), *parameter.updater.scalars().values())
+    if any(x != x for x in starts):
+        raise ConfigError(
+            f"{parameter.updater.type}'s state starts at a number that is being traced. Call init "
+            "outside jit, or list that number in inject_hyperparams' static_args."
+        )
     for slot, about in parameter.slot_specs.items():
         put_slot(state, parameter, slot, _initial(about, w, slot_dtype(model, parameter, about)))
     for kind in model.further(parameter):
@@ -240,21 +272,22 @@ def as_tree(state: UpdatersState, params: Any) -> UpdatersState:
     )
 
 
-def without_arrays(config: TrainingConfig, roles: Roles, params: Any) -> UpdatersState:
-    """For a tree that has none. By giving such a one, `optax.tree_map_params` finds the trees."""
-    rules = [
-        config.updater,
-        *(x.updater for x in config.groups if isinstance(x.updater, UpdaterConfig)),
-    ]
-    slots = {
-        slot
-        for rule in rules
-        for slot, shape in rule.slot_shapes((2, 3)).items()
-        if shape == (2, 3)
-    }
-    state = remapped(empty(config, roles)._replace(slots=dict.fromkeys(slots)), lambda *_: params)
-    unknown: Any = counter(0)  # a leaf stands for whatever the parameters would have brought
-    return state._replace(master=unknown, aside=unknown, own=unknown)
+def outline(state: UpdatersState) -> UpdatersState:
+    """Which trees it has, without their arrays."""
+    unknown: Any = 0  # a leaf stands for whatever `to_optax` may put there
+    return remapped(jax.tree.map(lambda _: 0, state), lambda *_: 0)._replace(own=unknown)
+
+
+def guessed_outline(config: TrainingConfig, roles: Roles) -> UpdatersState:
+    """For a model of matrices and vectors, in which each group selects some."""
+    rules = [config.updater, *(x.updater for x in config.groups)]
+    slots: dict[str, Any] = {}
+    for rule, shape in product(rules, [(2, 3), (2,)]):
+        with suppress(LayoutError):
+            shapes = rule.slot_shapes(shape) if isinstance(rule, UpdaterConfig) else {}
+            slots |= {slot: 0 for slot, own in shapes.items() if own == shape}
+    unknown: Any = 0
+    return outline(empty(config, roles)._replace(slots=slots, master=None))._replace(aside=unknown)
 
 
 def check_fits(model: Model, state: UpdatersState) -> None:

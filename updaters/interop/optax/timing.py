@@ -7,11 +7,13 @@ import jax.numpy as jnp
 
 from updaters.config.plateau import advanced, after_cuts
 from updaters.config.schedule import FROM_ZERO, Bounds, Schedule
-from updaters.config.settings import Settings
+from updaters.config.settings import Settings, rate_scale
+from updaters.config.traced import with_arrays
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import rate_of
 from updaters.errors import ConfigError
 from updaters.interop.optax.state import UpdatersState, number
+from updaters.interop.optax.values import admitted
 from updaters.state.parameter import Parameter
 from updaters.step.plan import cells_of
 from updaters.training.plateau import started
@@ -27,10 +29,10 @@ class Timing:
     """The rows of `Values.scheduled` at one moment."""
 
     def __init__(self, config: TrainingConfig, state: UpdatersState, iteration: Any) -> None:
-        self._config, self._state = config, state
+        self._config, self._state, self._admitted = with_arrays(config), state, [*admitted(config)]
         self._counters = [jnp.astype(x, int) for x in (iteration, state.epoch)]
         self._rows: dict[object, list[Any]] = {}
-        self._values: dict[tuple[Schedule, Bounds], Any] = {}
+        self._values: dict[tuple[int, Bounds], Any] = {}
 
     def row(self, parameter: Parameter) -> list[Any]:
         own, settings = self._state.own.get(parameter.name, {}).get("rate"), parameter.settings
@@ -43,26 +45,25 @@ class Timing:
         return self._rows[key]
 
     def are_usable(self) -> Any:
-        """Whether each schedule that was asked for has a value that its field may take."""
-        return jnp.all(
-            jnp.array([bounds.admit(x) for (_, bounds), x in self._values.items()], bool)
-        )
+        """Whether each traced number, and each schedule that was asked for, suits its field."""
+        scheduled = (bounds.admit(x) for (_, bounds), x in self._values.items())
+        return jnp.all(jnp.array([*self._admitted, *scheduled], bool))
 
     def _rate(self, settings: Settings, own: Any) -> Any:
         if not settings.updater.has_learning_rate:
             return number(jnp.nan)
         rate = self._value(rate_of(settings.updater)) if own is None else own
-        rate *= settings.learning_rate_scale
+        rate *= rate_scale(self._config, settings)
         if self._config.plateau is None:
             return rate
         return after_cuts(self._config.plateau, rate, self._state.plateau["learning_rate"])
 
     def _value(self, setting: float | Schedule, bounds: Bounds = FROM_ZERO) -> Any:
         if not isinstance(setting, Schedule):
-            return number(setting)
-        if (setting, bounds) not in self._values:
-            self._values[setting, bounds] = number(_traced(setting, *self._counters))
-        return self._values[setting, bounds]
+            return number(with_arrays(setting))
+        if (key := (id(setting), bounds)) not in self._values:
+            self._values[key] = number(_traced(with_arrays(setting), *self._counters))
+        return self._values[key]
 
 
 def _traced(schedule: Schedule, iteration: Any, epoch: Any) -> Any:
@@ -70,13 +71,13 @@ def _traced(schedule: Schedule, iteration: Any, epoch: Any) -> Any:
         return schedule.value_at(iteration, epoch)
     except _UNTRACEABLE as error:
         raise ConfigError(
-            f"the schedule {schedule.to_json()} cannot be traced: under jit its counters are arrays, "
+            f"the schedule {schedule.type} cannot be traced: under jit its counters are arrays, "
             "which `if`, min(), max(), math and numpy cannot take. Write it with operators alone, as "
             "in (i < 10) * a + (i >= 10) * b, or with jax.numpy's where, minimum and cos."
         ) from error
     except OverflowError:
         raise ConfigError(
-            f"the schedule {schedule.to_json()} has a count that JAX's int32 cannot hold. "
+            f"the schedule {schedule.type} has a count that JAX's int32 cannot hold. "
             "Lower it, or set jax_enable_x64."
         ) from None
 
@@ -85,5 +86,7 @@ def observed(config: TrainingConfig, state: UpdatersState, metric: Any) -> Updat
     assert config.plateau is not None
     old = state.plateau
     window = jnp.append(old["metrics_window"][1:], number(metric))
-    new = advanced(started(config.plateau), old, jnp.mean(window)) | {"metrics_window": window}
+    new = advanced(with_arrays(started(config.plateau)), old, jnp.mean(window)) | {
+        "metrics_window": window
+    }
     return state._replace(plateau={name: jnp.astype(x, old[name].dtype) for name, x in new.items()})

@@ -8,28 +8,32 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from updaters.arrays import widened
-from updaters.backends.jax.device import TRACED, raised_unless
+from updaters.backends.jax.device import raised_unless
 from updaters.config.fields import to_number, to_whole_number
 from updaters.config.length import check_filled
 from updaters.config.schedule import by_epoch
+from updaters.config.traced import substituted, traced_in
 from updaters.config.training import TrainingConfig
-from updaters.config.updater import FROM_WEIGHTS, RuleState
+from updaters.config.updater import FROM_WEIGHTS
 from updaters.errors import ConfigError, GradientError, LayoutError, brief, listed, suggest
 from updaters.interop.optax import state as states
-from updaters.interop.optax.chains import own_state
 from updaters.interop.optax.meshes import is_traced, left_to_xla
 from updaters.interop.optax.model import Model
 from updaters.interop.optax.state import UpdatersState, counter, number
-from updaters.interop.optax.timing import Timing, observed
-from updaters.interop.optax.trees import by_name, filled
+from updaters.interop.optax.timing import observed
+from updaters.interop.optax.trees import by_name, changed
 from updaters.interop.optax.updating import Update, Verdict, error_of
+from updaters.interop.optax.values import (
+    for_init,
+    numbers_of,
+    with_numbers,
+    with_values,
+    without_numbers,
+)
 from updaters.state.layout import ConfigLike
 from updaters.state.patterns import check_patterns
 from updaters.state.roles import checked_roles
-from updaters.step.plan import with_scheduled
 from updaters.step.trace import reads_weights
-from updaters.training.evaluate import trains_elsewhere
 from updaters.training.gradients import positive
 from updaters.training.plateau import monitored
 
@@ -47,22 +51,31 @@ class _Extra(NamedTuple):
 def transformation(config: ConfigLike, *, roles: Mapping[str, Any] | None = None) -> Any:
     """An optax transformation that steps as `Optimizer` does, and works under `jit`.
 
-    Its `update` takes `epoch`, the plateau's `metric`, `batch_size`, `grad_scale` and `flush`.
+    Its `update` takes `epoch`, the plateau's `metric`, `batch_size`, `grad_scale` and `flush`, and
+    `values`: numbers by their path in the config, which may be traced.
     Under `jit`, `on_nonfinite="raise"` raises from a callback, inside an error of JAX's own.
     `roles` says by name or pattern what a parameter is, where its name does not.
     """
     check_filled(parsed := TrainingConfig.parse(config))
     stated = tuple(checked_roles({} if roles is None else roles).items())
-    compiled = jax.jit(partial(_updated, parsed), static_argnums=0)
-    by_epochs = by_epoch(parsed)
+    static, by_epochs = without_numbers(parsed), by_epoch(substituted(parsed, lambda _: 0.5))
+    # inject_hyperparams makes a transformation for each step, and those must share their code.
+    compiled = jax.jit(_updated if traced_in(parsed) else partial(_updated), static_argnums=(0, 1))
+    outlines: list[UpdatersState] = []
 
     def init(params: Any) -> UpdatersState:
         if not (leaves := by_name(params)):
-            return states.without_arrays(parsed, stated, params)
+            # optax.tree.map_params finds the trees in a state by passing one that has no leaves.
+            outline = outlines[-1] if outlines else states.guessed_outline(static, stated)
+            is_guessed = not outlines and parsed.master_weights
+            found = states.remapped(outline, lambda *_: params)
+            return found._replace(master=0) if is_guessed else found
         leaves = {name: jnp.asarray(x) if hasattr(x, "dtype") else x for name, x in leaves.items()}
-        model = Model(parsed, leaves, roles=stated)
+        model = Model(for_init(parsed), leaves, roles=stated)
         check_patterns(model.layout)
-        return states.as_tree(states.fresh(model, leaves), params)
+        state = states.fresh(model, leaves, static)
+        outlines[:] = [states.outline(state)]
+        return states.as_tree(state, params)
 
     def update(
         updates: Any, state: UpdatersState, params: Any = None, **extra: Any
@@ -72,7 +85,7 @@ def transformation(config: ConfigLike, *, roles: Mapping[str, Any] | None = None
                 f"expected the state that this transformation's init gave, got {brief(state)}. "
                 "A state of optax's own comes over through from_optax and then to_optax."
             )
-        states.check_config(state, parsed)
+        states.check_config(state, static)
         if by_epochs and extra.get("epoch") is None:
             raise ConfigError(
                 f"the config's {by_epochs[0].type} goes by the epoch, and would stay where it is. Pass "
@@ -81,17 +94,18 @@ def transformation(config: ConfigLike, *, roles: Mapping[str, Any] | None = None
         if not (given := by_name(updates)):
             return updates, state
         gradients, weights = _paired(given, params)
-        arguments = gradients, weights, states.named(state), _extra(parsed, extra)
+        now = with_values(parsed, extra.pop("values", None))
+        arguments = numbers_of(now), gradients, weights, states.named(state), _extra(parsed, extra)
         is_eager = not any(map(is_traced, jax.tree.leaves(arguments)))
-        changes, new, verdict = compiled(is_eager, *arguments)
+        changes, new, verdict = compiled(without_numbers(now), is_eager, *arguments)
         if is_eager and not (verdict.usable and (verdict.passed or parsed.on_nonfinite != "raise")):
-            model = _model(parsed, state, gradients, weights)
+            model = _model(now, state, gradients, weights)
             raise error_of(model, verdict, int(new.iteration), int(new.epoch))
 
         def change_of(name: str, gradient: Any) -> Any:
             return changes[name] if name in changes else _nothing((weights or given)[name])
 
-        return filled(updates, change_of), states.nested(new, state)
+        return changed(updates, change_of), states.nested(new, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -156,12 +170,13 @@ def _model(config: TrainingConfig, state: UpdatersState, gradients: Any, weights
 def _updated(
     config: TrainingConfig,
     is_eager: bool,
+    numbers: list[Any],
     gradients: dict[str, Any],
     weights: dict[str, Any] | None,
     state: UpdatersState,
     extra: _Extra,
 ) -> tuple[dict[str, Any], UpdatersState, Verdict]:
-    model = _model(config, state, gradients, weights)
+    model = _model(config := with_numbers(config, numbers), state, gradients, weights)
     states.check_fits(model, state)
     if weights is None and _needs_weights(model):
         raise ConfigError("this config reads the weights. Call update(gradients, state, params).")
@@ -210,34 +225,3 @@ def _needs_weights(model: Model) -> bool:
         )
         or reads_weights(model.plan(writes_update=True))
     )
-
-
-def evaluation_params(config: ConfigLike, params: Any, state: Any) -> Any:
-    """The weights to evaluate or export: the moving average, or the rule's own. It works under `jit`.
-
-    `state` is that of `transformation(config)`, or of a chain that has it.
-    """
-    if (found := own_state(state)) is None:
-        raise LayoutError(f"expected a state of transformation(config), got {brief(state)}.")
-    own, weights = states.named(found), by_name(params)
-    states.check_config(own, parsed := TrainingConfig.parse(config))
-    model = states.model_of(own, parsed, weights)
-    states.check_fits(model, own)
-    timing = Timing(model.config, own, jnp.maximum(own.iteration - 1, 0))
-
-    def average_of(name: str, w: Any) -> Any:
-        parameter, wide = model.layout[name], widened(model.layout[name].dtype)
-        if parameter.idle or (own.average is None and not trains_elsewhere(parameter)):
-            return w
-        if own.average is not None:
-            average = own.average[name]
-        else:
-            master = (own.master or {}).get(name, w)
-            precise = jnp.where(TRACED.namespace.astype(master, w.dtype) == w, master, w)
-            held = {x: states.values_of(own, parameter, x).astype(wide) for x in parameter.slots}
-            held |= {x: own.aside[name][x].ravel()[0] for x in parameter.updater.scalars()}
-            rule = with_scheduled(parameter.settings, timing.row(parameter)).updater
-            average = rule.evaluation_weight(precise, RuleState(held))
-        return jnp.where(own.count > 0, average.astype(w.dtype), w)
-
-    return filled(params, average_of)

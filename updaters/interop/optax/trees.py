@@ -1,5 +1,6 @@
 """The dotted names of a pytree's arrays."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -34,9 +35,29 @@ def _units(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
     return [(_name(path), unit) for path, unit in found], structure
 
 
+def is_complex(leaf: Any) -> bool:
+    return getattr(leaf, "dtype", None) in (np.dtype("complex64"), np.dtype("complex128"))
+
+
+def _as_real(leaf: Any) -> Any:
+    """As in torch, a complex array counts as a real one whose last axis is twice as long."""
+    if not is_complex(leaf):
+        return leaf
+    pairs = jnp.stack([leaf.real, leaf.imag], axis=-1)
+    return pairs.reshape(*leaf.shape[:-1], 2 * math.prod(leaf.shape[-1:]))
+
+
+def _as_given(real: Any, like: Any) -> Any:
+    if not is_complex(like):
+        return real
+    pairs = jnp.reshape(real, (*like.shape, 2)).astype(jnp.finfo(jnp.result_type(like)).dtype)
+    return jax.lax.complex(pairs[..., 0], pairs[..., 1])
+
+
 def by_name(tree: Any) -> dict[str, Any]:
+    """Its leaves, as real arrays."""
     units = _units(tree)[0]
-    leaves = {name: jax.tree.leaves(unit)[0] for name, unit in units}
+    leaves = {name: _as_real(jax.tree.leaves(unit)[0]) for name, unit in units}
     if len(leaves) < len(units):
         raise LayoutError("two leaves get the same dotted name. Rename a key that has a dot in it.")
     return leaves
@@ -53,6 +74,11 @@ def filled(tree: Any, value_of: Callable[[str, Any], Any]) -> Any:
     return structure.unflatten([replaced(name, unit) for name, unit in units])
 
 
+def changed(tree: Any, value_of: Callable[[str, Any], Any]) -> Any:
+    """As `filled`, for weights or gradients. `value_of` gets and gives real arrays."""
+    return filled(tree, lambda name, x: _as_given(value_of(name, _as_real(x)), x))
+
+
 def boxed_like(tree: Any, other: Any, default: Any) -> Any:
     """With the boxes of another tree's arrays of the same names, or else with that of `default`."""
     boxes, (units, structure) = dict(_units(other)[0]), _units(tree)
@@ -64,7 +90,8 @@ def boxed_like(tree: Any, other: Any, default: Any) -> Any:
 
 def copied(tree: Any, value_of: Callable[[str], Any]) -> Any:
     """A tree of new arrays from the host, with the dtypes and shardings of this one's."""
-    return filled(
-        tree,
-        lambda name, x: placed_like(jnp.array(np.array(value_of(name)), jnp.result_type(x)), x),
-    )
+
+    def copy(name: str, x: Any) -> Any:
+        return placed_like(jnp.array(_as_given(np.array(value_of(name)), x), jnp.result_type(x)), x)
+
+    return filled(tree, copy)

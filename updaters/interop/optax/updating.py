@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from updaters.backends.jax.device import TRACED
 from updaters.backends.jax.parameter import Parameter as Arrays
 from updaters.backends.jax.step import Given, measured, step
+from updaters.config.traced import traced_in, with_arrays
 from updaters.errors import ConfigError, UpdatersError
 from updaters.interop.optax.model import Model
 from updaters.interop.optax.state import (
@@ -72,7 +74,8 @@ class Update:
 
         def waiting() -> Any:
             updates = {
-                x.name: jnp.zeros_like(state.accumulator[x.name]) for x in self._model.trained
+                x.name: jnp.zeros_like(state.accumulator[x.name], TRACED.dtype(x.dtype))
+                for x in self._model.trained
             }
             return updates, state, taken
 
@@ -110,7 +113,7 @@ class Update:
         goes_ahead = self._admits(verdict := Verdict(measures.verdict, measures.squares, usable))
         if (guard := self._model.config.skip_spikes) is not None:
             norms, norm = state.window["norms"], number(measures.norm)
-            skips = goes_ahead & is_spike(norm, norms, guard.deviations)
+            skips = goes_ahead & is_spike(norm, norms, with_arrays(guard.deviations))
             norms = jnp.where(goes_ahead, jnp.append(norms[1:], norm), norms)
             state = state._replace(
                 window=state.window | {"norms": norms}, skipped_steps=state.skipped_steps + skips
@@ -158,6 +161,8 @@ def error_of(model: Model, verdict: Verdict, iteration: int, epoch: int) -> Upda
     """Why a call was refused, once that is known."""
     if verdict.usable:
         return refusal(model.plan().targets, np.asarray(verdict.squares))
+    if traced_in(model.config):
+        return ConfigError("a traced number, or a schedule's value, is outside its field's range.")
     try:
         Hyperparameters(model.layout).resolve().numbers.at(iteration, epoch)
     except ConfigError as error:
