@@ -86,6 +86,7 @@ RECIPE = {
     "updater": up.Yogi(learning_rate=0.1),
     "groups": [
         {"role": "matrix", "updater": up.NorMuon(learning_rate=0.1), "layer_decay": 0.5},
+        {"match": "blocks.0.*", "updater": up.ScheduleFreeAdamW(learning_rate=0.1)},
         {"role": "head", "constraints": up.MaxNorm(max_norm=1)},
     ],
     "regularization": up.WeightDecay(coefficient=0.1, mode="cautious"),

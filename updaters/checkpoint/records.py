@@ -235,6 +235,8 @@ class StoreRecord(Record):
     name: str
     metrics: ByName[float]
     for_best: bool = False
+    keep_best: str | None = None
+    minimize: bool = True
 
 
 class ReplicaRecord(Record):
@@ -274,6 +276,7 @@ class RunRecord(ProgressRecord):
     changed: List[str] = []
     own_types: List[str] | None = None
     narrow_starts: bool = False
+    evaluated_apart: bool = False
 
     @model_validator(mode="after")
     def _offsets_follow_on(self) -> Self:

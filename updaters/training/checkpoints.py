@@ -341,6 +341,8 @@ class Checkpoints:
                     "name": name,
                     "metrics": numbers,
                     "for_best": for_best,
+                    "keep_best": directory.keep_best,
+                    "minimize": directory.minimize,
                 }
                 if self._to_beat is not None and directory.score(numbers) < self._to_beat:
                     self._to_beat = directory.score(numbers)

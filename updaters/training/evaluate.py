@@ -20,7 +20,7 @@ def has_average(run: Run) -> bool:
 
 def trains_elsewhere(parameter: Parameter) -> bool:
     """Whether its rule has other weights to evaluate at, as a schedule-free one does."""
-    return not parameter.frozen and overrides(parameter.updater, "evaluation_weight")
+    return not parameter.frozen and overrides(type(parameter.updater), "evaluation_weight")
 
 
 def evaluation_weights(run: Run, by_rule: bool = False) -> Views:
@@ -112,7 +112,11 @@ def _defining(
     memory, progress = run.memory, run.progress
     iteration = max(progress.iteration.item() - 1, 0)
     for name, parameter in run.layout.items():
-        if parameter.idle or not overrides(parameter.updater, method) or not memory.pieces[name]:
+        if (
+            parameter.idle
+            or not overrides(type(parameter.updater), method)
+            or not memory.pieces[name]
+        ):
             continue
         settings, history = progress.hyperparameters.settings_of(name), progress.history(name)
         row = [progress.hyperparameters.rate_of(name, iteration, progress.epoch)]

@@ -21,6 +21,7 @@ from updaters.config.settings import NARROW, matching
 from updaters.config.slots import starts_at_weights
 from updaters.config.structure import Structure
 from updaters.config.text import check_limits
+from updaters.config.updater import overrides
 from updaters.errors import CheckpointError, ConfigError, LayoutError
 from updaters.state.layout import Layout
 from updaters.state.parameter import KINDS, Parameter, Spec, kind_of
@@ -39,6 +40,7 @@ class Outline:
     config: dict[str, Any]
     own_types: list[str]
     narrow_starts: bool
+    evaluated_apart: bool
     sizes: dict[str, tuple[DType, int]] = field(default_factory=dict)
     """Of the file's buffers. There is one for each kind of array and dtype."""
     locations: dict[str, dict[str, Location]] = field(default_factory=dict)
@@ -61,7 +63,8 @@ def outline_of(layout: Layout, absent: Collection[str] = ()) -> Outline:
         check_limits(config)
     kinds = {id(x.settings): x.settings for x in layout.values()}.values()
     narrows = any(x.state_dtype in NARROW and starts_at_weights(x.updater) for x in kinds)
-    outline = Outline(config, own_types(layout.config), narrows)
+    apart = any(overrides(type(x.updater), "evaluation_weight") and not x.frozen for x in kinds)
+    outline = Outline(config, own_types(layout.config), narrows, apart)
     trained = [x for x in layout.values() if not x.idle]
     first = (trained or [*layout.values()])[0].dtypes
     # With one buffer of each kind, a file need not name them by parameter.
@@ -206,6 +209,7 @@ def contents_of(
     changed = run.base.notice_changes(run.memory)
     optional = {
         "narrow_starts": outline.narrow_starts,
+        "evaluated_apart": outline.evaluated_apart,
         "since_best": hyperparameters.since_best,
         "recent_norms": [x for x in progress.recent_norms.tolist() if x != UNKNOWN],
         "fields": [{"match": [*(key or ())], "fields": plain(x)} for key, x in set_fields.items()],
