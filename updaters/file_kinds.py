@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 MAGIC = b"\x89UPD\r\n\x1a\n"  # as in PNG, a transfer in text mode would spoil it
-TELLING_BYTES = 9
+TELLING_BYTES = 24
 
 
 class Kind(StrEnum):
@@ -14,6 +14,7 @@ class Kind(StrEnum):
     SAFETENSORS = "a safetensors file, which updaters.interop.safetensors.load reads"
     PICKLE = "a pickle"
     NUMPY = "a numpy array"
+    LFS = "a Git LFS pointer, which stands in for the file until `git lfs pull` fetches it"
     JSON = "JSON, such as a config"
 
 
@@ -23,6 +24,7 @@ _BEGINNINGS = {
     b"PK\x05\x06": Kind.ZIP,
     b"\x80": Kind.PICKLE,
     b"\x93NUMPY": Kind.NUMPY,
+    b"version https://git-lfs": Kind.LFS,
     b"{": Kind.JSON,
 }
 

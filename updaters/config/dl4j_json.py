@@ -36,6 +36,10 @@ def recognises(data: Mapping[str, Any]) -> bool:
     return "@class" in data or "gradientNormalization" in data
 
 
+def is_network(data: object) -> bool:
+    return isinstance(data, Mapping) and ("confs" in data or "vertices" in data)
+
+
 def read(data: Mapping[str, Any]) -> dict[str, Any]:
     """One DL4J object in our form. Nested schedules are translated when they are parsed."""
     if "@class" not in data:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from updaters.config import registry
+from updaters.config import dl4j_json, registry
 from updaters.config.base import coerce, plain
 from updaters.config.clipping import GlobalNorm
 from updaters.config.fields import to_whole_number
@@ -79,6 +79,8 @@ def _part(data: _Data, key: str) -> _Data:
 
 
 def _recognised(data: _Data) -> _Found | None:
+    if dl4j_json.is_network(data):
+        return _Found("a DL4J network, whose config `updaters check FILE --json` prints", None, {})
     inner = _part(data, "optimizer") or _part(data, "optimizer_config") or data
     if ("type" in inner and "params" in inner) or data.keys() & _DEEPSPEED_KEYS:
         rule, fields = inner.get("type"), {"weight_decay": 0, **_part(inner, "params")}

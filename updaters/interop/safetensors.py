@@ -1,22 +1,25 @@
-"""Starts a run from a safetensors file of weights, and exports weights to one."""
+"""Starts a run from weights in safetensors files, and exports weights to one."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import ConfigDict, Field
 
-from updaters.arrays import Array, float_dtype, is_float
+from updaters.arrays import FLOATS, Array, DType, Geometry, Shape, converted, float_dtype, is_float
 from updaters.checkpoint.places import locate, replacing
 from updaters.checkpoint.records import ByName, Record, validated
 from updaters.checkpoint.storage import PathLike, failing_as
-from updaters.errors import CheckpointError, require
-from updaters.state.layout import ConfigLike
+from updaters.errors import CheckpointError, ConfigError, brief, listed, require
+from updaters.interop.model_files import files_of
+from updaters.state.layout import ConfigLike, Layout
+from updaters.state.memory import precise
+from updaters.state.parameter import Spec
 from updaters.training.attachment import BUFFERS, all_attachments
 from updaters.training.evaluate import evaluation_weights, has_average, trains_elsewhere
 from updaters.training.optimizer import Optimizer
-from updaters.training.run import HasRun, run_of
+from updaters.training.run import HasRun, Run, run_of
 from updaters.training.save import check_export
 
 __all__ = ["load", "save"]
@@ -26,6 +29,12 @@ _safetensors, _numpy = (
     require("safetensors.numpy", "safetensors"),
 )
 
+_DTYPES = {
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool",
+    **{f"{x[0].upper()}{bits}": f"{x}{bits}" for x in ("int", "uint") for bits in (8, 16, 32, 64)},
+    "C64": "complex64", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+}  # fmt: skip
 # As torch, Keras and flax name them.
 _STATISTIC = re.compile(
     r"(^|[./])((running_(mean|var)|moving_(mean|variance))(:0)?$|batch_stats[./])"
@@ -39,39 +48,99 @@ class _Carried(Record):
 
     buffers: ByName[np.ndarray] = Field(default_factory=dict)
     metadata: ByName[str] | None = None
+    dtypes: ByName[str] = Field(default_factory=dict)
+    """Of the buffers that are 8-bit floats. A checkpoint holds those as bytes."""
 
 
 def _carried(attachments: Mapping[str, Any], adapter: str) -> _Carried:
     return validated(_Carried, attachments.get(adapter, {}), f"the run's {adapter} attachment")
 
 
+class _Listed(NamedTuple):
+    """A tensor as a file's header has it."""
+
+    shape: Shape
+    dtype: DType
+    array: Array | None
+
+    def is_weight(self, name: str) -> bool:
+        return is_float(self.dtype) and not _STATISTIC.search(name)
+
+
+def _read(path: PathLike, values: bool) -> tuple[dict[str, _Listed], dict[str, str] | None]:
+    """The tensors of all the model's files, and their metadata."""
+    float_dtype("bfloat16")  # teaches numpy the names of all the narrow floats
+    model, tensors, metadata = files_of(locate(path)), dict[str, _Listed](), None
+    for place in model.files:
+        try:
+            with (
+                place.as_local_file() as local,
+                failing_as(f"read {place}"),
+                _safetensors.safe_open(local, "np") as file,
+            ):
+                # Its numpy reader knows no 8-bit floats.
+                raw = dict(_safetensors.deserialize(local.read_bytes())) if values else {}
+                for name in file.keys():  # noqa: SIM118
+                    shape, kind = (x := file.get_slice(name)).get_shape(), x.get_dtype()
+                    if name in tensors or kind not in _DTYPES:
+                        why = (
+                            "is in another shard too"
+                            if name in tensors
+                            else f"has the dtype {kind}"
+                        )
+                        raise CheckpointError(f"cannot read {place}: {name!r} {why}.")
+                    dtype = np.dtype(_DTYPES[kind])
+                    array = (
+                        np.frombuffer(raw[name]["data"], dtype).reshape(shape) if values else None
+                    )
+                    tensors[name] = _Listed(tuple(shape), dtype, array)
+                metadata = metadata or file.metadata()
+        except (_safetensors.SafetensorError, TypeError) as error:
+            raise CheckpointError(f"cannot read {place} as safetensors: {error}.") from None
+    if missing := [name for name in model.names or () if name not in tensors]:
+        raise CheckpointError(
+            f"{locate(path)}: its index lists {listed(missing)}, which no shard has."
+        )
+    return tensors, metadata
+
+
+def layout_of(path: PathLike, config: ConfigLike) -> Layout:
+    """That which `load` would give, from the headers alone."""
+    weights = ((name, x) for name, x in _read(path, values=False)[0].items() if x.is_weight(name))
+    return Layout.of(
+        config, [Spec(name, Geometry.ordered(x.shape), x.dtype) for name, x in weights]
+    )
+
+
 def load(path: PathLike, config: ConfigLike) -> Optimizer:
-    """A new run at the file's weights. Batch norm's statistics, integers and metadata are kept for `save`."""
-    float_dtype("bfloat16")  # teaches numpy the name, which safetensors asks it for
-    place = locate(path)
-    try:
-        with (
-            place.as_local_file() as local,
-            failing_as(f"read {place}"),
-            _safetensors.safe_open(local, "np") as file,
-        ):
-            tensors: dict[str, Array] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            metadata = file.metadata()
-    except (_safetensors.SafetensorError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"cannot read {place} as safetensors: {error}.") from None
-    others = {
-        name: x for name, x in tensors.items() if not is_float(x.dtype) or _STATISTIC.search(name)
+    """A new run at the weights of a file, of a sharded model's index, or of a Hugging Face folder.
+
+    Batch norm's statistics, tensors that cannot be trained and the metadata are kept for `save`.
+    """
+    tensors, metadata = _read(path, values=True)
+    optimizer = Optimizer(
+        config, {name: x.array for name, x in tensors.items() if x.is_weight(name)}
+    )
+    others: dict[str, Any] = {name: x.array for name, x in tensors.items() if not x.is_weight(name)}
+    dtypes = {name: x.dtype.name for name, x in others.items() if x.dtype.name.startswith("float8")}
+    others |= {name: others[name].view(np.uint8) for name in dtypes}
+    run_of(optimizer).attachments["safetensors"] = {
+        "buffers": others,
+        "metadata": metadata,
+        "dtypes": dtypes,
     }
-    optimizer = Optimizer(config, {name: x for name, x in tensors.items() if name not in others})
-    run_of(optimizer).attachments["safetensors"] = {"buffers": others, "metadata": metadata}
     return optimizer
 
 
-def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
+def save(
+    optimizer: HasRun, path: PathLike, *, average: bool = False, dtype: str | None = None
+) -> None:
     """Export the weights that the rules evaluate at, and a torch model's buffers.
 
-    With `average`, the moving average takes the weights' place.
+    With `average`, the moving average takes the weights' place. With `dtype`, all floats get that one.
     """
+    if dtype not in (None, *FLOATS):
+        raise ConfigError(f"dtype: expected one of {listed(FLOATS)}, got {brief(dtype)}.")
     run = run_of(optimizer)
     if average and not has_average(run):
         raise CheckpointError('this run keeps no average of its weights. Add "ema" to its config.')
@@ -81,16 +150,36 @@ def save(optimizer: HasRun, path: PathLike, *, average: bool = False) -> None:
     differ = average or any(map(trains_elsewhere, run.layout.values()))
     tensors = dict(evaluation_weights(run, by_rule=not average) if differ else run.params)
     tensors = {name: x for name, x in tensors.items() if run.layout[name].name not in run.absent}
+    if dtype is not None:
+        tensors |= {
+            name: _unrounded(run, name, "average" if average else "master", x)
+            for name, x in tensors.items()
+            if name in run.layout
+        }
     attachments = all_attachments(run, frozen=not run.absent)
     for adapter in ("safetensors", "torch", BUFFERS):
         tensors |= _carried(attachments, adapter).buffers
+    carried = _carried(attachments, "safetensors")
+    for name, x in tensors.items():
+        if dtype is not None and is_float(x.dtype):
+            tensors[name] = converted(np.asarray(x), float_dtype(dtype), name)
+        elif carried.dtypes.get(name, "").startswith("float8") and x.dtype == np.uint8:
+            float_dtype("bfloat16")
+            tensors[name] = x.view(carried.dtypes[name])
     # The format has no strides, and its writer does not look at them.
     tensors = {name: np.require(array, requirements="C") for name, array in tensors.items()}
-    metadata = _carried(attachments, "safetensors").metadata
 
     def write() -> None:
         check_export(locate(path), run)
         with replacing(path) as file:
-            file.write(_numpy.save(tensors, metadata))
+            file.write(_numpy.save(tensors, carried.metadata))
 
     run.team.first(write)
+
+
+def _unrounded(run: Run, name: str, kind: str, exported: Array) -> Array:
+    """The master or the average that 16-bit weights were rounded from, if this process has all of it."""
+    part = run.memory.parts[run.layout[name].name].get(kind)
+    if part is None or not part.is_whole:
+        return exported
+    return precise(np.asarray(part.shaped()), np.asarray(exported))

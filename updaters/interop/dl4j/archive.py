@@ -4,20 +4,26 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 
 from updaters.arrays import Array
 from updaters.checkpoint.places import locate, replacing
-from updaters.checkpoint.storage import PathLike, failing_as
+from updaters.checkpoint.storage import PathLike, failing_as, kind_in
 from updaters.errors import CheckpointError
+from updaters.file_kinds import Kind
 from updaters.interop.dl4j import nd4j
 
 CONFIGURATION, COEFFICIENTS, STATE = "configuration.json", "coefficients.bin", "updaterState.bin"
 MAX_CONFIGURATION = 64 * 2**20
 MAX_OTHER_ENTRIES = 256 * 2**20
 _MAX_DEFLATION = 1032  # no deflate stream inflates by more
+_TORCHS = (
+    "is a torch.save file, whose pickle only torch can read. Pass an optimizer's state to "
+    "load_state_dict of an updaters.interop.torch optimizer, and save that. Write a model's weights "
+    "as safetensors."
+)
 
 
 class Archive:
@@ -26,9 +32,9 @@ class Archive:
         self.entries = {info.filename: info for info in file.infolist()}
         for entry in (CONFIGURATION, COEFFICIENTS):
             if entry not in self.entries:
-                is_torchs = any(x.endswith("/data.pkl") for x in self.entries)
-                kind = "a torch.save file" if is_torchs else "a zip"
-                raise CheckpointError(f"{name} is {kind}, but not a DL4J model: it has no {entry}.")
+                if any(x.endswith("/data.pkl") for x in self.entries):
+                    raise CheckpointError(f"{name} {_TORCHS}")
+                raise CheckpointError(f"{name} is a zip, but not a DL4J model: it has no {entry}.")
         for info in file.infolist():
             known = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
             if not known or info.file_size > _MAX_DEFLATION * min(info.compress_size, size):
@@ -80,6 +86,9 @@ def reading(path: PathLike) -> Iterator[Archive]:
         ):
             yield Archive(file, name, os.path.getsize(local))
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
+        with closing(place.open()) as reader:
+            if (kind := kind_in(reader)) not in (Kind.ZIP, None):
+                raise CheckpointError(f"{name} is not a DL4J zip: it looks like {kind}.") from None
         raise CheckpointError(f"{name} is damaged, or is not a DL4J zip: {error}.") from None
 
 

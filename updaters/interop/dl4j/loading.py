@@ -19,6 +19,15 @@ from updaters.training.optimizer import Optimizer
 from updaters.training.run import CANNOT_STEP, run_of
 
 
+def layout_of(network: Network) -> Layout:
+    parameters = network.parameters.items()
+    return Layout(
+        config_for({name: x.settings for name, x in parameters}),
+        {name: x.geometry.shape for name, x in parameters},
+        order={name: x.geometry.axes for name, x in parameters},
+    )
+
+
 def load(path: PathLike, *, layers: Mapping[str, Any] | None = None, drop: Drop = ()) -> Optimizer:
     """The run in a ModelSerializer zip. DL4J's "0_W" is "0.W" here.
 
@@ -41,12 +50,7 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None, drop: Drop 
         state = zipped.vector(archive.STATE, length) if archive.STATE in zipped.entries else None
         others = zipped.others()
 
-    layout = Layout(
-        config_for({name: parameter.settings for name, parameter in parameters.items()}),
-        {name: parameter.geometry.shape for name, parameter in parameters.items()},
-        order={name: parameter.geometry.axes for name, parameter in parameters.items()},
-    )
-    optimizer = Optimizer.from_buffers(layout, params=params, initialize=True)
+    optimizer = Optimizer.from_buffers(layout_of(network), params=params, initialize=True)
     run = run_of(optimizer)
     run.progress.set(epoch=network.epoch)
     run.progress.counts[:] = network.iteration  # DL4J has no count but the iteration

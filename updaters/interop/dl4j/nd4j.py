@@ -6,7 +6,7 @@ from typing import IO
 
 import numpy as np
 
-from updaters.arrays import Array, float_dtype
+from updaters.arrays import Array, DType, float_dtype
 
 # Our name for each dtype, and ND4J's flag for it in the shape info.
 _DTYPES = {
@@ -27,6 +27,13 @@ MAX_HEADER = 1024
 _BLOCK = 2**18
 
 
+def dtype_named(kind: str) -> DType:
+    """The dtype that ND4J calls `kind`. Raises ValueError unless it is one of floats."""
+    if kind not in _DTYPES:
+        raise ValueError(f"expected one of the dtypes {list(_DTYPES)}, got {kind[:20]!r}")
+    return float_dtype(_DTYPES[kind][0])
+
+
 def read_vector(file: IO[bytes], count: int) -> Array:
     """Raises ValueError unless the file holds exactly `count` floats."""
     length, kind = _read_header(file)
@@ -36,13 +43,12 @@ def read_vector(file: IO[bytes], count: int) -> Array:
     rank, *info = np.frombuffer(_exactly(file, length * integer.itemsize), integer).tolist()
     shape, strides = info[:rank], info[rank : 2 * rank]
     length, kind = _read_header(file)
-    if kind not in _DTYPES:
-        raise ValueError(f"expected one of the dtypes {list(_DTYPES)}, got {kind[:20]!r}")
+    dtype = dtype_named(kind)
     if length != count or math.prod(shape) != count:
         raise ValueError(f"the configuration implies {count} values, but it holds {length}")
     if [stride for size, stride in zip(shape, strides, strict=True) if size != 1] not in ([], [1]):
         raise ValueError(f"expected a vector, got the shape {shape} with strides {strides}")
-    flat = np.empty(count, float_dtype(_DTYPES[kind][0]))
+    flat = np.empty(count, dtype)
     bits = flat.view(f"u{flat.itemsize}")
     for start in range(0, count, _BLOCK):
         block = bits[start : start + _BLOCK]
