@@ -40,7 +40,10 @@ def test_inspect_gives_each_layers_norms(run):
     expected |= {x: np.linalg.norm([opt.state[name][x] for name in names]) for x in "mv"}
     assert layer == {"name": "bn", "norms": pytest.approx(expected, rel=1e-12), "largest": 160}
     shown = run("inspect", path)
-    assert "largest trained weight: 160, in bn.weight" in shown and f"{LONG}.w" in shown
+    assert "largest trained weight: 160, in bn.weight" in shown
+    assert [x.split()[1:] for x in shown.splitlines() if f"{LONG[-30:]}.w " in x] == [
+        ["(3,", "3)", "Adam", "0.001", "10"]
+    ]
 
 
 def test_a_norm_does_not_overflow_and_a_frozen_mask_does_not_stand_out(run, path):

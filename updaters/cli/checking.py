@@ -8,7 +8,7 @@ from typing import Any
 
 from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
-from updaters.cli.files import WITHOUT_STATE, kind_of, open_optimizer
+from updaters.cli.files import kind_of, network_in, open_optimizer
 from updaters.cli.output import say, size_text, table
 from updaters.config.training import TrainingConfig
 from updaters.file_kinds import Kind
@@ -22,8 +22,15 @@ _BLOCK_NUMBER = re.compile(r"(?<![^._])\d+(?=\.)")
 
 
 def layout_of(config: TrainingConfig, model: str, layers: Sequence[str]) -> Layout:
-    if kind_of(model) in (Kind.ZIP, Kind.SAFETENSORS):
-        return run_of(open_optimizer(model, layers, WITHOUT_STATE)).layout.changed(config)
+    match kind_of(model):
+        case Kind.ZIP:
+            return run_of(open_optimizer(model, layers)).layout.changed(config)
+        case Kind.SAFETENSORS:
+            from updaters.interop import safetensors
+
+            return safetensors.layout_of(model, config)
+        case Kind.JSON | None if network := network_in(model, layers):
+            return network.changed(config)
     with Source.open(locate(model)) as source:
         saved = source.run
         specs = [

@@ -35,8 +35,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Saved = Annotated[str, Argument(help="A checkpoint or a DL4J zip.")]
-Model = Annotated[str | None, Option(help="A checkpoint, DL4J zip or safetensors file to match.")]
+_MODEL = "A checkpoint, a DL4J zip, or a safetensors file, index or folder"
+Saved = Annotated[str, Argument(help=f"{_MODEL}.")]
+Model = Annotated[str | None, Option(help=f"{_MODEL}, to match.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Layers = Annotated[
     list[str] | None,
@@ -54,7 +55,14 @@ Force = Annotated[bool, Option("--force", help="Replace the output if it exists.
 Average = Annotated[bool, Option("--average", help="Export the weights that the run evaluates at.")]
 
 
-def _print(found: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
+class Dtype(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT64 = "float64"
+
+
+def _print(found: Any, as_json: bool, show: Callable[[Any], None]) -> None:
     (print_json if as_json else show)(found)
 
 
@@ -130,21 +138,23 @@ def check(
 
 @app.command()
 def inspect(
-    checkpoint: Annotated[str, Argument(help="A checkpoint, a DL4J zip or a directory.")],
+    checkpoint: Annotated[list[str], Argument(help=f"{_MODEL}; or runs' directories.")],
     layers: Layers = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a run's config and norms, or list a directory."""
-    if files.is_directory(checkpoint):
-        _print(history.report(checkpoint), as_json, history.show)
-        return
-    with files.open_source(checkpoint, layers or ()) as source:
-        _print(inspecting.report(source), as_json, inspecting.show)
+    """Show a run's config and norms, list a directory, or compare runs."""
+    if checkpoint[1:]:
+        _print([history.report(x, layers or ()) for x in checkpoint], as_json, history.show_several)
+    elif files.is_directory(checkpoint[0]):
+        _print(history.report(checkpoint[0]), as_json, history.show)
+    else:
+        with files.open_source(checkpoint[0], layers or ()) as source:
+            _print(inspecting.report(source), as_json, inspecting.show)
 
 
 @app.command()
 def verify(
-    checkpoint: Annotated[list[str], Argument(help="Checkpoints, DL4J zips or directories.")],
+    checkpoint: Annotated[list[str], Argument(help=f"{_MODEL}; or a run's directory.")],
     layers: Layers = None,
     as_json: AsJson = False,
     exit_code: Annotated[
@@ -185,14 +195,18 @@ def diff(
 
 @app.command()
 def convert(
-    source: Annotated[
-        str, Argument(metavar="IN", help="A checkpoint, DL4J zip or safetensors file.")
-    ],
+    source: Annotated[str, Argument(metavar="IN", help=f"{_MODEL}; or a run's directory.")],
     target: Annotated[
         str, Argument(metavar="OUT", help="A name ending in .ckpt, .zip or .safetensors.")
     ],
     config: Annotated[str | None, Option(help="The config to train with from here on.")] = None,
     average: Average = False,
+    best: Annotated[
+        bool, Option("--best", help="Take a directory's best file, not its latest.")
+    ] = False,
+    dtype: Annotated[
+        Dtype | None, Option(case_sensitive=False, help="Convert the weights to this.")
+    ] = None,
     layers: Layers = None,
     force: Force = False,
     settings: Settings = None,
@@ -203,11 +217,14 @@ def convert(
     given = (
         None if config is None else files.changed(files.open_config(config, layers or ()), settings)
     )
-    optimizer = files.open_optimizer(source, layers or (), given, drop or ())
+    if (file := files.chosen(source, best)) != source:
+        say("reading", file)
+    for_weights = suffix == ".safetensors" and given is None and not settings
+    optimizer = files.open_optimizer(file, layers or (), given, drop or (), for_weights)
     optimizer = converting.under(
         given or files.changed(optimizer.config, settings), optimizer, drop or ()
     )
-    converting.write(optimizer, target, suffix, average, drop or ())
+    converting.write(optimizer, target, suffix, average, drop or (), dtype and dtype.value)
 
 
 @app.command()
@@ -235,12 +252,20 @@ def average(
         raise ConfigError(
             "a safetensors file has no run to go on with, so the output must be one too."
         )
-    converting.write(converting.averaged(paths, layers or ()), output, suffix, average, drop or ())
+    converting.write(
+        converting.averaged(paths, layers or (), suffix == ".safetensors"),
+        output,
+        suffix,
+        average,
+        drop or (),
+    )
 
 
 @app.command()
 def plot(
-    config: Annotated[str, Argument(help="A config, a file that has one, or a directory.")],
+    config: Annotated[
+        list[str], Argument(help="Configs or files that have one; or runs' directories.")
+    ],
     output: Annotated[
         str, Option("--output", "-o", help="A .png, .svg or .pdf file.")
     ] = "learning-rates.png",
@@ -254,18 +279,26 @@ def plot(
     log: Annotated[bool, Option("--log", help="Use a logarithmic axis.")] = False,
     settings: Settings = None,
 ) -> None:
-    """Draw a config's rates, or a directory's history."""
-    if not files.is_directory(config):
-        parsed = files.changed(files.open_config(config, layers or ()), settings)
-        parsed = plotting.filled(parsed, steps, steps_per_epoch)
-        layout = None if model is None else checking.layout_of(parsed, model, layers or ())
-        plotting.plot(parsed, output, steps, steps_per_epoch, layout, log)
+    """Draw the rates of configs, or the history of runs."""
+    if not (directories := [*filter(files.is_directory, config)]):
+        curves: dict[str, Any] = {}
+        for path in config:
+            parsed = files.changed(files.open_config(path, layers or ()), settings)
+            parsed = plotting.filled(parsed, steps, steps_per_epoch)
+            layout = None if model is None else checking.layout_of(parsed, model, layers or ())
+            prefix = f"{path}: " * (len(config) > 1)
+            curves |= {prefix + x: y for x, y in plotting.curves(parsed, layout).items()}
+        plotting.plot(curves, output, steps, steps_per_epoch, log)
     elif steps or model or settings:
         raise ConfigError(
-            f"--steps, --model and --set are for a config, but {config} is a directory."
+            f"--steps, --model and --set are for a config, but {directories[0]} is a directory."
+        )
+    elif config[1:]:
+        plotting_history.plot_several(
+            [history.report(x, layers or ()) for x in config], output, log
         )
     else:
-        plotting_history.plot(history.report(config), output, log)
+        plotting_history.plot(history.report(config[0]), output, log)
     say(f"wrote {output}")
 
 

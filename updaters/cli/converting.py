@@ -1,17 +1,18 @@
 """`updaters convert` and `updaters average`: a model file made from others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 
-from updaters.arrays import Array, is_float
-from updaters.checkpoint import health
+from updaters.arrays import Array, converted, float_dtype, is_float
 from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
-from updaters.cli.files import WITHOUT_STATE, check_target, kind_of, open_optimizer, open_source
+from updaters.cli.files import check_target, kind_of, open_optimizer, open_source
 from updaters.cli.output import progress, say, tracked
 from updaters.cli.scanning import arrays_of, buffers_in, model_buffers, values_of
+from updaters.cli.weights import Tensor, nonfinite_in, tensors_of
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.drops import Drop, Drops
@@ -23,7 +24,7 @@ from updaters.state.memory import precise
 from updaters.state.patterns import check_patterns
 from updaters.training.create import from_values
 from updaters.training.optimizer import Optimizer, over
-from updaters.training.rebuild import Matching, carried, check_drops
+from updaters.training.rebuild import Matching, RebuildReport, carried, check_drops
 from updaters.training.run import Run, run_of
 from updaters.training.transfer import same_names
 
@@ -37,19 +38,53 @@ def checked_suffix(target: str, force: bool, average: bool) -> str:
     return suffix
 
 
-def write(optimizer: Optimizer, target: str, suffix: str, average: bool, drop: Drop) -> None:
+def write(
+    optimizer: Optimizer,
+    target: str,
+    suffix: str,
+    average: bool,
+    drop: Drop,
+    dtype: str | None = None,
+) -> None:
+    if dtype is not None and suffix == ".zip":
+        raise ConfigError("--dtype cannot change a DL4J network, which has its own dataType.")
     with progress("writing"):
         if suffix == ".zip":
             dl4j.save(optimizer, target, drop=drop)
         elif suffix == ".safetensors":
             from updaters.interop import safetensors
 
-            safetensors.save(optimizer, target, average=average)
+            safetensors.save(optimizer, target, average=average, dtype=dtype)
             if not average and optimizer.config.ema is not None:
                 warn(f"{target} has the trained weights. For their moving average, pass --average.")
         else:
-            optimizer.save(target)
+            (optimizer if dtype is None else _in_dtype(optimizer, dtype)).save(target)
     say(f"wrote {target}")
+
+
+def _in_dtype(optimizer: Optimizer, name: str) -> Optimizer:
+    """Masters and state follow the weights, as after torch's `model.to(dtype)`."""
+    run, dtype = run_of(optimizer), float_dtype(name)
+    if run.absent:
+        raise ConfigError(
+            "the file has only checksums of its frozen weights, so --dtype cannot change them."
+        )
+    floats = [x for x in run.layout.values() if is_float(x.dtype)]
+    before = {x.name: x.geometry.view(run.memory.precise_weights(x.name)) for x in floats}
+    after = {name: converted(x, dtype, name) for name, x in before.items()}
+    specs = [replace(x, dtype=dtype) if x.name in after else x for x in run.layout.values()]
+    layout = Layout.of(run.layout.config, specs, run.layout.tied, run.layout.aliases)
+    new, _ = _carried(run, layout, {**run.params, **after})
+    for key, weights in before.items():
+        if master := new.memory.parts[key].get("master"):
+            master.assign(layout[key].geometry.flatten(weights))
+    return over(new, Optimizer)
+
+
+def _carried(old: Run, layout: Layout, weights: Mapping[str, Array]) -> tuple[Run, RebuildReport]:
+    """The same model under another layout."""
+    arrays, matching = {name: weights[name] for name in layout}, Matching(same_names(layout))
+    return carried(old, layout, matching, lambda: from_values(layout, arrays, old.team), True)
 
 
 def under(config: TrainingConfig, optimizer: Optimizer, drop: Drop) -> Optimizer:
@@ -60,16 +95,13 @@ def under(config: TrainingConfig, optimizer: Optimizer, drop: Drop) -> Optimizer
     check_patterns(layout := old.layout.changed(config), old.layout)
     check_drops(old, config, Drops(drop))
     _check_same_training(old, layout)
-    same, arrays = same_names(layout), {name: old.params[name] for name in layout}
-    new, report = carried(
-        old, layout, Matching(same), lambda: from_values(layout, arrays, old.team), True
-    )
+    new, report = _carried(old, layout, old.params)
     new.set_absent(old.absent)
     if lost := [name for name in report.dropped if not old.layout[name].idle]:
         which = "any parameter" if not report.kept else listed(lost)
         say(f"the new config has no use for the state of {which}")
     before, after = old.progress.hyperparameters, new.progress.hyperparameters
-    before.warn_of_jump(after, same, optimizer.iteration, optimizer.epoch)
+    before.warn_of_jump(after, same_names(layout), optimizer.iteration, optimizer.epoch)
     return over(new, Optimizer)
 
 
@@ -78,7 +110,7 @@ def latest(paths: Sequence[str], count: int, layers: Sequence[str]) -> list[str]
 
     def iteration(path: str) -> int:
         if kind_of(path) is not Kind.CHECKPOINT:
-            return open_optimizer(path, layers, WITHOUT_STATE).iteration
+            return open_optimizer(path, layers, for_weights=True).iteration
         with Source.open(locate(path)) as source:
             return source.run.iteration
 
@@ -102,26 +134,33 @@ def _check_same_training(old: Run, layout: Layout) -> None:
         )
 
 
-def averaged(paths: Sequence[str], layers: Sequence[str]) -> Optimizer:
+def averaged(paths: Sequence[str], layers: Sequence[str], for_weights: bool) -> Optimizer:
     """The run that is furthest on, with the mean of all their weights."""
     with ExitStack() as files:
-        sources = [
-            files.enter_context(open_source(x, layers, WITHOUT_STATE))
-            for x in tracked(paths, "files")
-        ]
+        sources = [files.enter_context(open_source(x, layers)) for x in tracked(paths, "files")]
         last = max(reversed(range(len(paths))), key=lambda index: sources[index].run.iteration)
         _check_alike(sources, sources[last])
-        optimizer = open_optimizer(paths[last], layers, WITHOUT_STATE)
+        optimizer = open_optimizer(paths[last], layers, for_weights=for_weights)
         run = run_of(optimizer)
         for name in tracked(run.layout, "averaging"):
             if is_float(run.layout[name].dtype) and name not in run.absent:
                 _average_parameter(run, name, sources)
-        each = [model_buffers(source) for source in sources]
+        each = [*map(tensors_of, sources)]
         for attachment in run.attachments.values():
             for name, values in buffers_in(attachment).items():
+                own = (_whole(x[name]) for x in each)
                 if is_float(values.dtype):
-                    attachment["buffers"][name] = _mean(x[name] for x in each).astype(values.dtype)
+                    attachment["buffers"][name] = _mean(own).astype(values.dtype)
+                elif values.ndim > 1 and not all(np.array_equal(x, values) for x in own):
+                    raise CheckpointError(
+                        f"{name!r} differs between the files, and is quantized or no float, so it has "
+                        "no mean. Average the weights from before they were quantized."
+                    )
     return optimizer
+
+
+def _whole(tensor: Tensor) -> Array:
+    return tensor.geometry.view(np.concatenate([np.empty(0, tensor.dtype), *tensor.values()]))
 
 
 def _check_alike(sources: Sequence[Source], last: Source) -> None:
@@ -142,7 +181,7 @@ def _check_alike(sources: Sequence[Source], last: Source) -> None:
             raise CheckpointError(
                 f"{last.name} has another model than {source.name}:{bullets(faults)}"
             )
-        if names := health.nonfinite_in(source):
+        if names := nonfinite_in(source):
             raise CheckpointError(
                 f"{source.name} has non-finite weights in {listed(names)}. Leave it out."
             )
@@ -156,6 +195,8 @@ def _average_parameter(run: Run, name: str, sources: Sequence[Source]) -> None:
         """Each file gives the first of these that it has, and else its weights."""
 
         def values(source: Source) -> Array:
+            if name not in source.run.parameters:  # a safetensors file took a buffer for a weight
+                return model_buffers(source)[name]
             known = arrays_of(source, name)
 
             def read(array: str) -> Array:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,30 +16,63 @@ from updaters.checkpoint.source import Source
 from updaters.cli.inspecting import nan_as_most
 from updaters.cli.output import number, say, table, tracked
 from updaters.cli.scanning import arrays_of, model_buffers, values_of
+from updaters.cli.weights import Tensor, Weights, tensors_of
 from updaters.config.base import differences, plain
 from updaters.errors import ConfigError, brief
 
 BLOCK = 2**18
 
-_OF_THE_FILE = ("store", "lineage", "replica", "changed", "own_types", "narrow_starts")
+_OF_THE_FILE = (
+    "store",
+    "lineage",
+    "replica",
+    "changed",
+    "own_types",
+    "narrow_starts",
+    "evaluated_apart",
+)
 
 
 def report(first: Source, second: Source) -> dict[str, Any]:
-    fields = [
-        {"field": path, "a": a, "b": b} for path, a, b in differences(_facts(first), _facts(second))
-    ]
-    values = []
-    for name in tracked(first.run.parameters, "comparing"):
-        theirs = arrays_of(second, name) if name in second.run.parameters else {}
-        for array, here in arrays_of(first, name).items():
-            if array in theirs and here.shape == (there := theirs[array]).shape:
-                others = values_of(second, name, array)
-                if here != there and here.size:
-                    others = iter([here.flatten(there.view(np.concatenate([*others])))])
-                found = _compare(_evenly(values_of(first, name, array)), _evenly(others))
-                if found["count"]:
-                    values.append({"parameter": name, "array": array, **found})
+    """Beside a safetensors model, only the weights and the buffers count."""
+    if isinstance(first, Weights) or isinstance(second, Weights):
+        facts, arrays = _tensor_facts, _tensors
+    else:
+        facts, arrays = _facts, _arrays
+    fields = [{"field": x, "a": a, "b": b} for x, a, b in differences(facts(first), facts(second))]
+    values, theirs = [], arrays(second)
+    for (name, array), here in tracked(arrays(first).items(), "comparing"):
+        if (there := theirs.get((name, array))) and here.geometry.shape == there.geometry.shape:
+            others = there.values()
+            if here.geometry != there.geometry and here.geometry.size:
+                others = iter(
+                    [here.geometry.flatten(there.geometry.view(np.concatenate([*others])))]
+                )
+            found = _compare(_evenly(here.values()), _evenly(others))
+            if found["count"]:
+                values.append({"parameter": name, "array": array, **found})
     return {"identical": not fields and not values, "fields": fields, "values": values}
+
+
+def _arrays(source: Source) -> dict[tuple[str, str], Tensor]:
+    return {
+        (name, array): Tensor(
+            geometry, source.dtype_of(name), partial(values_of, source, name, array)
+        )
+        for name in source.run.parameters
+        for array, geometry in arrays_of(source, name).items()
+    }
+
+
+def _tensors(source: Source) -> dict[tuple[str, str], Tensor]:
+    return {(name, "params"): x for name, x in tensors_of(source).items()}
+
+
+def _tensor_facts(source: Source) -> Any:
+    tensors = tensors_of(source).items()
+    return {
+        "parameters": {k: {"shape": [*x.geometry.shape], "dtype": str(x.dtype)} for k, x in tensors}
+    }
 
 
 def _facts(source: Source) -> Any:

@@ -1,42 +1,89 @@
 """Opens and writes whichever kind of file the command was given."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
 from updaters.checkpoint import upgrade
+from updaters.checkpoint.directory import Directory
 from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
-from updaters.checkpoint.storage import kind_in
+from updaters.checkpoint.storage import Place, kind_in
 from updaters.cli.output import progress
-from updaters.config import text
+from updaters.cli.weights import WITHOUT_STATE, Weights, weights_alone
+from updaters.config import dl4j_json, registry, text
+from updaters.config.metrics import is_loss
 from updaters.config.problems import located
 from updaters.config.training import TrainingConfig
 from updaters.drops import Drop, Drops
 from updaters.errors import CheckpointError, ConfigError, brief
 from updaters.file_kinds import Kind
 from updaters.interop import dl4j
+from updaters.interop.dl4j import nd4j
+from updaters.interop.dl4j.loading import layout_of
+from updaters.interop.dl4j.network import Network
+from updaters.interop.model_files import is_model
+from updaters.state.layout import Layout
+from updaters.training.latest import open_latest
 from updaters.training.optimizer import Optimizer, over
 from updaters.training.restore import load_run, warn_if_diverged
 from updaters.training.run import run_of
 from updaters.training.save import contents
 
-# For a safetensors file that is only read.
-WITHOUT_STATE = TrainingConfig.parse({"type": "Sgd"})
-
 
 def kind_of(path: str) -> Kind | None:
-    """By content, since DL4J's zips are often named .bin."""
-    if (place := locate(path)).kind() != "file":
+    """By content, since DL4J's zips are often named .bin. A model's folder or index is safetensors."""
+    if is_model(place := locate(path)):
+        return Kind.SAFETENSORS
+    if place.kind() != "file":
         return None  # its reader says what is wrong
     with closing(place.open()) as reader:
         return kind_in(reader)
 
 
 def is_directory(path: str) -> bool:
-    return locate(path).kind() == "directory"
+    """Of a run's checkpoints."""
+    return (place := locate(path)).kind() == "directory" and not is_model(place)
+
+
+def best_in(directory: str) -> tuple[str, str] | None:
+    """The best file and its metric, by the newest file's `keep_best`. Without one, by its only loss."""
+    store = Directory(locate(directory), None, None, None, True)
+    files = (store.read(name) for name in reversed(store.names()))
+    if (last := next((x.store for x in files if x and x.store and x.store.metrics), None)) is None:
+        return None
+    losses = [*filter(is_loss, last.metrics)]
+    if (metric := last.keep_best or (losses[0] if len(losses) == 1 else None)) is None:
+        return None
+    best = Directory(store.place, None, None, metric, last.minimize).best()
+    return None if best is None else (str((store.place / best.name).shown), metric)
+
+
+def chosen(path: str, best: bool) -> str:
+    """Of a run's directory: its best file, or else its latest that is whole."""
+    if not is_directory(path):
+        if best:
+            raise ConfigError(
+                f"--best chooses among a run's checkpoints, but {path} is no directory of them."
+            )
+        return path
+    if not best:
+        return open_latest(locate(path), _verified)
+    if (found := best_in(path)) is None:
+        raise ConfigError(
+            f"{path} does not say which metric is best. Look at it with inspect, and name the file."
+        )
+    return found[0]
+
+
+def _verified(place: Place) -> str:
+    with Source.open(place) as source:
+        source.verify()
+    return str(place.shown)
 
 
 def expanded(paths: Sequence[str]) -> list[str]:
@@ -55,15 +102,38 @@ def expanded(paths: Sequence[str]) -> list[str]:
 
 
 def open_config(path: str, layers: Sequence[str] = ()) -> TrainingConfig:
-    """A config file, or the config in a checkpoint or a DL4J zip."""
+    """A config file, or the config in a checkpoint or a DL4J network."""
     match kind_of(path):
         case Kind.ZIP:
             return open_optimizer(path, layers).config
         case Kind.CHECKPOINT:
             with Source.open(locate(path)) as source, located(path):
                 return upgrade.config_of(source.run)
+        case Kind.SAFETENSORS:
+            raise ConfigError(f"{path} holds weights alone, and no config. Give it as --model.")
+    if (network := network_in(path, layers)) is not None:
+        return network.config
     with locate(path).as_local_file() as local, located(path):
         return TrainingConfig.load(local)
+
+
+def network_in(path: str, layers: Sequence[str]) -> Layout | None:
+    """That of a DL4J network's own JSON, if the file is one."""
+    with suppress(ConfigError), locate(path).as_local_file() as local:
+        if dl4j_json.is_network(data := text.read_file(local)):
+            layout = layout_of(Network(json.dumps(data), _hints(layers), path))
+            try:
+                dtype = nd4j.dtype_named(str(data.get("dataType") or "FLOAT"))
+            except ValueError as error:
+                raise CheckpointError(f"{path}: dataType: {error}.") from None
+            return Layout.of(layout.config, [replace(x, dtype=dtype) for x in layout.values()])
+    return None
+
+
+def _hints(layers: Sequence[str]) -> dict[str, str]:
+    if not all("=" in layer for layer in layers):
+        raise ConfigError("--layer takes TYPE=KNOWN_TYPE, such as CustomLayer=DenseLayer.")
+    return dict(layer.split("=", 1) for layer in layers)
 
 
 def changed(config: TrainingConfig, settings: Sequence[str] | None) -> TrainingConfig:
@@ -87,42 +157,48 @@ def changed(config: TrainingConfig, settings: Sequence[str] | None) -> TrainingC
 
 
 def open_optimizer(
-    path: str, layers: Sequence[str], config: TrainingConfig | None = None, drop: Drop = ()
+    path: str,
+    layers: Sequence[str],
+    config: TrainingConfig | None = None,
+    drop: Drop = (),
+    for_weights: bool = False,
 ) -> Optimizer:
-    """`config` is for a safetensors file, which has none."""
+    """`config` is for a safetensors model, which has none. `for_weights`, no rule has to be known."""
     Drops(drop)  # it refuses a part that there is not
     with progress("reading"):
         match kind_of(path):
             case Kind.ZIP:
-                if not all("=" in layer for layer in layers):
-                    raise ConfigError(
-                        "--layer takes TYPE=KNOWN_TYPE, such as CustomLayer=DenseLayer."
-                    )
-                return dl4j.load(
-                    path, layers=dict(layer.split("=", 1) for layer in layers), drop=drop
-                )
+                return dl4j.load(path, layers=_hints(layers), drop=drop)
             case Kind.SAFETENSORS:
-                if config is None:
+                if config is None and not for_weights:
                     raise ConfigError(
                         f"{path} holds weights alone. Say how to train them with --config."
                     )
                 from updaters.interop import safetensors
 
-                return safetensors.load(path, config)
+                return safetensors.load(path, config or WITHOUT_STATE)
         with Source.open(locate(path)) as source:
+            if for_weights and not _is_known(source):
+                return weights_alone(source)
             run = load_run(source, may_lack_weights=True)
             warn_if_diverged(source, run)
         return over(run, Optimizer)
 
 
+def _is_known(source: Source) -> bool:
+    """Whether all the types in its config are registered."""
+    with suppress(ConfigError):
+        upgrade.config_of(source.run)
+        return not registry.unregistered(source.run.own_types or ())
+    return False
+
+
 @contextmanager
-def open_source(
-    path: str, layers: Sequence[str] = (), config: TrainingConfig | None = None
-) -> Iterator[Source]:
-    """A verified checkpoint or DL4J zip. A checkpoint's rules need not be registered."""
-    kind = kind_of(path)
-    if kind is Kind.ZIP or (kind is Kind.SAFETENSORS and config):
-        yield Source.of(contents(run_of(open_optimizer(path, layers, config))), path)
+def open_source(path: str, layers: Sequence[str] = ()) -> Iterator[Source]:
+    """A verified checkpoint, DL4J zip or safetensors model. A checkpoint's rules need not be registered."""
+    if (kind := kind_of(path)) in (Kind.ZIP, Kind.SAFETENSORS):
+        found = contents(run_of(open_optimizer(path, layers, for_weights=True)))
+        yield (Source if kind is Kind.ZIP else Weights).of(found, path)
         return
     with Source.open(locate(path)) as source:
         with progress("verifying") as report:

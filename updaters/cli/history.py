@@ -1,37 +1,57 @@
-"""`updaters inspect` of a directory: a run over time, and where it went wrong."""
+"""`updaters inspect` of directories: a run over time and where it went wrong, or several side by side."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from updaters.checkpoint.places import locate
 from updaters.cli import inspecting
-from updaters.cli.files import expanded, open_source
+from updaters.cli.files import best_in, expanded, is_directory, kind_of, open_source
 from updaters.cli.inspecting import nan_as_most
-from updaters.cli.output import number, say, table, tracked
-from updaters.errors import CheckpointError
+from updaters.cli.output import number, rows, say, table, tracked
+from updaters.config.base import differences
+from updaters.errors import CheckpointError, ConfigError, brief
+from updaters.file_kinds import Kind
 
 _GROWTH = 10
 _KEPT = ("file", "iteration", "epoch", "skipped_steps", "metrics", "layers")
 
 
-def report(directory: str) -> dict[str, Any]:
+def report(directory: str, layers: Sequence[str] = ()) -> dict[str, Any]:
+    """A single file is a run with one checkpoint."""
+    if kind_of(directory) is Kind.SAFETENSORS:
+        raise ConfigError(f"{directory} holds weights alone, and no run. Compare it by diff.")
     checkpoints: list[dict[str, Any]] = []
-    unreadable = []
+    unreadable, config = [], None
     for path in tracked(expanded([directory]), "checkpoints"):
         try:
-            with open_source(path) as source:
+            with open_source(path, layers) as source:
                 found = inspecting.report(source)
         except CheckpointError as error:
             unreadable.append({"file": path, "error": str(error)})
             continue
-        trained = [x for x in found["parameters"] if x["trained"]]
+        config, trained = found["config"], [x for x in found["parameters"] if x["trained"]]
         checkpoints.append(
             {key: found[key] for key in _KEPT}
             | {"largest": {x["name"]: x["largest"] for x in trained}}
             | {"rates": {x["name"]: x["learning_rate"] for x in trained}}
         )
     checkpoints.sort(key=lambda x: x["iteration"])
-    return {"checkpoints": checkpoints, "unreadable": unreadable, "grown": _grown(checkpoints)}
+    best = best_in(directory) if is_directory(directory) else None
+    return {
+        "run": directory, "config": config, "checkpoints": checkpoints, "unreadable": unreadable,
+        "grown": _grown(checkpoints), "best": best and {"file": best[0], "metric": best[1]},
+    }  # fmt: skip
+
+
+def best_of(found: dict[str, Any]) -> dict[str, Any] | None:
+    """Its best checkpoint."""
+    file = found["best"] and found["best"]["file"]
+    return next((x for x in found["checkpoints"] if x["file"] == file), None)
+
+
+def top_rate(checkpoint: dict[str, Any]) -> float | None:
+    return max((x for x in checkpoint["rates"].values() if not math.isnan(x)), default=None)
 
 
 def _grown(checkpoints: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -64,20 +84,60 @@ def show(found: dict[str, Any]) -> None:
             *[f"Others that did so, then or later: {others}."] * bool(others),
         )
         say()
-    table(
-        ("checkpoint", "iteration", "top rate", "top weight", "metrics"),
-        map(_row, found["checkpoints"]),
-    )
+    best, checkpoints = best_of(found), found["checkpoints"]
+    names = [
+        ("* " if x is best else "  ") * bool(best) + locate(x["file"]).name for x in checkpoints
+    ]
+    _table("checkpoint", names, checkpoints, [found], "start")
+    if best:
+        say("* has the best", found["best"]["metric"])
     for file in found["unreadable"]:
         say(file["error"])
 
 
-def _row(checkpoint: dict[str, Any]) -> tuple[object, ...]:
-    metrics, rates = checkpoint["metrics"], checkpoint["rates"].values()
-    return (
-        locate(checkpoint["file"]).name,
-        checkpoint["iteration"],
-        number(max((x for x in rates if not math.isnan(x)), default=None)),
-        number(max(checkpoint["largest"].values(), key=nan_as_most, default=None)),
-        ", ".join(f"{metric} {number(value)}" for metric, value in metrics.items()) or "-",
-    )
+def show_several(runs: list[dict[str, Any]]) -> None:
+    """Each run's last checkpoint and its best, and then how their configs differ."""
+    whole = [x for x in runs if x["checkpoints"]]
+    say("the last checkpoint of each:")
+    _table("run", [x["run"] for x in whole], [x["checkpoints"][-1] for x in whole], whole, "end")
+    if having := [(x, best) for x in whole if (best := best_of(x))]:
+        say()
+        say("the best of each:")
+        _table("run", [x["run"] for x, _ in having], [x for _, x in having], whole, "end")
+    changes = [
+        (path, run["run"], brief(first), brief(own))
+        for run in whole[1:]
+        for path, first, own in differences(whole[0]["config"], run["config"])
+    ]
+    if changes:
+        say()
+        table(("config", "run", "in the first", "in this one"), changes)
+    for run in runs:
+        for grown in run["grown"][:1]:
+            say(
+                f"{run['run']}:",
+                f"{grown['parameter']} stands out at iteration {grown['iteration']}",
+            )
+        for file in run["unreadable"]:
+            say(file["error"])
+
+
+def _table(
+    heading: str,
+    names: list[str],
+    checkpoints: list[dict[str, Any]],
+    runs: list[dict[str, Any]],
+    keep: str,
+) -> None:
+    """The metrics that runs are best by come first, since later columns may not fit."""
+    ranking = [x["best"]["metric"] for x in runs if x["best"]]
+    metrics = dict.fromkeys([*ranking, *(name for x in checkpoints for name in x["metrics"])])
+    cells = (
+        (
+            name, x["iteration"], number(top_rate(x)),
+            number(max(x["largest"].values(), key=nan_as_most, default=None)),
+            *map(number, map(x["metrics"].get, metrics)),
+        )
+        for name, x in zip(names, checkpoints, strict=True)
+    )  # fmt: skip
+    rows((heading, "iteration", "top rate", "top weight", *metrics), cells, keep)

@@ -2,15 +2,17 @@
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 
 from updaters.arrays import is_float
 from updaters.checkpoint.source import Source
-from updaters.cli.output import number, rate_text, say, size_text, table, tracked
+from updaters.cli.output import number, rate_text, rows, say, size_text, tracked
 from updaters.cli.scanning import Measure, arrays_of, combined, measured, model_buffers, values_of
+from updaters.cli.weights import Weights, tensors_of
+from updaters.errors import listed
 from updaters.state.parameter import layer_of
 
 _OF_THE_RUN = {"iteration", "epoch", "skipped_steps", "config", "learning_rates", "plateau", "tied"}
@@ -28,6 +30,8 @@ _IF_ANY = (
 
 
 def report(source: Source) -> dict[str, Any]:
+    if isinstance(source, Weights):
+        return _of_weights(source)
     run, parameters = source.run, []
     layers: defaultdict[str, defaultdict[str, list[Measure]]] = defaultdict(
         lambda: defaultdict(list)
@@ -73,6 +77,34 @@ def report(source: Source) -> dict[str, Any]:
     }
 
 
+def _of_weights(source: Source) -> dict[str, Any]:
+    tensors = []
+    for name, (geometry, dtype, values) in tracked(tensors_of(source).items(), "scanning"):
+        sizes = measured(values())._asdict() if is_float(dtype) else dict.fromkeys(Measure._fields)
+        tensors.append({"name": name, "shape": geometry.shape, "dtype": str(dtype), **sizes})
+    return {"file": source.name, "tensors": tensors}
+
+
+def _show_weights(found: dict[str, Any]) -> None:
+    tensors, counts = found["tensors"], Counter[str]()
+    for x in tensors:
+        counts[x["dtype"]] += math.prod(x["shape"])
+    say(
+        f"{found['file']}:", f"weights alone, in {len(tensors)} tensors:",
+        ", ".join(f"{count:,} {dtype}" for dtype, count in counts.items()),
+    )  # fmt: skip
+    if names := [x["name"] for x in tensors if x["nonfinite"]]:
+        say("not finite:", listed(names))
+    say()
+    rows(
+        ("tensor", "shape", "dtype", "norm", "largest"),
+        (
+            (x["name"], x["shape"], x["dtype"], number(x["norm"]), number(x["largest"]))
+            for x in tensors
+        ),
+    )
+
+
 def _sizes(measures: dict[str, Measure]) -> dict[str, Any]:
     return {
         "norms": {array: measure.norm for array, measure in measures.items()},
@@ -91,6 +123,9 @@ def with_largest_weight(found: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def show(found: dict[str, Any]) -> None:
+    if "tensors" in found:
+        _show_weights(found)
+        return
     sizes = ", ".join(f"{name} {size_text(size)}" for name, size in found["bytes"].items())
     say(f"{found['file']}:", f"{found['dtype']}, {sizes}")
     say(
@@ -106,24 +141,32 @@ def show(found: dict[str, Any]) -> None:
     for key in _IF_ANY:
         if found[key]:
             say(f"{key}: {json.dumps(found[key], ensure_ascii=False)}")
+    for x in found["parameters"]:
+        if counts := [f"{count} in {array}" for array, count in x["nonfinite"].items()]:
+            say("not finite:", f"{x['name']},", ", ".join(counts))
     say()
-    table(("layer", "weight norm", "largest", "state norms"), map(_layer_row, found["layers"]))
+    arrays = dict.fromkeys(x for layer in found["layers"] for x in layer["norms"])
+    state = [x for x in arrays if x not in ("params", "master")]
+    rows(
+        ("layer", "weight norm", "largest", *(f"{x} norm" for x in state)),
+        (
+            (
+                x["name"],
+                *map(number, (x["norms"].get("params"), x["largest"], *map(x["norms"].get, state))),
+            )
+            for x in found["layers"]
+        ),
+    )
     say()
-    table(
-        ("parameter", "shape", "updater", "rate", "steps", "non-finite"),
-        map(_parameter_row, found["parameters"]),
+    rows(
+        ("parameter", "shape", "updater", "rate", "steps"), map(_parameter_row, found["parameters"])
     )
 
 
-def _layer_row(layer: dict[str, Any]) -> tuple[str, ...]:
-    norms = layer["norms"]
-    state = ", ".join(f"{x} {number(norms[x])}" for x in norms if x not in ("params", "master"))
-    return layer["name"], number(norms.get("params")), number(layer["largest"]), state or "-"
-
-
 def _parameter_row(p: dict[str, Any]) -> tuple[object, ...]:
+    least, most = min(p["steps"], default=0), max(p["steps"], default=0)
     return (
         p["name"], tuple(p["shape"]), p["updater"] if p["trained"] else "frozen",
-        rate_text(p["learning_rate"]) if p["trained"] else "-", ", ".join(map(str, p["steps"])),
-        ", ".join(f"{count} in {array}" for array, count in p["nonfinite"].items()) or "-",
+        rate_text(p["learning_rate"]) if p["trained"] else "-",
+        most if least == most else f"{least}-{most}",
     )  # fmt: skip

@@ -22,6 +22,7 @@ from updaters.urls import without_secrets
 T = TypeVar("T")
 WIDTH = 80
 _INDENT = "  "
+_LEAST_NAME = {"start": 16, "end": 32}  # a save is known by its number, and a parameter by its end
 size_text = decimal
 
 
@@ -89,6 +90,26 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
                 x + " " * (width - cell_len(x)) for x, width in zip(parts, widths, strict=True)
             )
             print("  ".join(padded).rstrip())
+
+
+def rows(headings: Sequence[str], cells: Iterable[Sequence[object]], keep: str = "end") -> None:
+    """A table with one line for each row. It cuts first cells to their "start" or "end", and then columns."""
+    lines = [[*map(_shown, row)] for row in (headings, *cells)]
+    first, *widths = (max(map(cell_len, column)) for column in zip(*lines, strict=True))
+    least = min(first, _LEAST_NAME[keep])
+    while (room := WIDTH - sum(widths) - 2 * len(widths)) < least:
+        widths.pop()
+    widths.insert(0, min(first, room))
+    for name, *others in lines:
+        if cell_len(name) > widths[0]:
+            step = -1 if keep == "end" else 1
+            name = (chop_cells(name[::step], widths[0] - 3)[0] + "...")[::step]
+        padded = (
+            x + " " * (n - cell_len(x)) for x, n in zip((name, *others), widths, strict=False)
+        )
+        print("  ".join(padded).rstrip())
+    if left := headings[len(widths) :]:
+        say("--json also has:", ", ".join(left))
 
 
 @cache

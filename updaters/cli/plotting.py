@@ -81,14 +81,8 @@ def _length(rate: object, steps_per_epoch: int) -> int:
 
 
 def plot(
-    config: TrainingConfig,
-    output: str,
-    steps: int | None,
-    steps_per_epoch: int,
-    layout: Layout | None,
-    log: bool,
+    found: dict[str, Settings], output: str, steps: int | None, steps_per_epoch: int, log: bool
 ) -> None:
-    found = curves(config, layout)
     if not found or len(found) > _MOST_CURVES:
         raise ConfigError(
             f"expected from 1 to {_MOST_CURVES} learning rates to plot, got {len(found)}."

@@ -1,4 +1,4 @@
-"""`updaters plot` of a directory: norms, rates and metrics over time."""
+"""`updaters plot` of directories: norms, rates and metrics over time."""
 
 import math
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from updaters.cli import figures
+from updaters.cli.history import best_of, top_rate
 from updaters.errors import CheckpointError, warn
 from updaters.state.parameter import layer_of
 
@@ -15,10 +16,7 @@ _MOST_NAMED, _MOST_PANELS = 6, 12
 
 
 def plot(found: dict[str, Any], output: str, log: bool) -> None:
-    for file in found["unreadable"]:
-        warn(file["error"])
-    if not (checkpoints := found["checkpoints"]):
-        raise CheckpointError("there is no checkpoint that can be read, and so nothing to plot.")
+    checkpoints = _readable(found)
     norms, grown = _norms(checkpoints), found["grown"]
     named = _named_layers(norms.get("params", {}), [layer_of(x["parameter"]) for x in grown])
     metrics = dict([*_curves(checkpoints, lambda x: x["metrics"]).items()][:_MOST_PANELS])
@@ -31,13 +29,57 @@ def plot(found: dict[str, Any], output: str, log: bool) -> None:
         rates = _distinct(_curves(checkpoints, lambda x: x["rates"]))
         _draw(next(panels), "learning rate", rates, [*rates][:_MOST_NAMED], log)
         for name, values in metrics.items():
-            _draw(next(panels), name, {"": values}, [""], log)
+            _draw(axes := next(panels), name, {"": values}, [""], log)
+            _mark_best(axes, found, name)
         figure.axes[-1].set_xlabel("iteration")
         for first in grown[:1]:
             for axes in figure.axes:
                 axes.axvline(first["iteration"], color="red", linestyle=":")
             title = f"{first['parameter']} stands out at iteration {first['iteration']}"
             figures.write(figure.suptitle("", color="red"), title)
+
+
+def plot_several(runs: list[dict[str, Any]], output: str, log: bool) -> None:
+    """One curve for each run, in each panel."""
+    panels: dict[tuple[bool, str], _Curves] = defaultdict(lambda: defaultdict(dict))
+    for run in runs:
+        for x in _readable(run):
+            norm = math.hypot(*(layer["norms"].get("params", 0) for layer in x["layers"]))
+            values = {(True, name): value for name, value in x["metrics"].items()}
+            values |= {(False, "weight norm"): norm, (False, "top learning rate"): top_rate(x) or 0}
+            for key, value in values.items():
+                panels[key][run["run"]][x["iteration"]] = value
+    shown = sorted(panels, key=lambda x: not x[0])[-_MOST_PANELS:]
+    with figures.drawing(output, 10, 0.5 + 2 * len(shown)) as figure:
+        for axes, (is_metric, name) in zip(
+            figure.subplots(len(shown), sharex=True), shown, strict=True
+        ):
+            _draw(axes, name, panels[is_metric, name], [x["run"] for x in runs], log)
+            for run in runs if is_metric else ():
+                _mark_best(axes, run, name)
+        figure.axes[-1].set_xlabel("iteration")
+
+
+def _readable(found: dict[str, Any]) -> list[dict[str, Any]]:
+    for file in found["unreadable"]:
+        warn(file["error"])
+    if not found["checkpoints"]:
+        raise CheckpointError(
+            f"{found['run']} has no checkpoint that can be read, and so nothing to plot."
+        )
+    return [*found["checkpoints"]]
+
+
+def _mark_best(axes: Any, found: dict[str, Any], metric: str) -> None:
+    if (best := best_of(found)) and found["best"]["metric"] == metric:
+        axes.plot(
+            best["iteration"],
+            best["metrics"][metric],
+            "k*",
+            markersize=12,
+            fillstyle="none",
+            gid="best",
+        )
 
 
 def _curves(

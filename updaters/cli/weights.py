@@ -1,0 +1,86 @@
+"""Weights without a run: those of a safetensors model, or of a checkpoint whose rule is unknown."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from updaters.arrays import Array, DType, Geometry, is_float
+from updaters.checkpoint import health
+from updaters.checkpoint.source import Source
+from updaters.cli.scanning import arrays_of, measured, model_buffers, values_of
+from updaters.config.training import TrainingConfig
+from updaters.config.updater import UpdaterConfig, overrides
+from updaters.errors import CheckpointError
+from updaters.training.attachment import buffers_of
+from updaters.training.optimizer import Optimizer
+from updaters.training.run import run_of
+
+# For weights that are only read. It keeps nothing beside them.
+WITHOUT_STATE = TrainingConfig.parse(
+    {"updater": {"type": "Sgd"}, "groups": {"match": "*", "frozen": True}}
+)
+
+
+class Weights(Source):
+    """A safetensors model, seen as a checkpoint. Its config and counters mean nothing."""
+
+
+class Tensor(NamedTuple):
+    geometry: Geometry
+    dtype: DType
+    values: Callable[[], Iterator[Array]]
+
+
+def tensors_of(source: Source) -> dict[str, Tensor]:
+    """Its weights and its model's buffers, which a safetensors file does not tell apart."""
+    tensors = {
+        name: Tensor(x.geometry, source.dtype_of(name), partial(values_of, source, name, "params"))
+        for name, x in source.run.parameters.items()
+        if "params" in arrays_of(source, name)
+    }
+    return tensors | {
+        name: Tensor(Geometry.ordered(x.shape), x.dtype, partial(iter, [x.ravel()]))
+        for name, x in model_buffers(source).items()
+    }
+
+
+def nonfinite_in(source: Source) -> list[str]:
+    """Of a run's trained weights, or of all that a safetensors model has."""
+    if not isinstance(source, Weights):
+        return health.scanned(source)
+    return [x for x in source.run.parameters if measured(values_of(source, x, "params")).nonfinite]
+
+
+def weights_alone(source: Source) -> Optimizer:
+    """A run that has only the checkpoint's weights, masters, averages and buffers."""
+    record, rules = source.run, UpdaterConfig.registered()
+    known = {rules[x.updater] for x in record.parameters.values() if x.updater in rules}
+    if record.evaluated_apart or any(overrides(x, "evaluation_weight") for x in known):
+        raise CheckpointError(
+            f"{source.name} is evaluated at other weights than it trains, and those need its config's "
+            "own types. Register them in Python, and call updaters.interop.safetensors.save."
+        )
+    source.verify()
+
+    def read(name: str, kind: str) -> Array:
+        empty = np.empty(0, source.dtype_of(name))
+        return record.parameters[name].geometry.view(
+            np.concatenate([*values_of(source, name, kind)] or [empty])
+        )
+
+    arrays = {x: read(x, "params") for x in record.parameters if "params" in arrays_of(source, x)}
+    floats = {name: x for name, x in arrays.items() if is_float(x.dtype)}
+    config = {
+        "updater": {"type": "Sgd"},
+        "ema": {} if record.config.get("ema") is not None else None,
+    }
+    run = run_of(optimizer := Optimizer(config, floats))
+    run.progress.counts[:] = 1  # or the average would start again from the weights
+    for name in floats:
+        for kind in arrays_of(source, name).keys() & run.memory.parts[name]:
+            run.memory.parts[name][kind].assign(run.layout[name].geometry.flatten(read(name, kind)))
+    run.attachments.update(source.extras()[1])
+    buffers_of(run).update({name: x for name, x in arrays.items() if name not in floats})
+    return optimizer
