@@ -80,7 +80,7 @@ from updaters.training.optimizer import Optimizer, load
 from updaters.training.rebuild import RebuildReport
 from updaters.training.step import StepReport
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FROM_WEIGHTS",

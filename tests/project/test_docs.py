@@ -21,15 +21,30 @@ ONE_RANK = {
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", x).replace(" ", "-").lower() for x in headings]
+
+
+def commands(page):
+    return [line.split()[2:] for line in "".join(blocks(page, "console")).splitlines()]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
+def test_a_pages_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8")):
+        assert (target := page.parent / file if file else page).exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path):
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+def test_a_pages_examples_run(page, tmp_path, run):
     for config in blocks(page, "json"):
         up.TrainingConfig.parse(config)
+        (tmp_path / "config.json").write_text(config)
     if script := "\n".join(blocks(page, "python")):
         for extra in ("torch", "optax", "safetensors", "transformers", "lightning"):
             if extra in script:
@@ -37,6 +52,18 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path):
         shutil.copytree(ROOT / "config", tmp_path / "config")
         shutil.copy(RECORDED / "dl4j-runs" / "mlp_float32.zip", tmp_path / "model.zip")
         python("-W", "error::UserWarning:__main__", "-c", script, cwd=tmp_path, env=ONE_RANK)
+        for arguments in commands(page):
+            run(*arguments)
+
+
+def test_the_walk_through_shows_the_recipe_that_it_names():
+    shown = up.TrainingConfig.parse(blocks(ROOT / "docs" / "start.md", "json")[0])
+    assert shown == up.TrainingConfig.load(ROOT / "config" / "adamw.json")
+
+
+def test_the_readme_counts_the_rules_and_schedules():
+    counts = f"{len(RULES)} rules and {len(up.Schedule.registered())} schedules"
+    assert counts in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_formats_own_reader_reads_a_checkpoint(path):
@@ -49,7 +76,7 @@ def test_the_formats_own_reader_reads_a_checkpoint(path):
 def test_the_table_of_rules_has_each_rules_slots_and_rate():
     rows = re.findall(
         r"^\| `(\w+)` \| `?([\w ]+)`? \| [^|]+ \| (\S+) \|",
-        (ROOT / "docs" / "rules.md").read_text(),
+        (ROOT / "docs" / "rules.md").read_text(encoding="utf-8"),
         re.M,
     )
     listed = {name: (slots, rate if rate == "none" else float(rate)) for name, slots, rate in rows}
@@ -63,7 +90,7 @@ def test_the_table_of_rules_has_each_rules_slots_and_rate():
 
 
 def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     assert [name for name in up.__all__ if not re.search(rf"\b{name}\b", manual)] == []
 
 
@@ -83,10 +110,12 @@ def test_the_commands_in_the_manual_run(run, tmp_path):
     for extra in ("matplotlib", "safetensors"):
         pytest.importorskip(extra)
     shutil.copy(RECORDED / "dl4j-runs" / "mlp_float32.zip", tmp_path / "model.zip")
-    opt, store = up.Optimizer(up.Adam(), {"bn.weight": np.ones(2)}), up.Checkpoints("runs/a")
-    for opt.iteration, opt.params["bn.weight"] in ((10, 1.02), (20, 160)):
-        store.save(opt)
+    for name, last in (("a", 160), ("b", 1.1)):
+        opt = up.Optimizer(up.Adam(), {"bn.weight": np.ones(2)})
+        store = up.Checkpoints(f"runs/{name}")
+        for opt.iteration, opt.params["bn.weight"] in ((10, 1.02), (20, last)):
+            store.save(opt, metrics={"loss": last / opt.iteration})
     page = ROOT / "docs" / "command.md"
     with warnings.catch_warnings(action="default"):
-        shown = [run(*line.split()[2:]) for line in "".join(blocks(page, "console")).splitlines()]
+        shown = [run(*arguments) for arguments in commands(page)]
     assert shown[0].startswith(blocks(page, "text")[0])
