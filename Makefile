@@ -8,7 +8,7 @@ NEWEST_PYTHON ?= $(shell $(BIN)/python tests/support/newest_python.py)
 # Tests and benchmarks start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint pytest test-slow test-trainers test-versions test-oldest test-newest test-dl4j test-s3 bench-s3 bench schemas surface
+.PHONY: demo test quick lint pytest test-slow test-trainers test-versions test-oldest test-newest test-wheel test-dl4j test-s3 bench-s3 bench schemas surface
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -47,6 +47,11 @@ test-newest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv/newest
 	$(BIN)/uv pip install --quiet --python .venv/newest --editable ".[optax,safetensors,storage,plot]" --group core --group jax
 	$(subst $(BIN),.venv/newest/bin,$(PYTEST)) tests
+
+test-wheel: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/wheel
+	$(BIN)/uv pip install --quiet --python .venv/wheel --constraint constraints.txt --reinstall-package updaters .
+	.venv/wheel/bin/python tests/workers/installed.py
 
 test-dl4j: .venv/dev
 	$(BIN)/pytest -q -m java
