@@ -59,8 +59,7 @@ class Ddp(Team):
     """
 
     def __init__(self, group: Any = None, name: str | None = None, wrapper: Any = None) -> None:
-        self._wrapper = wrapper
-        self._group, self._name, self._observations = group, name, 0
+        self._group, self._name, self._wrapper, self._observations = group, name, wrapper, 0
         job.current()  # while the group's store is sure to be there
 
     def job(self) -> Job | None:

@@ -69,9 +69,9 @@ class Ranks(Team):
         return True
 
     def add_up(self, flat: torch.Tensor) -> torch.Tensor:
-        rows = self.sendable(flat).new_empty(self.size * len(flat))
+        rows = (given := self.sendable(flat)).new_empty(self.size * len(flat))
         with talking():
-            dist.all_gather([*rows.chunk(self.size)], self.sendable(flat), self.group)
+            dist.all_gather([*rows.chunk(self.size)], given, self.group)
         return rows.view(self.size, -1).sum(0).to(flat.device)
 
     def all_to_all(

@@ -31,19 +31,12 @@ class Zero(Ranks):
             self._cut = layout, partition(layout, self.size)
         return self._cut[1]
 
-    def owned(self, layout: Layout) -> range:
-        return self.ranges(layout)[self.rank]
-
     def pieces(self, layout: Layout) -> dict[str, range]:
-        owned, pieces = self.owned(layout), {}
+        owned, pieces = self.ranges(layout)[self.rank], {}
         for name, parameter in layout.items():
-            start, stop = (
-                max(owned.start, parameter.params.start),
-                min(owned.stop, parameter.params.stop),
-            )
-            pieces[name] = range(
-                start - parameter.params.start, stop - parameter.params.start
-            ) or range(0)
+            at = parameter.params
+            start, stop = max(owned.start, at.start), min(owned.stop, at.stop)
+            pieces[name] = range(start - at.start, stop - at.start) or range(0)
         return pieces
 
     def cuts(self, parameter: Parameter) -> bool:

@@ -154,9 +154,10 @@ class LayerUpdater(GradientUpdater):
         slots = [part for member in self._members for part in self._slots_of(member).values()]
         for part in slots:
             part.initialize(np.zeros(()))
-        if weights is not None:
-            return self._start_at(weights)
-        self._unstarted = any(x.slot.initial is FROM_WEIGHTS for x in slots)
+        if weights is None:
+            self._unstarted = any(x.slot.initial is FROM_WEIGHTS for x in slots)
+        else:
+            self._start_at(weights)
 
     def _index_of(self, name: object) -> int:
         names = [member.short_name for member in self._members]

@@ -45,7 +45,8 @@ class Memory:
         }
         self._supplied = {**(mapped or {}), **self.given}
         self.blocks: dict[str, list[Array]] = {kind: [] for kind in KINDS}
-        self._is_compact = True
+        self.is_compact = True
+        """Whether the state lies in as few blocks as it can, in the layout's order."""
         self.held = self._own_weights() if borrowed is None else dict(borrowed)
         """All of each parameter's weights that are here: of a DTensor, only this rank's shard."""
         if "grads" in self.given:
@@ -125,7 +126,7 @@ class Memory:
     def unload(self) -> None:
         """They are allocated anew when they are next used."""
         self.blocks |= {kind: [] for kind in KINDS[1:]}
-        self._is_compact = True
+        self.is_compact = True
         vars(self).pop("parts", None)
 
     def _check_state_buffer(self, dtypes: set[DType]) -> None:
@@ -196,7 +197,7 @@ class Memory:
         whole = len(self.blocks["state"]) == len(old.blocks["state"]) and all(
             f"state/{slot}" in kept[name] for name, x in self.layout.items() for slot in x.slots
         )
-        self._is_compact = not self.blocks["state"] or (old.is_compact and is_same and whole)
+        self.is_compact = not self.blocks["state"] or (old.is_compact and is_same and whole)
         return kept
 
     def borrow(self, borrowed: Mapping[str, Array], block: Array | None = None) -> None:
@@ -204,16 +205,11 @@ class Memory:
         self.held.update(borrowed)
         self.blocks["params"] = [] if block is None else [block]
 
-    @property
-    def is_compact(self) -> bool:
-        """Whether the state lies in as few blocks as it can, in the layout's order."""
-        return self._is_compact
-
     def flat(self, kind: str) -> Array | None:
         """The one array that holds all of the "params" or the "state" in order, if there is one."""
         if kind == "state" and self.parts and not self.blocks[kind]:
             return np.empty(0, self.layout.state_dtype)
-        is_one = len(self.blocks[kind]) == 1 and (kind == "params" or self._is_compact)
+        is_one = len(self.blocks[kind]) == 1 and (kind == "params" or self.is_compact)
         return self.blocks[kind][0] if is_one else None
 
     def held_part(self, name: str) -> Part:
@@ -251,11 +247,3 @@ class Memory:
     def clear_accumulator(self) -> None:
         for sums in self.blocks["accumulator"]:
             sums[:] = 0
-
-    @cached_property
-    def state_slices(self) -> dict[str, slice]:
-        """Where each parameter lies in this process's flat state, which has only its pieces."""
-        sizes = [sum(x.flat.nbytes for x in self.slots(name).values()) for name in self.layout]
-        itemsize = self.layout.state_dtype.itemsize
-        ends = zip(self.layout, sizes, accumulate(sizes), strict=True)
-        return {name: slice((end - size) // itemsize, end // itemsize) for name, size, end in ends}

@@ -147,7 +147,9 @@ def _resume(run: Run, resumed: Resumed) -> None:
 
 def _check_is_share(layout: Layout, team: Team) -> None:
     """A rank's slots do not lie together in the whole state, so it cannot step them there."""
-    share = max(x.stop for x in Memory(layout, team.pieces(layout)).state_slices.values())
+    memory = Memory(layout, team.pieces(layout))
+    nbytes = sum(x.flat.nbytes for name in layout for x in memory.slots(name).values())
+    share = nbytes // layout.state_dtype.itemsize
     if share != layout.state_size:
         raise LayoutError(
             f"the state buffer has the whole layout's size, but rank {team.rank} steps only its "

@@ -152,15 +152,14 @@ class Progress:
         found = self.hyperparameters
         if self.row_clocks or self.rounding_keys or found.rates.entries or found.fields.entries:
             return False
-        self.counts[:], self.scalars[:] = 0, self._first_scalars()
+        self.counts[:] = 0
+        if self.scalars.size:
+            self.scalars[:] = Progress(self.layout).scalars
         self.recent_norms[:] = UNKNOWN
         self.set(0, 0, 0)
         self.accumulation.reset()
         found.restart_plateau()
         return True
-
-    def _first_scalars(self) -> Array:
-        return Progress(self.layout).scalars if self.scalars.size else self.scalars
 
     def history(self, name: str) -> History:
         clocks, scalars = self.clocks[name], {}

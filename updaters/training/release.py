@@ -50,7 +50,7 @@ class Release:
             check_can_release(run.layout)  # a restore may have brought another config
         if run.starter.pending:
             run.starter.follow()
-        values = run.stepper.values(run, 1.0, 1.0)
+        values = run.stepper.values(1.0, 1.0)
         self._values = replace(values, scheduled=values.scheduled.copy(), may_defer=True)
         self._squares = np.zeros(len(self._sections.whole))
         self._later: list[tuple[range, Any]] = []
@@ -87,7 +87,7 @@ class Release:
 
     def finish(self, run: Run, left: Gradients) -> StepReport:
         """`left` has the gradients that did not come by themselves."""
-        now = run.stepper.values(run, 1.0, 1.0)
+        now = run.stepper.values(1.0, 1.0)
         is_as_begun = now.settings is self._values.settings and np.array_equal(
             now.scheduled, self._values.scheduled, equal_nan=True
         )

@@ -59,7 +59,7 @@ class Renaming:
         return found
 
     def sources(
-        self, names: Collection[str], aliases: Mapping[str, str], buffers: Iterable[str] = ()
+        self, names: Collection[str], aliases: Mapping[str, str], buffers: Iterable[str]
     ) -> dict[str, str]:
         """The old name of each of the new model's `names` that has one."""
         stayed, taken, faults = {}, dict[str, str](), list[str]()

@@ -55,11 +55,9 @@ def _generators(source: Source, place: Place, rank: int) -> Mapping[str, bytes]:
     """This rank's own, if it saved any. With another's, the two would draw the same dropout."""
     match source.decoded(source.run.attachments.get(GENERATORS, {})):
         case dict(by_rank) if rank not in by_rank:
-            return (
-                {}
-                if isinstance(place, Stream)
-                else replicas.read_generators(place, source.run, rank) or {}
-            )
+            if isinstance(place, Stream):
+                return {}
+            return replicas.read_generators(place, source.run, rank) or {}
         case dict(by_rank) if isinstance(states := by_rank[rank], dict):
             return states
     raise source.invalid("its generators are not a map by rank and device")

@@ -218,7 +218,11 @@ class Run:
             return self._advance(lambda: take(self, batch), after)
 
     def tear(self, cause: str) -> None:
+        """Note that `cause` failed half-way, so that the run is not saved until it is restored."""
         self.torn_by = cause
+
+    def tear_step(self, error: BaseException) -> None:
+        self.tear(f"a step ({type(error).__name__}: {error})")
 
     def reset(self, weights: Mapping[str, Array]) -> None:
         """Begin again in the same memory. The engines stay, unless something was set in mid-run."""
@@ -243,7 +247,7 @@ class Run:
             report = work()
         except BaseException as error:
             if self.progress.iteration.item() != iteration:
-                self.torn_by = f"a step ({type(error).__name__}: {error})"
+                self.tear_step(error)
             raise
         if after is not None and report.updated:
             after(self)

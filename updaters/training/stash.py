@@ -93,7 +93,7 @@ class Stash:
                 step.apply(bucket, self._gradients(bucket, waiting, batch.gradients, squares))
             step.count()
         except BaseException as error:
-            run.tear(f"a step ({type(error).__name__}: {error})")
+            run.tear_step(error)
             raise
         is_full = step.adds and run.progress.accumulation.calls >= run.layout.config.accumulate
         return run.stepper.update_from_sums(run) if is_full else report

@@ -87,7 +87,7 @@ class Stepper:
             self._sections[adds] = Sections(plan, partial(engine_for, run.device))
         return self._sections[adds]
 
-    def values(self, run: "Run", divided: float, undivided: float) -> Values:
+    def values(self, divided: float, undivided: float) -> Values:
         """For the update that `prepare` got ready for."""
         return Values(self._settings, self._scheduled, divided, undivided)
 

@@ -33,9 +33,9 @@ class SplitStep:
         if stepper.accumulator is not None and self.adds:
             self._values = stepper.accumulator.values(batch.unscale, False)
         elif from_sums:
-            self._values = stepper.values(run, 1 / waiting.examples, 1 / waiting.gradients)
+            self._values = stepper.values(1 / waiting.examples, 1 / waiting.gradients)
         else:
-            self._values = stepper.values(run, batch.unscale / self._examples, batch.unscale)
+            self._values = stepper.values(batch.unscale / self._examples, batch.unscale)
         self._values = replace(self._values, scheduled=self._values.scheduled.copy())
         self._applied: list[Any] = [None] * len(run.layout)
         self._rows: dict[int, Array] = {}
@@ -148,7 +148,7 @@ def stepping(run: Run, batch_size: Any, grad_scale: Any, zero_grads: bool) -> It
                 step.count()
         except BaseException as error:
             if step.has_begun or is_full:
-                run.tear(f"a step ({type(error).__name__}: {error})")
+                run.tear_step(error)
             raise
         finally:
             run.stepper.open(None)
