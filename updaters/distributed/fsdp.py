@@ -54,12 +54,8 @@ class Fsdp(Ranks):
         return self._shards[parameter.name] if self.size > 1 else ()
 
     def whole(self, memory: Memory, parameter: Parameter) -> Array:
-        held = memory.held[parameter.name]
-        return (
-            self.gather(parameter, memory.pieces[parameter.name], held)
-            if self.cuts(parameter)
-            else held
-        )
+        held, piece = memory.held[parameter.name], memory.pieces[parameter.name]
+        return self.gather(parameter, piece, held) if self.cuts(parameter) else held
 
     def reduce(self, run: Run, prepare: Callable[..., Batch], *arguments: Any) -> Batch:
         """On a device, the ranks agree on failures only if the host has to wait for the verdict anyway."""

@@ -28,11 +28,8 @@ def partition(layout: Layout, ranks: int) -> list[range]:
         if isinstance(parameter.updater, TensorRule):
             cuts.append(parameter.params.stop if 2 * into > cost else parameter.params.start)
         else:
-            unit = (
-                Blocks.of(parameter.geometry).unit
-                if parameter.settings.state_dtype == "8bit"
-                else 1
-            )
+            is_coded = parameter.settings.state_dtype == "8bit"
+            unit = Blocks.of(parameter.geometry).unit if is_coded else 1
             cuts.append(parameter.params.start + size * into // cost // unit * unit)
     return [range(start, stop) for start, stop in pairwise([*cuts, layout.size])]
 

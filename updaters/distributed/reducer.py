@@ -42,11 +42,8 @@ class Reducer:
             notice[_EXAMPLES] = batch.examples or 1
             progress, hyperparameters = run.progress, run.progress.hyperparameters
             now = progress.iteration.item(), progress.epoch
-            rates, fields = (
-                hyperparameters.resolve().numbers.at(*now).tolist(),
-                hyperparameters.fields.entries,
-            )
-            shared = now, rates, [*fields.values()], batch.examples is None
+            rates = hyperparameters.resolve().numbers.at(*now).tolist()
+            shared = now, rates, [*hyperparameters.fields.entries.values()], batch.examples is None
             notice[_SETTINGS] = zlib.crc32(repr(shared).encode())
             has = np.array([array is not None for array in gradients.arrays], np.uint8)
             notice[_HAS_ALL] = has.all()

@@ -29,6 +29,7 @@ def instantiate(
     """Checks everything before it writes anything."""
     check_filled(rule)
     geometry = None
+    first = next(iter(view.values()), None) if isinstance(view, Mapping) else None
     if shape is not None:
         geometry = Geometry.ordered(arrays.as_shape(shape, "shape"), order)
     elif params is not None:
@@ -38,9 +39,7 @@ def instantiate(
         )
     elif needs_shape(rule):
         raise LayoutError(f"{rule.type} needs the parameter's shape. Pass shape=.")
-    elif isinstance(view, Mapping) and isinstance(
-        first := next(iter(view.values()), None), np.ndarray
-    ):
+    elif isinstance(first, np.ndarray):
         geometry = Geometry.of(first) if first.ndim > 1 else None
     elif order not in ("C", "c"):
         raise LayoutError(f"the order {order!r} means nothing without a shape. Pass shape= too.")

@@ -33,12 +33,7 @@ class LayerUpdater(GradientUpdater):
     """
 
     def __init__(
-        self,
-        layout: Layout,
-        layer: str,
-        view: Array,
-        scalars: Array,
-        owner: Owner | None = None,
+        self, layout: Layout, layer: str, view: Array, scalars: Array, owner: Owner | None = None
     ) -> None:
         self._training, self._layer, self._members = layout.config, layer, layout.members(layer)
         self._view, self._scalars, self._owner = view, scalars, owner

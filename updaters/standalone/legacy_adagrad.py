@@ -75,10 +75,8 @@ class LegacyAdaGrad:
         self, view: Array, shape: Sequence[int], order: Order, initialize: bool
     ) -> None:
         """Keep the history in the caller's memory. `initialize` fills it with epsilon."""
-        flat, geometry = (
-            flat_view(view, "the view"),
-            Geometry.ordered(as_shape(shape, "shape"), order),
-        )
+        flat = flat_view(view, "the view")
+        geometry = Geometry.ordered(as_shape(shape, "shape"), order)
         if flat.size != geometry.size or flat.dtype not in (FLOAT32, FLOAT64):
             raise LayoutError(
                 f"the view: expected {geometry.size} float32 or float64 values for the shape "

@@ -1,6 +1,6 @@
 """Reads a model as people write it: arrays in nested mappings and lists, which give dotted names."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,10 +35,7 @@ def dotted(
     def walk(branch: Any, path: tuple[str, ...]) -> None:
         if len(path) > MAX_DEPTH:
             raise error(f"{brief(path[0])} nests deeper than {MAX_DEPTH} levels, or holds itself.")
-        items: Iterator[tuple[Any, Any]] = iter(
-            branch.items() if isinstance(branch, Mapping) else enumerate(branch)
-        )
-        for key, value in items:
+        for key, value in branch.items() if isinstance(branch, Mapping) else enumerate(branch):
             if value is None and not isinstance(branch, Mapping):
                 continue  # it keeps the place of a layer without parameters
             nests = is_branch(value)
@@ -93,10 +90,7 @@ def inputs_of(nested: Nested, earlier: Mapping[str, Spec]) -> Inputs:
             found.arrays[name] = array
             unallocated = (before is not None and before.unallocated) or not is_float(array.dtype)
             found.specs.append(Spec(name, geometry, array.dtype, unallocated))
-        elif (array.shape, array.strides) == (
-            found.arrays[first].shape,
-            found.arrays[first].strides,
-        ):
+        elif array.shape == (same := found.arrays[first]).shape and array.strides == same.strides:
             found.tied[name] = first
         else:
             raise LayoutError(

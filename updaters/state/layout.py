@@ -256,33 +256,18 @@ class Layout(Mapping[str, Parameter]):
         return self.parameters.items()
 
     def __getstate__(self) -> dict[str, Any]:
-        specs = [
-            (
-                x.name,
-                *x.geometry,
-                x.dtype,
-                x.unallocated,
-                x.wide,
-                (x.structure.role, *x.structure.axes, *x.structure[2:]),
-            )
-            for x in self.values()
-        ]
+        specs = []
+        for x in self.values():
+            structure = x.structure.role, *x.structure.axes, *x.structure[2:]
+            specs.append((x.name, *x.geometry, x.dtype, x.unallocated, x.wide, structure))
         return {"config": self.config, "specs": specs, "tied": self.tied, "aliases": self.aliases}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        specs = [
-            Spec(
-                name,
-                Geometry(shape, order),
-                np.dtype(dtype),
-                idle,
-                wide,
-                Structure(role, Axes(outputs, stacked), *rest),
-            )
-            for name, shape, order, dtype, idle, wide, (role, outputs, stacked, *rest) in state[
-                "specs"
-            ]
-        ]
+        specs = []
+        for name, shape, order, dtype, idle, wide, stored in state["specs"]:
+            role, outputs, stacked, *rest = stored
+            structure = Structure(role, Axes(outputs, stacked), *rest)
+            specs.append(Spec(name, Geometry(shape, order), np.dtype(dtype), idle, wide, structure))
         self._lay_out(state["config"], specs, state["tied"], state["aliases"])
 
     def __repr__(self) -> str:

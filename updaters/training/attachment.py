@@ -59,10 +59,9 @@ def buffers_of(run: "Run") -> dict[str, Any]:
     if run.model is not None:
         return run.model.buffers()
     each = (x for x in map(_buffers_in, run.attachments.values()) if x is not None)
-    found = next(each, None)
-    return (
-        run.attachments.setdefault(BUFFERS, {"buffers": {}})["buffers"] if found is None else found
-    )
+    if (found := next(each, None)) is None:
+        found = run.attachments.setdefault(BUFFERS, {"buffers": {}})["buffers"]
+    return found
 
 
 def rename_buffers(run: "Run", renamed: Callable[[str], str]) -> None:

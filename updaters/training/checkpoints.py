@@ -14,12 +14,7 @@ from updaters.checkpoint.storage import PathLike
 from updaters.config.fields import to_number, to_whole_number
 from updaters.config.metrics import direction_needed, is_loss
 from updaters.config.problems import located
-from updaters.errors import (
-    CheckpointError,
-    ConfigError,
-    brief,
-    warn,
-)
+from updaters.errors import CheckpointError, ConfigError, brief, warn
 from updaters.process import Turns
 from updaters.training import background
 from updaters.training.background import BackgroundSave
@@ -122,23 +117,11 @@ class Checkpoints:
         best = self._directory.best()
         return None if best is None else (self._directory.place / best.name).shown
 
-    def save(
-        self,
-        optimizer: HasRun,
-        *,
-        metrics: Metrics = None,
-        extra: Any = None,
-    ) -> Any:
+    def save(self, optimizer: HasRun, *, metrics: Metrics = None, extra: Any = None) -> Any:
         """Save now, and wait until the file is durable."""
         return self._save(run_of(optimizer), metrics, extra, in_background=False)
 
-    def maybe_save(
-        self,
-        optimizer: HasRun,
-        *,
-        metrics: Metrics = None,
-        extra: Any = None,
-    ) -> Any:
+    def maybe_save(self, optimizer: HasRun, *, metrics: Metrics = None, extra: Any = None) -> Any:
         """Save if an interval has passed since the last save or restore, for a new best, or to stop."""
         run, stoppable = run_of(optimizer), bool(self._stop.signals)
         needs_vote = stoppable or self._seconds < math.inf or self._directory.keep_best is not None
@@ -284,10 +267,9 @@ class Checkpoints:
         return f"Checkpoints({str(directory.place)!r}{given})"
 
     def _mark(self, run: Run) -> None:
-        self._counters, self._time = (
-            (run.counted().iteration.item(), run.progress.epoch),
-            time.monotonic(),
-        )
+        """Start the intervals of `maybe_save` again from now."""
+        self._counters = run.counted().iteration.item(), run.progress.epoch
+        self._time = time.monotonic()
 
     def _foreign_files(self, run: Run, names: list[str]) -> list[str]:
         """The files of another run, which `overwrite` will delete. Without it, they are an error."""

@@ -64,16 +64,18 @@ def from_values(
 ) -> Run:
     team.check_agreement(layout)
     run = Run(Memory(layout, team.pieces(layout), given=given), team)
-    if (
-        given
-    ):  # a value that lies in the buffers, but not in its own place, could be overwritten first
+    # A value that lies in the buffers, but not in its own place, could be overwritten first.
+    if given:
         arrays = {
             name: x.copy() if _is_in_the_way(x, run, name) else x for name, x in arrays.items()
         }
     for name, array in arrays.items():
         layout.parameters[name].geometry.view(run.memory.held[name])[...] = array
     team.start_alike(run.params)
-    run.memory.restart(KINDS) if given else run.memory.allocate()
+    if given:
+        run.memory.restart(KINDS)
+    else:
+        run.memory.allocate()
     return run
 
 

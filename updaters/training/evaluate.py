@@ -70,12 +70,9 @@ def swapped_in(run: Run) -> Iterator[None]:
 def swap_in(run: Run, by_rule: bool = False) -> None:
     with run.changing("evaluate"):
         averages, memory = run.team.together(lambda: _averages(run, by_rule)), run.memory
-        # A borrowed base that does not train could be too large to copy.
-        names = [
-            name
-            for name, x in run.layout.items()
-            if memory.flat("params") is not None or not x.idle
-        ]
+        # A framework's frozen weights, such as a LoRA base model, could be too large to copy.
+        is_flat = memory.flat("params") is not None
+        names = [name for name, x in run.layout.items() if is_flat or not x.idle]
         run.set_training_weights({name: memory.held[name].copy() for name in names})
         for name, average in averages.items():
             memory.weights(name)[:] = average
@@ -112,11 +109,8 @@ def _defining(
     memory, progress = run.memory, run.progress
     iteration = max(progress.iteration.item() - 1, 0)
     for name, parameter in run.layout.items():
-        if (
-            parameter.idle
-            or not overrides(type(parameter.updater), method)
-            or not memory.pieces[name]
-        ):
+        is_stepped_here = not parameter.idle and memory.pieces[name]
+        if not (is_stepped_here and overrides(type(parameter.updater), method)):
             continue
         settings, history = progress.hyperparameters.settings_of(name), progress.history(name)
         row = [progress.hyperparameters.rate_of(name, iteration, progress.epoch)]

@@ -38,9 +38,8 @@ class _Owner:
         found = self._run.progress.hyperparameters
         if self._run.stepper.opened is not None:
             raise ConfigError("inside stepping(), call an updater's step, and not its apply.")
-        if (
-            now := (found, found.version, *found.fields.entries.values())
-        ) != self._seen or not self._known:
+        now = found, found.version, *found.fields.entries.values()
+        if now != self._seen or not self._known:
             settings = [*map(found.settings_of, self._names)]
             self._check_can_stand_alone(settings[0])
             if self._known is not None and settings == self._known[0]:

@@ -172,11 +172,8 @@ def contents_of(
     for number, (name, parameter) in enumerate(layout.parameters.items()):
         counts, scalars, row_clocks = progress.history(name)
         own = parameters[name] = outline.records[name].copy()
-        own["steps"], own["scalars"], own["pending"] = (
-            counts,
-            scalars,
-            "all" if dense[number] else "none",
-        )
+        own["steps"], own["scalars"] = counts, scalars
+        own["pending"] = "all" if dense[number] else "none"
         if name in progress.rounding_keys and _is_rounded(layout, parameter):
             own["key"] = progress.rounding_keys[name]
         own["learning_rate"] = rates[number]
@@ -265,10 +262,8 @@ def _buffers(
             pieces[buffer].append(flat)
     # One large copy is much faster than many small ones.
     for kind in ("params", "state") if with_arrays and team.size == 1 and not swapped else ():
-        if (whole := memory.flat(kind)) is not None and (
-            whole.dtype,
-            whole.size,
-        ) == outline.sizes.get(kind):
+        whole = memory.flat(kind)
+        if whole is not None and (whole.dtype, whole.size) == outline.sizes.get(kind):
             pieces[kind] = [whole]
     return {x: Joined(outline.sizes[x][0], pieces[x]) for x in names}, extents
 
@@ -379,13 +374,11 @@ def _check_buffers(source: Source, layout: Layout, outline: Outline) -> None:
         raise source.invalid("a layer's parameters do not lie together")
     scalars: dict[int, list[str]] = {}
     for name, saved in record.parameters.items():
-        parameter, stored, declared = layout.parameters[name], [], []
+        parameter, slots = layout.parameters[name], outline.records[name]["slots"]
         if id(parameter.settings) not in scalars:
             scalars[id(parameter.settings)] = [*History.fresh(parameter).scalars]
-        for slot, x in saved.slots.items():
-            stored.append((slot, x.shape, x.encoding))
-        for slot, own in outline.records[name]["slots"].items():
-            declared.append((slot, own["shape"], own.get("encoding")))
+        stored = [(slot, x.shape, x.encoding) for slot, x in saved.slots.items()]
+        declared = [(slot, x["shape"], x.get("encoding")) for slot, x in slots.items()]
         then, now = (stored, [*saved.scalars]), (declared, scalars[id(parameter.settings)])
         if then != now:
             raise CheckpointError(

@@ -24,10 +24,8 @@ def started(plateau: Plateau, earlier: ReduceLROnPlateau | None = None) -> Reduc
     fresh = ReduceLROnPlateau(**fields)
     kept: dict[str, Any] = {} if earlier is None else {"learning_rate": earlier.learning_rate}
     missing = size if plateau.metrics_window is None else 0
-    if earlier is not None and (earlier.monitor, earlier.minimize) == (
-        fresh.monitor,
-        fresh.minimize,
-    ):
+    goal = fresh.monitor, fresh.minimize
+    if earlier is not None and (earlier.monitor, earlier.minimize) == goal:
         kept |= {name: getattr(earlier, name) for name in _PROGRESS}
         missing = 0
         if earlier.window_size != size:

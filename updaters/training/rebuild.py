@@ -88,11 +88,9 @@ def rebuilt(
             roles = {name: x for name, x in roles.items() if x.role}
         layout = Layout.of(wanted, specs, tied, roles={**roles, **(options.roles or {})})
         check_patterns(layout, old.layout)
-        return (
-            layout,
-            arrays | (_old_weights(old, arrays, matching) if options.keep_weights else {}),
-            matching,
-        )
+        if options.keep_weights:
+            arrays |= _old_weights(old, arrays, matching)
+        return layout, arrays, matching
 
     old.pull()
     layout, arrays, matching = team.together(planned)
@@ -105,9 +103,8 @@ def _old_weights(old: Run, given: Mapping[str, Array], matching: Matching) -> di
     """Laid out for the new model. Fresh rows keep the `given` values."""
     weights = {}
     for name, source in matching.sources.items():
-        weights[name] = matching.transpositions.get(name, np.asarray)(
-            np.asarray(old.params[source])
-        )
+        array, how = np.asarray(old.params[source]), matching.transpositions.get(name)
+        weights[name] = array if how is None else how(array)
         if (rows := matching.rows.get(name)) is not None:
             whole = given[name].copy()
             whole[rows >= 0] = weights[name][rows[rows >= 0]]
@@ -259,10 +256,8 @@ def _transposition(
     if (before.short_name, before.shape) != (after.short_name, after.shape):
         if then.role is None:
             then = by_names(tuple((name, x.shape) for name, x in old.layout.items()))[before.name]
-        if "other" not in (then.role, now.role) and (then.axes, before.name) != (
-            now.axes,
-            after.name,
-        ):
+        has_changed = (then.axes, before.name) != (now.axes, after.name)
+        if has_changed and "other" not in (then.role, now.role):
             guess = transposing.by_axes(before.shape, then.axes, after.shape, now.axes)
     if guess is not None and guess.order == tuple(range(len(after.shape))):
         guess = None

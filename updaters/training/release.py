@@ -38,11 +38,8 @@ class Release:
         run.check_training("step")
         run.pull("edits")
         run.stepper.prepare(run, Gradients([]), None, None, False)
-        self._sections, self._reduce, config = (
-            run.stepper.sections(run),
-            run.team.sum,
-            run.layout.config,
-        )
+        self._sections, self._reduce = run.stepper.sections(run), run.team.sum
+        config = run.layout.config
         is_plain = (
             config.accumulate == 1 and config.on_nonfinite != "skip" and not config.skip_spikes
         )

@@ -29,11 +29,10 @@ class Renaming:
             targets = [*as_list(value)]
             if not (targets and all(isinstance(x, str) for x in (key, *targets))):
                 raise LayoutError(f"rename: expected names as text, got {brief({key: value})}.")
-            if "*" not in key or key in old or key in layers:
+            stars = key.count("*")
+            if not stars or key in old or key in layers:
                 self._exact[str(old.aliases.get(key, key))] = targets[0]
-            elif {x.count("*") for x in targets} != {key.count("*")} or key.count(
-                "*"
-            ) > _MOST_STARS:
+            elif {x.count("*") for x in targets} != {stars} or stars > _MOST_STARS:
                 raise LayoutError(
                     f"rename: {key!r} and what it becomes need the same number of *, up to {_MOST_STARS}."
                 )

@@ -299,16 +299,11 @@ class Run:
             change.progress.move_into(self.progress)
         stale = ["starter"]
         if change.memory is not self.memory:
-            stale += [
-                "params",
-                "state",
-                *["grads"] * (_model_of(change.memory) != _model_of(self.memory)),
-            ]
-        self.memory, self.layout, self.progress = (
-            change.memory,
-            change.memory.layout,
-            change.progress,
-        )
+            stale += ["params", "state"]
+            if _model_of(change.memory) != _model_of(self.memory):
+                stale.append("grads")
+        self.memory, self.progress = change.memory, change.progress
+        self.layout = self.memory.layout
         self._drop(*stale)
         self.stepper.reset()
 

@@ -38,10 +38,8 @@ class Sections:
     def _section(self, numbers: range, values: Values) -> tuple[Engine, Array]:
         """Its engine, and for each of its scopes the plan's. It reads the iteration, and leaves it."""
         if (made := self._made.get(numbers)) is None:
-            targets, (counts, scalars, _) = (
-                self.plan.targets[numbers.start : numbers.stop],
-                self.plan.counters,
-            )
+            targets = self.plan.targets[numbers.start : numbers.stop]
+            counts, scalars, _ = self.plan.counters
             first, end = targets[0].clocks.start, targets[-1].clocks.stop
             counters = Counters(counts[first:end], scalars[first:end], np.zeros(1, np.int64))
             targets = [

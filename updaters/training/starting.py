@@ -36,11 +36,8 @@ class Starter:
 
     def _restart_slots(self, parameter: Parameter) -> None:
         memory, name, shape = self._memory, parameter.name, parameter.shape
-        slots, history, piece = (
-            memory.slots(name),
-            self._progress.history(name),
-            memory.pieces[name],
-        )
+        slots, piece = memory.slots(name), memory.pieces[name]
+        history = self._progress.history(name)
         following = [x.flat for x in slots.values() if x.slot.initial is FROM_WEIGHTS]
         fresh: Array | None = None
         if history.row_clocks is not None:

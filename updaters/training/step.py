@@ -112,11 +112,10 @@ class Stepper:
         self._intake, self._sections = None, {}
         if self._engine is not None:
             moved = [x for x in map(run.layout.parameters.__getitem__, names) if not x.idle]
+            targets = self._plan.targets
             for parameter in moved:
                 weights = run.device.from_host(run.memory.weights(parameter.name))
-                self._plan.targets[parameter.number] = self._plan.targets[
-                    parameter.number
-                ]._replace(weights=weights)
+                targets[parameter.number] = targets[parameter.number]._replace(weights=weights)
             self._engine.repoint([x.number for x in moved])
 
     def prepare(
@@ -131,9 +130,8 @@ class Stepper:
         progress = run.progress
         if self.later is not None:
             self.settle(run, wholly=False)
-        if (
-            resolved := progress.hyperparameters.resolved
-        ) is not self._resolved or resolved is None:
+        resolved = progress.hyperparameters.resolved
+        if resolved is not self._resolved or resolved is None:
             resolved = self.ready(run)
         self._scheduled = resolved.numbers.at(progress.iteration.item(), progress.epoch)
         if type(given) is Gradients:
@@ -226,10 +224,8 @@ class Stepper:
         values.may_defer = self._may_defer and is_dense
         outcome = accumulator.engine.step(batch.gradients, values, run.team.sum)
         if outcome.later is not None and accumulator.plan.checks:
-            self.later, self._adding = (
-                outcome.later,
-                (outcome.later, values, examples, accumulation.copy()),
-            )
+            self._adding = outcome.later, values, examples, accumulation.copy()
+            self.later = outcome.later
         report = self.added(run, values, outcome, examples)
         if outcome.applied:
             accumulation.add(batch.gradients, batch.processes, examples)

@@ -135,9 +135,8 @@ def stepping(run: Run, batch_size: Any, grad_scale: Any, zero_grads: bool) -> It
             accumulator and step.goes_ahead and waiting.calls + 1 >= run.layout.config.accumulate
         )
         try:
-            if (
-                accumulator and is_full
-            ):  # the update's norms are those of the sums, with these in them
+            # The update's norms are those of the sums, so these gradients are added first.
+            if accumulator and is_full:
                 step.apply(range(len(run.layout)), gradients)
                 step.count()
                 step, gradients = SplitStep(run, batch, True), accumulator.total(waiting, True)

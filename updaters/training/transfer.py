@@ -108,9 +108,7 @@ def transfer(
                 change.copies.append((here.flat, there.within(here.piece)))
             else:
                 change.conversions.append((there, here, None, ()))
-    is_same = layout is snapshot.layout and [*sources] == [*sources.values()] == [
-        *layout.parameters
-    ]
+    is_same = layout is snapshot.layout and [*sources] == [*sources.values()] == [*layout]
     if progress is None and not is_same:
         change.progress = snapshot.progress.carried_to(layout, sources, change.kept, rows, resumes)
     return change

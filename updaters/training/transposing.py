@@ -65,9 +65,8 @@ def by_axes(old: Shape, then: Axes, new: Shape, now: Axes) -> Transposition | No
 
     def parts(shape: Shape, axes: Axes) -> tuple[Order, list[object]]:
         inputs = axes.inputs(len(shape))
-        if is_filter and axes.outputs[-1:] == (
-            len(shape) - 1,
-        ):  # flax has a filter's channels last
+        # Flax has a filter's input channels last, and torch has them first.
+        if is_filter and axes.outputs[-1:] == (len(shape) - 1,):
             inputs = inputs[-1:] + inputs[:-1]
         sizes = [[shape[x] for x in each] for each in (axes.stacked, axes.outputs, inputs)]
         exact = [sizes[0], math.prod(sizes[1]), sizes[2] if is_filter else math.prod(sizes[2])]
@@ -126,11 +125,8 @@ def arrays_from(
         elif (order := how.order) is not None:  # such as Adafactor's row, which becomes its column
             for source in (key, *before.arrays):
                 then = before.arrays.get(source, slot)
-                shape = (
-                    then.geometry.shape
-                    if source in before.arrays and before.is_aside(source)
-                    else ()
-                )
+                is_aside = source in before.arrays and before.is_aside(source)
+                shape = then.geometry.shape if is_aside else ()
                 is_alike = len(shape) == len(order) and then.initial == slot.initial
                 if is_alike and tuple(shape[x] for x in order) == slot.geometry.shape:
                     found.setdefault(key, (source, Transposition.by(order, shape)))

@@ -103,9 +103,8 @@ def stated(
         if isinstance(role, Structure):
             result |= {pattern: role} if pattern in result else {}
             continue
-        if not (
-            chosen := {pattern} if pattern in result else matching([pattern], result, other_names)
-        ):
+        chosen = {pattern} if pattern in result else matching([pattern], result, other_names)
+        if not chosen:
             raise LayoutError(
                 f"roles: no parameter matches {pattern!r}. {suggest(pattern, result)}"
             )
