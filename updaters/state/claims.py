@@ -1,4 +1,4 @@
-"""Notes who has laid slots over the caller's memory, so that a rule and a `Layout` cannot disagree.
+"""Detects a standalone rule and a `Layout` that put different slots in the same memory.
 
 On one layer's slice, a standalone rule means [m(W,b) | v(W,b)], and a layout means
 [m(W) | v(W) | m(b) | v(b)]. Mixing the two would train wrongly without any sign.
@@ -32,7 +32,11 @@ _claims: dict[int, tuple[list[_Claim], list[_Claim]]] = {}
 def claim(
     holder: object, slots: Iterable[tuple[str, Array]], *, is_layout: bool, initialize: bool
 ) -> None:
-    """Note these slots. Raises if the other kind has another slot there, whose values still count."""
+    """Record where these slots lie.
+
+    Raises if a rule's slot overlaps a different slot of a layout, or the reverse, unless the earlier
+    holder is gone and `initialize` overwrites its values.
+    """
     wanted = [
         (claims, _Claim(address(flat), address(flat) + flat.nbytes, slot, weakref.ref(holder)))
         for slot, flat in slots

@@ -15,7 +15,7 @@ MAX_DEPTH = 32
 
 
 def is_branch(value: object, depth: int = 0) -> bool:
-    """A list of numbers is one value. A list that holds an array or a mapping is a branch."""
+    """Whether a value nests further: a mapping, or a list of arrays or mappings, but not of numbers."""
     if isinstance(value, list | tuple):
         first = next((item for item in value if item is not None), None)
         has_arrays = any(getattr(x, "ndim", 0) or isinstance(x, SparseRows) for x in value)
@@ -26,9 +26,10 @@ def is_branch(value: object, depth: int = 0) -> bool:
 def dotted(
     tree: Any, error: type[UpdatersError] = LayoutError, known: Container[str] = ()
 ) -> dict[Any, Any]:
-    """The leaves by name. A leaf's key at the top level is left as it is, unless it is a number.
+    """Flatten a nesting into its leaves, by dotted name.
 
-    A list under a `known` parameter's name is a leaf, whatever it holds.
+    A top-level key is left as it is, unless it is a number. A list under a `known` parameter's name
+    is a leaf, whatever it holds.
     """
     leaves: dict[Any, Any] = {}
 
@@ -68,7 +69,7 @@ def check_names(parameters: Mapping[Any, Any]) -> None:
 
 
 class Inputs(NamedTuple):
-    """What a user's arrays say about the model."""
+    """A user's arrays by name, with their specs, and the names that are tied to another."""
 
     arrays: dict[str, Array]
     specs: list[Spec]
@@ -76,7 +77,11 @@ class Inputs(NamedTuple):
 
 
 def inputs_of(nested: Nested, earlier: Mapping[str, Spec]) -> Inputs:
-    """`earlier` is the model that this one replaces, if any. What that was allowed, this one is."""
+    """Read a user's arrays, and find the tied ones.
+
+    `earlier` is the model that this one replaces, if any. A parameter of it may keep a dtype that is
+    no float, and stays without state if it had none.
+    """
     check_names(params := dotted(nested))
     found = Inputs({}, [], {})
     first_names: dict[object, str] = {}

@@ -43,7 +43,7 @@ class LayerSlices(NamedTuple):
 
 
 class Layout(Mapping[str, Parameter]):
-    """Sizes and slices alone: a `Parameter` by name, in the order of the flat arrays.
+    """Where each parameter and its state lie in the flat arrays: a `Parameter` by name, in order.
 
     Nested mappings, and lists of them, give dotted names.
     `order` is "C", "F" or a tuple of axes, for all parameters or by name. `tied` maps each further
@@ -85,9 +85,10 @@ class Layout(Mapping[str, Parameter]):
         roles: Mapping[str, Any] | None = None,
         is_whole: bool = True,
     ) -> Self:
-        """From what an adapter has found. `aliases` are further names that patterns match.
+        """A layout from the specs that an adapter has found.
 
-        If these are not the whole model, a group may match none of them.
+        `aliases` are further names that patterns match. Without `is_whole`, the specs are only a part
+        of the model, so a group may match none of them.
         """
         layout = cls.__new__(cls)
         layout._lay_out(config, specs, tied, aliases, roles, is_whole)  # noqa: SLF001
@@ -132,9 +133,9 @@ class Layout(Mapping[str, Parameter]):
         settings = resolve(self.config, model, self.tied, self.aliases, is_whole)
         self.size = self.state_size = 0
         self.parameters: dict[str, Parameter] = {}
-        """By their first names."""
+        """The parameters by name. A tied one is here under its first name only."""
         self.derived: dict[object, Any] = {}
-        """What others have worked out from this layout, which never changes."""
+        """A cache for what is computed from this layout, which never changes."""
         self._layers = {
             layer: [self._append(x, structures[x.name], *settings[x.name]) for x in members]
             for layer, members in by_layer.items()
@@ -142,7 +143,7 @@ class Layout(Mapping[str, Parameter]):
         self.unallocated = frozenset(x.name for x in self.parameters.values() if x.unallocated)
         dtypes = {x.dtype for x in self.parameters.values()}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else None
-        """That of all the parameters, if they have one."""
+        """The dtype of all the parameters, or None if they differ."""
 
     def _name(
         self, names: Mapping[str, Any], tied: Mapping[str, str], aliases: Mapping[str, str]
@@ -189,7 +190,7 @@ class Layout(Mapping[str, Parameter]):
 
     @property
     def state_dtype(self) -> DType:
-        """That of the first parameter that is being trained."""
+        """The dtype of the state of the first parameter that is being trained."""
         parameters = self.parameters.values()
         return next((x for x in parameters if not x.idle), next(iter(parameters))).dtypes["state"]
 
@@ -220,6 +221,7 @@ class Layout(Mapping[str, Parameter]):
         )
 
     def members(self, layer: str) -> list[Parameter]:
+        """The parameters of a layer, in order."""
         if layer in self._layers:
             return self._layers[layer]
         for alias in self.aliases:
@@ -232,7 +234,7 @@ class Layout(Mapping[str, Parameter]):
         return [self[name]] if name in self else self._layers.get(name, [])
 
     def answer_to(self, names: Mapping[str, str]) -> None:
-        """Let look-ups, but not patterns, find parameters by these further names."""
+        """Add names under which `layout[name]` finds a parameter. Patterns do not match them."""
         self._first_names |= {
             x: y for x, y in names.items() if x not in self and y in self.parameters
         }
@@ -276,7 +278,11 @@ class Layout(Mapping[str, Parameter]):
 
 
 def _structures(config: TrainingConfig, specs: Mapping[str, Spec]) -> dict[str, Structure]:
-    """What the user stated wins, then a stored config's, then the adapter's, and then the names'."""
+    """Each parameter's role and axes.
+
+    What the user stated wins, then what was saved with the config, then what the adapter found, and
+    last what the names suggest.
+    """
     stored, found = stored_as(config), {}
     needs_roles = config.reads_roles
     for name, spec in specs.items():

@@ -17,18 +17,18 @@ from updaters.state.part import Part
 
 
 def precise(master: Array, weights: Array) -> Array:
-    """The master weights where they still round to the 16-bit ones, as a step chooses."""
+    """The master weights, except where the 16-bit weights were edited and no longer match them."""
     return where(master.astype(weights.dtype) == weights, master, weights)
 
 
 class Memory:
-    """Holds each parameter's weights and further arrays. A block has one kind, dtype and device.
+    """Each parameter's weights and other arrays, cut from blocks of one kind, dtype and device.
 
-    `pieces` are the values of each parameter that this process steps, if not all. The weights get
-    a block too, unless they are `borrowed` where they lie, as flat views. The caller may have
-    `given` the blocks, by kind, or a file may have `mapped` them.
+    `pieces` has the range of each parameter that this process steps, if not all of it. The weights
+    get a block too, unless they are `borrowed`: flat views of a framework's own tensors. The blocks
+    may be `given` by the caller, by kind, or `mapped` from a file.
 
-    The rest is allocated when it is first used, so that a model can be moved or sharded before.
+    All but the weights are allocated on first use, so that a model can be moved or sharded before.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Memory:
         self.is_compact = True
         """Whether the state lies in as few blocks as it can, in the layout's order."""
         self.held = self._own_weights() if borrowed is None else dict(borrowed)
-        """All of each parameter's weights that are here: of a DTensor, only this rank's shard."""
+        """Each parameter's flat weights in this process. Of a DTensor, that is this rank's shard."""
         if "grads" in self.given:
             self.given["grads"] = self._block("grads", layout.dtype, layout.size, None)
         if self._supplied and borrowed is None:
@@ -90,7 +90,7 @@ class Memory:
     def allocate(
         self, kept: Mapping[str, Mapping[str, Part]] | None = None
     ) -> dict[str, dict[str, Part]]:
-        """Cut every array that is not `kept` from new blocks, and start it from the weights."""
+        """Allocate and initialize every array other than the weights and those that are `kept`."""
         parts: dict[str, dict[str, Any]] = {}
         wanted: defaultdict[tuple[str, DType, Any], list[tuple[Any, ...]]] = defaultdict(list)
         for name, parameter in self.layout.parameters.items():
@@ -124,7 +124,7 @@ class Memory:
         return parts
 
     def unload(self) -> None:
-        """They are allocated anew when they are next used."""
+        """Free all arrays but the weights. They are allocated again on their next use."""
         self.blocks |= {kind: [] for kind in KINDS[1:]}
         self.is_compact = True
         vars(self).pop("parts", None)
@@ -139,10 +139,11 @@ class Memory:
             self.blocks["state"].append(self._block("state", self.layout.state_dtype, 0, None))
 
     def _piece_of(self, parameter: Parameter, key: str) -> range:
+        """The range of one of a parameter's arrays that this process holds."""
         piece, geometry = self.pieces[parameter.name], parameter.arrays[key].geometry
         if geometry == parameter.geometry:
             return piece
-        # Where ranks have all the weights, a rule of whole tensors falls to one of them.
+        # Where every rank has all the weights, only one of them holds a TensorRule's state.
         size = parameter.geometry.size
         is_one_ranks = (
             isinstance(parameter.updater, TensorRule) and self.held[parameter.name].size == size
@@ -170,7 +171,7 @@ class Memory:
         return new
 
     def _taken_from(self, old: "Memory", anew: Collection[str]) -> dict[str, dict[str, Part]]:
-        """The old parts that still fit, unless more than half of their block would lie unused."""
+        """The old arrays that can be reused: those that still fit, in blocks that stay half full."""
         fitting, used = [], Counter[int]()
         for name in self.layout.parameters.keys() & old.parts.keys():
             before, after = old.layout.parameters[name], self.layout.parameters[name]
@@ -201,19 +202,19 @@ class Memory:
         return kept
 
     def borrow(self, borrowed: Mapping[str, Array], block: Array | None = None) -> None:
-        """Follow some weights that have moved, perhaps all of them into one `block`."""
+        """Point at weights whose memory has moved. `block` is the array that holds them all, if any."""
         self.held.update(borrowed)
         self.blocks["params"] = [] if block is None else [block]
 
     def flat(self, kind: str) -> Array | None:
         """The one array that holds all of the "params" or the "state" in order, if there is one."""
-        if kind == "state" and self.parts and not self.blocks[kind]:
+        if kind == "state" and self.parts and not self.blocks[kind]:  # `parts` allocates the blocks
             return np.empty(0, self.layout.state_dtype)
         is_one = len(self.blocks[kind]) == 1 and (kind == "params" or self.is_compact)
         return self.blocks[kind][0] if is_one else None
 
     def held_part(self, name: str) -> Part:
-        """All of a parameter's weights that are here."""
+        """All of a parameter's weights that this process holds, also those that it does not step."""
         slot, held = self.layout.parameters[name].arrays["params"], self.held[name]
         is_whole = held.size == slot.geometry.size
         return Part(slot, range(held.size) if is_whole else self.pieces[name], held)
@@ -234,7 +235,10 @@ class Memory:
     def restart(
         self, kinds: Collection[str], keys: Mapping[str, Collection[str]] | None = None
     ) -> None:
-        """Start the arrays of some kinds from the present weights: all, or these of each parameter."""
+        """Initialize the arrays of these `kinds` again, from the present weights.
+
+        `keys` limits that to some arrays of some parameters.
+        """
         for name, own in (self.parts if keys is None else keys).items():
             parts = self.parts[name]
             if "master" in own and "master" in kinds:

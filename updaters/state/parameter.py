@@ -46,9 +46,9 @@ class Spec:
     unallocated: bool = field(default=False, repr=False)
     """It has no state yet, and gets it with its first gradient."""
     wide: bool = field(default=False, compare=False, repr=False)
-    """Its "8bit" state stays float32, since ranks cut it where no block of codes ends."""
+    """Its "8bit" state stays float32, since its shards do not end where the 8-bit blocks do."""
     structure: Structure | None = field(default=None, compare=False, repr=False)
-    """None if only its name can tell."""
+    """Its role, axes and depth. None if they must be guessed from its name."""
 
     @property
     def shape(self) -> Shape:
@@ -80,17 +80,17 @@ class Parameter(Spec):
     slots: Mapping[str, slice]
     structure: Structure = field(compare=False, repr=False)
     axes: Axes = field(compare=False)
-    """Its `outputs`, and the axes along which separate parameters are `stacked` in it."""
+    """Which axes are its `outputs`, and along which ones layers or experts are `stacked`."""
     number: int = field(repr=False)
     """Its position in the layout."""
     settings: Settings = field(repr=False)
     """What the config gives it, without the changes that were made in mid-run."""
     idle: bool = field(repr=False)
-    """Whether it has nothing but its weights, being frozen or unallocated."""
+    """Whether it is frozen or has no state yet, and so has only its weights."""
     arrays: Mapping[str, Slot] = field(compare=False, repr=False)
     """Its weights, its slots and its further arrays, by key."""
     dtypes: Mapping[str, DType] = field(compare=False, repr=False)
-    """What each kind of its arrays is stored in."""
+    """The dtype of each kind of its arrays."""
 
     @property
     def role(self) -> str:
@@ -115,7 +115,7 @@ class Parameter(Spec):
         return {name: self.arrays[f"state/{name}"] for name in self.slots}
 
     def is_aside(self, key: str) -> bool:
-        """Whether an array has another shape than the weights, so that ranks never cut it."""
+        """Whether an array differs from the weights in shape or order, so that it is never sharded."""
         return self.arrays[key].geometry != self.geometry
 
 

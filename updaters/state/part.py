@@ -1,4 +1,4 @@
-"""One array of one parameter, as far as this process holds it."""
+"""One array of one parameter, or this process's shard of it."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from updaters.step import encoding
 
 
 class Part(NamedTuple):
-    """The values of an array at the positions `piece`, in memory order and in their stored form."""
+    """The values of an array in the range `piece`: flat, in memory order, and encoded if in 8 bits."""
 
     slot: Slot
     piece: range
@@ -30,7 +30,7 @@ class Part(NamedTuple):
         return len(self.piece) == self.slot.geometry.size
 
     def within(self, piece: range) -> Any:
-        """The stored form of some of its values."""
+        """A view of the stored values in a sub-range."""
         if piece == self.piece:
             return self.flat
         if not self.slot.is_coded:
@@ -51,7 +51,7 @@ class Part(NamedTuple):
         return values
 
     def shaped(self) -> Array:
-        """Its values in the array's shape. A piece of an array has none, and stays flat."""
+        """Its values in the array's shape. A shard stays flat."""
         return self.slot.geometry.view(self.values()) if self.is_whole else self.values()
 
     def assign(self, values: Any) -> None:

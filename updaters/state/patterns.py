@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 def check_patterns(layout: "Layout", before: "Layout | None" = None) -> None:
-    """Raise for those of the config's groups. One that was dead `before` the model changed may stay."""
+    """Raise if a pattern in the config's groups matches no parameter.
+
+    A pattern that already matched nothing `before` the model changed may stay.
+    """
     if before is not None and before.config != layout.config:
         before = None
     stored, problems = stored_as(layout.config) if before is None else None, []
@@ -41,7 +44,11 @@ def check_patterns(layout: "Layout", before: "Layout | None" = None) -> None:
 
 
 def dead(layout: "Layout", patterns: Collection[str]) -> list[str]:
-    """Those that select nothing. A tied parameter's second name counts if its first is selected."""
+    """The patterns that match no parameter.
+
+    One that matches a tied parameter's second name counts as matching if its first name is matched
+    too.
+    """
     names, aliases = layout.parameters, layout.aliases
     selected = matching(patterns, names, aliases) if layout.tied else set()
     seconds = [name for name, first in layout.tied.items() if first in selected]

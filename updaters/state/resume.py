@@ -18,7 +18,10 @@ _AT_ONCE = 2**20
 
 
 def is_used(slots: Iterable[Part]) -> bool:
-    """Whether a slot that starts at a number has left it. Of coded ones, only zero can be told."""
+    """Whether any slot has left its initial value, so that something must have stepped it.
+
+    Slots that start at the weights cannot tell, and nor can 8-bit ones that do not start at zero.
+    """
     return any(
         (flat[at : at + _AT_ONCE] != np.array(slot.initial, flat.dtype)).any()
         for slot, _, flat, _ in slots
@@ -28,7 +31,7 @@ def is_used(slots: Iterable[Part]) -> bool:
 
 
 def check_possible(rule: UpdaterConfig, where: str, slots: Mapping[str, Part]) -> None:
-    """Refuse state that the rule could not have made. A user's rule may have its own use for a slot."""
+    """Refuse a negative value in a slot that a built-in rule never makes negative."""
     for name, (slot, _, flat, _) in slots.items() if is_ours(rule) else ():
         if slot.never_negative and (lowest := np.fmin.reduce(flat, initial=0)) < 0:
             raise LayoutError(
@@ -68,7 +71,7 @@ def scalars_by_name(
 
 
 def counts_by_name(layout: Layout, given: Any, default: int) -> dict[str, int]:
-    """From one count for all, or from counts by parameter or by layer."""
+    """Each parameter's step count, from one count for all, or from counts by parameter or by layer."""
     if not is_branch(given):
         count = default if given is None else to_whole_number(given, "step_counts", least=0)
         return dict.fromkeys(layout, count)

@@ -20,7 +20,7 @@ V = TypeVar("V")
 
 
 class _ByName(Mapping[str, V]):
-    """Makes each view when it is first asked for."""
+    """A mapping from parameters' names to views, each of which is made on first use."""
 
     def __init__(self, layout: Layout, flat: Array | None, *, list_tied: bool = True) -> None:
         self._layout, self._flat = layout, flat
@@ -35,7 +35,7 @@ class _ByName(Mapping[str, V]):
 
     @property
     def flat(self) -> Array:
-        """The one array that all the views are of."""
+        """The flat array behind all the views."""
         if self._flat is None:
             raise LayoutError(
                 "these do not lie in one flat array, since they have several dtypes or devices, or "
@@ -82,7 +82,7 @@ class Views(_ByName[Array]):
 
 
 class LooseViews(Views):
-    """Views of flat arrays that lie apart. A DTensor's shard has no shape, and stays flat."""
+    """Views of one separate flat array for each parameter. A DTensor's shard stays flat."""
 
     def __init__(
         self, layout: Layout, arrays: Mapping[str, Array], *, list_tied: bool = True
@@ -134,7 +134,7 @@ def slot_views(slots: Mapping[str, Part]) -> Mapping[str, Array]:
 
 
 class _Decoding(Mapping[str, Array]):
-    """Slots in 8 bits. Each look gives a decoded, read-only copy."""
+    """A parameter's 8-bit slots by name. Each look-up gives a decoded, read-only copy."""
 
     def __init__(self, slots: Mapping[str, Part]) -> None:
         self._slots = slots
@@ -162,7 +162,7 @@ class LayerViews(NamedTuple):
 
 
 def layer_views(memory: Memory, grads: Views | None, names: Sequence[str]) -> LayerViews:
-    """Of these consecutive parameters. Without `grads`, the weights stand in for them."""
+    """The flat slices of these consecutive parameters. Without `grads`, the weights stand in for those."""
     layout, parts = memory.layout.parameters, memory.parts
     flats = [memory.held[x] for x in names]
     gradients = flats if grads is None else [grads.flat_of(layout[x]) for x in names]
@@ -179,7 +179,7 @@ def layer_views(memory: Memory, grads: Views | None, names: Sequence[str]) -> La
 
 
 def _joined(flats: Sequence[Array]) -> Array | None:
-    """One view of flat arrays that follow each other in one block."""
+    """One view over flat arrays that follow each other in memory, or None if they do not."""
     first, *others = [x for x in flats if x.size] or flats[:1]
     if not others:
         return first

@@ -22,9 +22,10 @@ def structures_of(
     read: Callable[[Found], bool] | None = None,
     heads: Collection[str] = (),
 ) -> dict[str, Structure]:
-    """A framework that knows the order of the layers gives `read`, which says if it knew a parameter.
+    """Each parameter's role, axes and depth.
 
-    It may also name some `heads`.
+    A framework that knows the order of the layers passes `read`, which fills a parameter in and
+    returns whether it recognised it. It may also name the `heads`.
     """
     if read is None and not has_letters(shapes):
         return {name: Structure("other", Axes((0,) if x else ())) for name, x in shapes.items()}
@@ -51,12 +52,12 @@ def structures_of(
 
 @lru_cache(4)
 def by_names(shapes: tuple[tuple[str, Shape], ...]) -> dict[str, Structure]:
-    """It remembers the last few models, since short runs on one model are made again and again."""
+    """`structures_of` from names and shapes alone, cached since a sweep makes many runs of a model."""
     return structures_of(dict(shapes))
 
 
 def _unwrapped(found: list[Found]) -> tuple[list[Found], list[tuple[Found, Found]]]:
-    """The model without adapters, and each adapter's parameter with the one whose place it shares."""
+    """Split off PEFT's adapters: the model's own parameters, and each added one with the one it adapts."""
     wrapped: dict[Path, dict[Path, Found]] = {}
     for each in found:
         if at := next((i for i, x in enumerate(each.path) if x in _WRAPPED), None):
@@ -78,7 +79,7 @@ def _unwrapped(found: list[Found]) -> tuple[list[Found], list[tuple[Found, Found
 
 
 def checked_roles(roles: Any) -> dict[str, str | Structure]:
-    """A user's `roles`. A `Layout` there gives each of its parameters' role and axes."""
+    """Validate a user's `roles`. A `Layout` in their place gives its parameters' roles and axes."""
     if not isinstance(roles, Mapping):
         raise LayoutError(
             f"roles: expected a mapping such as {{'out.W': 'head'}}, got {brief(roles)}."
@@ -97,7 +98,7 @@ def checked_roles(roles: Any) -> dict[str, str | Structure]:
 def stated(
     structures: Mapping[str, Structure], roles: Any, other_names: Mapping[str, str]
 ) -> dict[str, Structure]:
-    """The structures with the user's `roles`, of which a later pattern wins."""
+    """The structures with the user's `roles` applied. A later pattern wins."""
     result = dict(structures)
     for pattern, role in checked_roles(roles).items():
         if isinstance(role, Structure):

@@ -18,7 +18,7 @@ _STEM = re.compile(
 
 
 def blocks_of(members: list[Found], at: int = 0, is_inner: bool = False) -> Blocks:
-    """A stage that is a list of blocks is no block itself."""
+    """Find the repeated block that each parameter is in. A stage that only lists blocks is not one."""
     children, families = branches(members, at), defaultdict[str, list[str]](list)
     for key in children:
         stem, number = numbered(key)
@@ -45,7 +45,7 @@ def blocks_of(members: list[Found], at: int = 0, is_inner: bool = False) -> Bloc
 def _repeated(
     siblings: list[str], children: dict[str, list[Found]], at: int, is_inner: bool
 ) -> list[str]:
-    """Those of some numbered siblings that are blocks: by their list's name, or by being alike."""
+    """The numbered siblings that are blocks, going by their list's name or by their being alike."""
     keys = [x for x in siblings if sum(y.role == "matrix" for y in children[x]) > 1]
     if not keys or any(map(HEAD.fullmatch, (path := children[keys[0]][0].path)[: at + 1])):
         return []
@@ -59,7 +59,10 @@ def _repeated(
 
 
 def in_forward_order(found: list[Found]) -> list[Found]:
-    """By names alone, since JAX sorts a tree's keys: the stem, the blocks, the rest, and a named head."""
+    """Guess the order of the layers from their names, since JAX sorts a tree's keys.
+
+    The stem comes first, then the blocks, the other layers, and a head that is named as one.
+    """
 
     def natural(each: Found) -> object:
         parts = (numbered(x.replace("decoder", "~decoder")) for x in each.path)
@@ -91,7 +94,7 @@ def in_forward_order(found: list[Found]) -> list[Found]:
 
 
 def _submodules(found: list[Found]) -> Blocks:
-    """Those with several matrices, such as a recurrent cell, which single layers lie before or after."""
+    """Blocks for a model that repeats none: its submodules with several matrices, such as an RNN cell."""
     children = branches(found, 0).items()
     large = {key: own for key, own in children if sum(x.role == "matrix" for x in own) > 1}
     if len(children) == 1 or any(x.layers for x in found):
@@ -100,7 +103,7 @@ def _submodules(found: list[Found]) -> Blocks:
 
 
 def _feeders(inside: list[Found], outside: list[Found], blocks: Blocks) -> set[Path]:
-    """In a model without a table or a filter to begin with, the dense layers that lead to its blocks."""
+    """The dense layers that lead into the blocks, in a model that has no embedding or convolution first."""
     if not inside or any(x.role == "embedding" or len(x.own_shape) > 3 for x in outside):
         return set()
     first = blocks.get(inside[0].name)
@@ -115,7 +118,7 @@ def _feeders(inside: list[Found], outside: list[Found], blocks: Blocks) -> set[P
 
 
 def set_depths(found: list[Found], blocks: Blocks) -> None:
-    """As timm counts: 0 for the head, 1 for the last block and the norm after it, most for the stem."""
+    """Set depths as timm does: 0 for the head, 1 for the last block and its norm, most for the stem."""
     if not blocks and not any(x.layers for x in found):  # then each hidden layer is a block
         hidden = {x.path or (x.name,) for x in found if x.role == "matrix"}
         blocks = {x.name: key for x in found if (key := x.path or (x.name,)) in hidden}

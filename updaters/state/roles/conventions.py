@@ -21,7 +21,7 @@ _MOST_SIBLINGS = 8  # more than these are a whole model's, and no one layer's
 
 
 def read(each: Found, siblings: Mapping[str, Found]) -> None:
-    """Set its role and its outputs. A matrix may later turn out to be a head or a router.
+    """Set a parameter's role and output axes. A matrix may later turn out to be a head or a router.
 
     `siblings` are the parameters of its layer, by the last part of their names.
     """
@@ -45,7 +45,10 @@ def _long_axes(each: Found) -> int:
 
 
 def _read_bias(each: Found, siblings: Mapping[str, Found], in_a_norm: bool) -> None:
-    """Several axes must be explained by a norm or a kernel, since "b" may as well name a matrix."""
+    """Set the role of a parameter that is named like a bias.
+
+    One with several axes must fit a norm or a kernel beside it, since "b" may as well name a matrix.
+    """
     shape, few = each.own_shape, siblings.values() if len(siblings) <= _MOST_SIBLINGS else ()
     kernels = [x.own_shape for x in few if len(x.own_shape) > 1 and _MATRIX.fullmatch(x.leaf)]
     has_scale = any(_SCALE.fullmatch(x.leaf) or x.leaf == "weight" for x in few)
@@ -58,7 +61,7 @@ def _read_bias(each: Found, siblings: Mapping[str, Found], in_a_norm: bool) -> N
 
 
 def _outputs_of(each: Found, siblings: Mapping[str, Found]) -> tuple[int, ...]:
-    """A `kernel` has them last and a `weight` first, unless the shape of its bias says otherwise."""
+    """A matrix's output axes: last in a `kernel` and first in a `weight`, unless its bias differs."""
     shape, leaf = each.own_shape, each.leaf
     names = f"{leaf}_bias", re.sub(r"weight|kernel", "bias", leaf), "b" + leaf[1:], "bias"
     bias = next((siblings[x].own_shape for x in names if x in siblings and x != leaf), ())
@@ -75,7 +78,7 @@ def _outputs_of(each: Found, siblings: Mapping[str, Found]) -> tuple[int, ...]:
 
 
 def find_stacks(members: list[Found], at: int = 0) -> None:
-    """Find the branches in which one more axis stands before every array, as under scan or vmap."""
+    """Mark the branches whose arrays all have an extra leading axis, as under scan or vmap."""
     lengths = {x.own_shape[0] if len(x.own_shape) > 1 else 0 for x in members}
     if len(lengths) == 1 and (length := lengths.pop()) and _shows_a_stack(members, at):
         nearest = members[0].path[:at][-1:]
@@ -87,7 +90,7 @@ def find_stacks(members: list[Found], at: int = 0) -> None:
 
 
 def _shows_a_stack(members: list[Found], at: int) -> bool:
-    """By a vector that has an axis too many, or else by the branch's name."""
+    """Whether a branch is stacked: a bias or a scale has an axis too many, or its name says so."""
     vectors = [x for x in members if _BIAS.fullmatch(x.leaf) or _SCALE.fullmatch(x.leaf)]
     names = {x.name for x in vectors}
     matrices = [x for x in members if x.name not in names and not _NORM.search(x.layer)]

@@ -8,7 +8,7 @@ from updaters.config.structure import Axes
 
 Path = tuple[str, ...]
 
-_MOST_PARTS = 32  # of a name's path. Those before them count as one.
+_MOST_PARTS = 32  # a longer name's first parts count as one
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Found:
 
     name: str
     path: Path
-    """Of its layer, in lower case."""
+    """The parts of its layer's name, in lower case."""
     leaf: str
     shape: Shape
     role: str = "other"
@@ -48,27 +48,27 @@ class Found:
 
     @property
     def width(self) -> int:
-        """The number of features that it puts out. A table's are the length of a row."""
+        """The number of its output features. For an embedding, that is the length of a row."""
         if self.role == "embedding" and len(self.own_shape) == 2:
             return self.shape[-1]
         return math.prod(self.shape[x] for x in self.outputs)
 
     @property
     def fan_in(self) -> int:
-        """The number of its input features: of a filter, the channels."""
+        """The number of its input features. For a convolution, that is its input channels."""
         if not (inputs := self.axes.inputs(len(self.shape))):
             return 0
         has_outputs_last = self.outputs[-1] == len(self.shape) - 1
         return self.shape[inputs[-1 if has_outputs_last else 0]]
 
     def be(self, role: str, outputs: tuple[int, ...] | None = None) -> None:
-        """`outputs` count within its own axes, and by default are all of those."""
+        """Set its role and output axes. `outputs` does not count stacked axes, and defaults to all."""
         own = range(len(self.stacked), len(self.shape))
         self.role = role
         self.outputs = tuple(own) if outputs is None else tuple(own[x] for x in outputs)
 
     def stack(self, layers: int = 0) -> None:
-        """Its next axis is stacked: of that many layers, or else of experts."""
+        """Mark its next leading axis as a stack of that many `layers`, or else of experts."""
         self.stacked = (*self.stacked, len(self.stacked))
         self.outputs = tuple(range(len(self.stacked), len(self.shape)))[:1]
         self.layers, self.is_expert = layers or self.layers, self.is_expert or not layers
@@ -81,7 +81,7 @@ class Found:
 
 
 def branches(members: list[Found], at: int) -> dict[str, list[Found]]:
-    """Those that lie deeper than `at` parts, by the next part of their path."""
+    """Group parameters by the part of their path at index `at`. Shorter paths are left out."""
     found: dict[str, list[Found]] = {}
     for each in members:
         if len(each.path) > at:
@@ -90,6 +90,6 @@ def branches(members: list[Found], at: int) -> dict[str, list[Found]]:
 
 
 def numbered(part: str) -> tuple[str, int | None]:
-    """Such as ("dense_", 2), of "dense_2"."""
+    """Split a trailing number off a name: "dense_2" gives ("dense_", 2)."""
     stem = part.rstrip("0123456789")
     return (stem, int(part[len(stem) :][-9:])) if stem != part else (part, None)

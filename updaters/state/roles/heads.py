@@ -24,7 +24,7 @@ def is_in_a_head(each: Found) -> bool:
 
 
 def find_routers(found: list[Found]) -> None:
-    """A router lies beside experts. Its inputs also tell which way round those are stored."""
+    """Mark the routers of mixtures of experts, and by their width find the experts' output axes."""
     experts: defaultdict[Path, list[Found]] = defaultdict(list)
     for each in found:
         named = [at for at, x in enumerate(each.path) if EXPERTS.search(x)]
@@ -42,9 +42,10 @@ def find_routers(found: list[Found]) -> None:
 
 
 def _orient(stacks: list[Found], hidden: int) -> None:
-    """The model's width is among a down projection's outputs, and among the inputs of any other.
+    """Set the output axis of stacked experts, from the model's `hidden` width.
 
-    A square stack lies as the others do.
+    That width is a down projection's output, and any other projection's input. A square matrix is
+    taken to be stored like the others.
     """
     stacks, outputs = [x for x in stacks if len(x.own_shape) == 2], None
     for each in sorted(stacks, key=lambda x: x.own_shape.count(hidden) != 1):
@@ -58,10 +59,10 @@ def _orient(stacks: list[Found], hidden: int) -> None:
 def find_heads(
     found: list[Found], in_blocks: Collection[str], declared: Collection[str], is_ordered: bool
 ) -> None:
-    """A head is a projection outside the blocks whose outputs nothing else takes in.
+    """Mark the heads: projections outside the blocks, whose outputs no other layer takes in.
 
-    It must show by its name if the model has `declared` some, and by its name or its number unless the
-    layers are in their order for sure.
+    If the model has `declared` some, any other must be named like a head. If the order of the layers
+    is only a guess, a head must show by its name or its number.
     """
     loose = [x for x in found if x.role == "matrix" and x.name not in in_blocks and not x.stacked]
     for each in loose:
