@@ -30,7 +30,7 @@ def _key(known: Job, name: str, rank: int) -> str:
 
 
 def announce(name: str, what: str) -> str:
-    """Tell the other ranks how this one begins the run. Returns what it has told them first."""
+    """Tell the other ranks whether this one resumes or trains. The first word stands, and is returned."""
     with suppress(RuntimeError):
         if (known := job.current()) and (store := job.store()):
             return str(store.compare_set(_key(known, name, known.rank), "", what).decode())
@@ -38,7 +38,7 @@ def announce(name: str, what: str) -> str:
 
 
 class FirstForward:
-    """A hook on the DistributedDataParallel, so that no rank waits in restore_latest for this one."""
+    """A hook that announces this rank's first forward pass, so that none waits for it to resume."""
 
     def __init__(self, wrapper: Any, name: str) -> None:
         self._name, self._handle = name, wrapper.register_forward_pre_hook(self)
@@ -52,10 +52,11 @@ class FirstForward:
 
 
 class Ddp(Team):
-    """`group` is that of the DistributedDataParallel, if the model is known to be in one.
+    """The team of a process that steps a whole copy of the run, while other ranks may step theirs.
 
-    `name` is given if that model had no optimizer before, so that every rank is making this one.
-    `wrapper` is a weak reference to the DistributedDataParallel.
+    If the model is known to be in a DistributedDataParallel, `wrapper` is a weak reference to that,
+    and `group` is its process group. `name` is given if that model had no optimizer before, so that
+    every rank is sure to be making this one.
     """
 
     def __init__(self, group: Any = None, name: str | None = None, wrapper: Any = None) -> None:
@@ -97,7 +98,7 @@ class Ddp(Team):
             ) from None
 
     def agreed(self, model: str, metric: Callable[[], float]) -> float:
-        """Where it is not known who the replicas are, a difference can only be refused."""
+        """The replicas' mean metric. Without their group it cannot be taken, so a difference raises."""
         if (replicas := self.replicas()) is not None:
             return replicas.agreed(model, metric)
         value, number = metric(), self._observations + 1
@@ -141,19 +142,21 @@ class Ddp(Team):
 
 
 class _Replicas(Ranks):
+    """The ranks of a DistributedDataParallel, when they share out the work on whole matrices."""
+
     def __init__(self, group: Any, wrapper: Any) -> None:
         super().__init__(group)
         self._wrapper = wrapper
 
     def are_in_step(self) -> bool:
-        """Not under `join`, where some ranks have stopped, nor after `no_sync`, where gradients differ."""
+        """Whether all ranks step with the same gradients: not under `join`, nor after `no_sync`."""
         wrapper = self._wrapper()
         joins = getattr(getattr(wrapper, "_join_config", None), "enable", False)
         return wrapper is not None and wrapper.require_forward_param_sync and not joins
 
 
 class _StoreLock:
-    """In the job's key-value store. A restart has another name, and so finds it free.
+    """A lock in the job's key-value store. A restarted job has another name, and so finds it free.
 
     Rank 0 may have left and taken the store along, after which there is nobody to wait for.
     """

@@ -15,7 +15,10 @@ from updaters.training.team import Batch
 
 
 class Fsdp(Ranks):
-    """Gradients arrive reduced. Of the ranks that hold the same piece, the first speaks for it."""
+    """The team of ranks that each hold a shard of the weights, and get their gradients already reduced.
+
+    Where several hold the same shard, the first one saves it and counts it in sums.
+    """
 
     def __init__(self, group: Any, layout: Layout, pieces: Mapping[str, range]) -> None:
         super().__init__(group)
@@ -58,7 +61,10 @@ class Fsdp(Ranks):
         return self.gather(parameter, piece, held) if self.cuts(parameter) else held
 
     def reduce(self, run: Run, prepare: Callable[..., Batch], *arguments: Any) -> Batch:
-        """On a device, the ranks agree on failures only if the host has to wait for the verdict anyway."""
+        """Prepare the batch, and raise on all ranks if one fails.
+
+        On a device, the ranks compare failures only if the host has to wait for the step anyway.
+        """
         is_on_host = not device_of(next(iter(run.memory.held.values())))
         if not is_on_host and run.layout.config.on_nonfinite != "raise":
             return prepare(*arguments)

@@ -18,6 +18,8 @@ from updaters.checkpoint.lineage import Job
 
 @dataclass
 class _Membership:
+    """What this process knows of the job that it has joined."""
+
     world: Any = lambda: None  # a weak reference to the default group that was joined
     process: int = 0
     start: int = 0
@@ -42,7 +44,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def current() -> Job | None:
-    """None for a process on its own. It stays the same once the group or its store has gone."""
+    """This process's job, or None if it is alone. It stays known after the process group has gone."""
     world = _world()
     if world is None:
         return _member.job

@@ -12,7 +12,7 @@ from updaters.state.parameter import Parameter
 
 
 def partition(layout: Layout, ranks: int) -> list[range]:
-    """Ranges with equal shares of the state. A rule of whole tensors gets whole tensors."""
+    """Each rank's range, with about equal shares of the state. A `TensorRule`'s tensors are never split."""
     parameters = list(layout.values())
     costs = [0 if parameter.frozen else _cost(parameter) for parameter in parameters]
     ends = list(accumulate(costs))
@@ -35,7 +35,7 @@ def partition(layout: Layout, ranks: int) -> list[range]:
 
 
 def _cost(parameter: Parameter) -> int:
-    """A parameter counts even if it has no state yet, so that no share moves when it gets it."""
+    """A parameter's state size. It counts even if not yet allocated, so that the shares never move."""
     with suppress(LayoutError):
         # A stateless rule still has its weights to step.
         return max(parameter.updater.state_size(parameter.shape), parameter.geometry.size)

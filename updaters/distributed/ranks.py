@@ -41,6 +41,7 @@ def as_bytes(flat: Array) -> torch.Tensor:
 
 @contextmanager
 def talking() -> Iterator[None]:
+    """Report a collective's failure as lost contact with another rank."""
     try:
         yield
     except RuntimeError as error:
@@ -50,6 +51,8 @@ def talking() -> Iterator[None]:
 
 
 class Ranks(Team):
+    """The ranks of a torch.distributed group, with the collectives that all teams of several need."""
+
     def __init__(self, group: Any) -> None:
         if not dist.is_initialized():
             raise ConfigError(
@@ -59,7 +62,7 @@ class Ranks(Team):
         self.group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._kinds = [x.partition(":")[0] for x in dist.get_backend_config(group).split(",")]
-        """Of the devices that the group can send from."""
+        """The types of device that the group can send from."""
 
     def sum(self, values: Array) -> Array:
         total: Array = self.stack(values).sum(axis=0)
@@ -107,12 +110,12 @@ class Ranks(Team):
                 self.together(write)
 
     def sendable(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Itself, or a copy on the group's own device: NCCL takes nothing from the host."""
+        """The tensor, copied to the group's device if need be: NCCL takes nothing from the host."""
         return tensor if tensor.device.type in self._kinds else tensor.to(self._kinds[0])
 
     @contextmanager
     def receiving(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Its `sendable` form, for a collective to write to."""
+        """Give a collective a `sendable` tensor to write to, and copy the result back."""
         with talking():
             yield (carrier := self.sendable(tensor))
         if carrier is not tensor:
@@ -140,14 +143,14 @@ class Ranks(Team):
                 raise error(f"every rank needs the same {what}, but they differ:{bullets(faults)}")
 
     def stack(self, values: Array) -> Array:
-        """Every rank's small flat array, as the rows of one."""
+        """All-gather a small flat array, with one row for each rank."""
         rows = np.empty((self.size, values.size), values.dtype)
         with self.receiving(as_bytes(rows)) as carrier:
             dist.all_gather([*carrier], self.sendable(as_bytes(np.array(values))), self.group)
         return rows
 
     def merge(self, flat: Array) -> None:
-        """Combine arrays that are zero wherever another rank's is not."""
+        """All-reduce, in place, arrays that are zero wherever another rank's is not."""
         with self.receiving(as_bytes(flat)) as carrier:
             dist.all_reduce(carrier, group=self.group)
 
@@ -168,10 +171,11 @@ class Ranks(Team):
         return whole
 
     def roll_call(self, purpose: str, *numbers: float) -> Array:
-        """Each rank's numbers, once all have come for the same purpose. Signals must be held.
+        """Wait until all ranks have come for the same `purpose`, and return each one's `numbers`.
 
-        A rank whose signal handler saves comes for another purpose than one that is about to step.
-        That one lets its own signals in, and so joins the save if it was signalled too.
+        Signals must be held. A rank whose signal handler saves comes for another purpose than one
+        that is about to step. That one lets its own signals in, and so joins the save if it was
+        signalled too.
         """
         call = np.zeros(_CALL_SIZE)
         call[0], call[2 : 2 + len(numbers)] = zlib.crc32(purpose.encode()), numbers

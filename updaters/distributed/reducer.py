@@ -20,6 +20,8 @@ _FAILED, _EXAMPLES, _HAS_ALL, _UNSCALE, _SETTINGS = range(5)
 
 
 class Reducer:
+    """Reduce-scatters the gradients of a `Zero` team, and keeps the buffers for that."""
+
     def __init__(self, run: Run, ranges: list[range], rank: int) -> None:
         self.memory, self._ranges = run.memory, ranges
         weights = run.params.flat

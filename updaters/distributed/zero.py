@@ -20,6 +20,8 @@ from updaters.training.team import Batch
 
 
 class Zero(Ranks):
+    """The team of ranks that each hold all the weights, but only a share of the state, as in ZeRO."""
+
     def __init__(self, group: Any) -> None:
         super().__init__(group)
         self._cut: tuple[Layout, list[range]] | None = None

@@ -1,1 +1,1 @@
-"""Rules at work on the caller's own arrays, without an Optimizer."""
+"""Applies rules to the caller's own arrays, without an Optimizer."""

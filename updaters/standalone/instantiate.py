@@ -26,7 +26,7 @@ def instantiate(
     params: Array | None,
     scalars: Mapping[str, float] | None,
 ) -> GradientUpdater:
-    """Checks everything before it writes anything."""
+    """Make a rule's updater over `view`. Everything is checked before anything is written."""
     check_filled(rule)
     geometry = None
     first = next(iter(view.values()), None) if isinstance(view, Mapping) else None

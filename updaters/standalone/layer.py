@@ -27,9 +27,10 @@ from updaters.step.trace import shares_sums
 
 
 class LayerUpdater(GradientUpdater):
-    """Made by `Layout.instantiate` or `Optimizer.updater`. Its step number is iteration + 1.
+    """The updater of one layer, which `Layout.instantiate` or `Optimizer.updater` makes.
 
-    Each parameter has the rule, rate, penalties and clipping that the config's groups give it.
+    Each parameter has the rule, rate, penalties and clipping that the config's groups give it. The
+    step number, which bias correction reads, is `iteration + 1`.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class LayerUpdater(GradientUpdater):
 
     @property
     def scalars(self) -> dict[str, dict[str, float]]:  # type: ignore[override]
-        """Those of each parameter that has any. Resuming needs them."""
+        """The rules' scalars, for each parameter that has any. Resuming needs them."""
         return {
             member.short_name: dict(zip(member.updater.scalars(), row, strict=False))
             for member, row in zip(self._members, self._scalars.tolist(), strict=True)
@@ -140,7 +141,7 @@ class LayerUpdater(GradientUpdater):
                     slot.initialize(part)
 
     def _initialize(self, params: Array | None) -> None:
-        """Slots that start at the weights wait for the first step's, unless they are given."""
+        """Fill the state. Without `params`, slots that start at the weights wait for the first step."""
         weights = None
         if params is not None:
             weights = self._cut(
@@ -229,7 +230,7 @@ class LayerUpdater(GradientUpdater):
         params: Array | None,
         scalars: Any,
     ) -> "LayerUpdater":
-        """Checks everything before it writes anything."""
+        """Make a layer's updater over `view`. Everything is checked before anything is written."""
         members = layout.members(layer)
         stated, *others = {x.settings.state_dtype for x in members if x.slots} or {None}
         if others:
@@ -270,7 +271,7 @@ class LayerUpdater(GradientUpdater):
 
 
 def check_can_stand_alone(layout: Layout, members: list[Parameter], follows_a_run: bool) -> None:
-    """An updater sees only these parameters, and only one call."""
+    """Raise if the config needs more than an updater has: these parameters, and one call."""
     check_filled(layout.config)
     config, trained = layout.config, [x for x in members if not x.frozen]
 

@@ -27,6 +27,8 @@ _EPSILON = 1e-6
 
 
 class _Saved(Config):
+    """The JSON form of a `LegacyAdaGrad`."""
+
     learning_rate: NonNegative
     epsilon: NonNegative
     shape: tuple[Count, ...] | None = None

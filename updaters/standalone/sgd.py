@@ -1,4 +1,4 @@
-"""Sonnet's SGD contract: parallel lists, and the caller's own arrays stepped in place."""
+"""Plain SGD in place on lists of the caller's arrays, as Sonnet's `SGD.apply` does it."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Steps a plan with no Run around it, at its configured settings or at those that it follows."""
+"""Carries out a plan for an updater or for `apply_sgd`, outside any run's step."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -23,19 +23,22 @@ class Owner(Protocol):
     """The run that an updater belongs to."""
 
     counts: Array
-    """The step counts of the updater's parameters, which it keeps up."""
+    """The run's step counts for the updater's parameters, which the updater advances."""
 
     def epoch(self) -> int: ...
 
     def takes(self, params: Any, gradient: Any) -> bool:
-        """Whether the run has a step open, and has made this a part of it."""
+        """If `Optimizer.stepping` is open, do this update as a part of it, and return True."""
 
     def settings(self) -> tuple[list[Settings], Numbers]:
-        """Of each parameter, with its overrides and the plateau's cuts."""
+        """Each parameter's settings and rate, with the run's overrides and the plateau's cuts."""
 
 
 class StandaloneStepper:
-    """With an owner, each target is a cohort of its own."""
+    """Steps one plan on the host, by its configured settings or else by its owner's.
+
+    With an owner, each target must be a cohort of its own.
+    """
 
     def __init__(self, plan: Plan, owner: Owner | None = None) -> None:
         self.plan, self._engine, self._owner = plan, HOST.engine(plan), owner

@@ -1,4 +1,4 @@
-"""A rule at work on one view of state."""
+"""One rule applied to one array, with its state in the caller's memory."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -18,7 +18,10 @@ from updaters.step.sparse import SparseRows
 
 
 class GradientUpdater:
-    """Made by `UpdaterConfig.instantiate` or `Optimizer.updater`. Its step number is iteration + 1."""
+    """A rule with its state, which `UpdaterConfig.instantiate` or `Optimizer.updater` makes.
+
+    The step number, which bias correction reads, is `iteration + 1`.
+    """
 
     _owner: Owner | None = None
 
