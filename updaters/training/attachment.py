@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from updaters.training.run import Run
 
 GENERATORS = "generators"  # the attachment that holds each rank's random generators
-BUFFERS = "model"  # the one that holds the model's buffers, if no adapter's does
+BUFFERS = "model"  # the attachment that holds the model's buffers, unless an adapter's does
 
 
 class ModelAttachment(Protocol):
@@ -16,30 +16,33 @@ class ModelAttachment(Protocol):
 
     key: str
     advice: str
-    """How its users carry a checkpoint into a changed model."""
+    """What an error tells users to do, to carry a checkpoint into a changed model."""
 
     def same_name(self, name: str) -> str:
-        """A form in which the names of one parameter are equal, whichever release gave them."""
+        """Normalize a parameter's name, so that it is the same whichever wrapper or release gave it."""
 
     def capture(self, run: "Run", frozen: bool) -> Any:
-        """Raises if it would not be whole. Without `frozen`, weights that do not train are spared."""
+        """What a checkpoint holds of the model. Raises if something cannot be saved.
+
+        Without `frozen`, weights that do not train are left out.
+        """
 
     def buffers(self) -> dict[str, Any]:
-        """Arrays over the model's own memory."""
+        """The model's buffers, as arrays over its own memory."""
 
     def diverged(self) -> list[str]:
-        """What holds a NaN in the model, beside the weights that the run steps."""
+        """The names of the model's tensors that hold a NaN, other than those that the run steps."""
 
     def generators(self) -> dict[str, bytes]:
         """The states of this process's random generators, by device."""
 
     def has_drawn(self) -> bool:
-        """Whether those have changed since the optimizer was made."""
+        """Whether the random generators have been used since the optimizer was made."""
 
     def set_generators(self, states: Mapping[str, bytes]) -> None: ...
 
     def check(self, saved: Any) -> list[str]:
-        """Why `saved` does not fit. It is None if the checkpoint has no such attachment."""
+        """The reasons why `saved` does not fit the model. `saved` is None if the file has none."""
 
     def restore(self, run: "Run", saved: Any) -> None: ...
 
@@ -65,7 +68,7 @@ def buffers_of(run: "Run") -> dict[str, Any]:
 
 
 def rename_buffers(run: "Run", renamed: Callable[[str], str]) -> None:
-    """Give a rebuilt run copies of its own."""
+    """Replace a rebuilt run's buffers by copies under their new names."""
     for key, attachment in run.attachments.items():
         if (buffers := _buffers_in(attachment)) is not None:
             copies = {renamed(name): copy.copy(x) for name, x in buffers.items()}

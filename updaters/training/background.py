@@ -1,4 +1,4 @@
-"""A save on a thread of its own, whose outcome is never lost."""
+"""Saves on a background thread, and reports a failure at exit if nobody has waited for it."""
 
 import atexit
 import os
@@ -15,7 +15,7 @@ _unreported: list["BackgroundSave"] = []
 
 
 def can_start() -> bool:
-    """Once the main thread has ended, as in `atexit`, Python would not wait for another."""
+    """Whether a thread can still be started. In `atexit`, Python would not wait for it."""
     return threading.main_thread().is_alive()
 
 
@@ -28,7 +28,7 @@ def _watch_exit(process: int) -> None:
 
 
 class BackgroundSave:
-    """Runs `work` on a thread. It returns what the caller's thread is to do afterwards, such as warn."""
+    """Runs `work` on a thread. `work` returns a function, such as a warning, for `finish` to call."""
 
     def __init__(self, work: Callable[[], Callable[[], None]]) -> None:
         self._process, self._work = os.getpid(), work
@@ -47,7 +47,7 @@ class BackgroundSave:
 
     @property
     def is_over(self) -> bool:
-        """In a forked child, the thread and the duty to report it are the parent's."""
+        """Whether there is nothing to wait for. A forked child leaves the save to its parent."""
         return self._outcome is not None or os.getpid() != self._process
 
     def finish(self) -> None:
@@ -75,14 +75,14 @@ def _report_at_exit() -> None:
 
 
 def _report_in_a_child() -> None:
-    """multiprocessing ends its children without `atexit`."""
+    """Report failures in a child of multiprocessing, which exits without running `atexit`."""
     if _report():
         sys.stdout.flush()
         os._exit(1)
 
 
 def _report() -> bool:
-    """Whether a save has failed that nobody has heard of."""
+    """Wait for all saves, and print the failures not yet reported. Returns whether there were any."""
     has_failed = False
     for save in list(_unreported):
         try:
@@ -94,7 +94,7 @@ def _report() -> bool:
 
 
 class _FailingAtExit:
-    """Python exits with the status 120 if it cannot flush a standard stream at the very end.
+    """A stderr whose last flush fails, which makes Python exit with the status 120.
 
     `atexit` has no other way to set the status, and `os._exit` would skip the program's clean-up.
     """

@@ -91,7 +91,7 @@ class Checkpoints:
         self._background, self._frozen, self._overwrite = background, frozen, overwrite
         self._has_saved = self._has_restored = False
         self._unsaved: _Call | None = None
-        """The last call of `maybe_save`, while none has been due."""
+        """The last call of `maybe_save`, until a first save. `close` saves from it."""
         self._to_beat: float | None = None
         """The best score so far, once that has been looked up."""
         self._pending: BackgroundSave | None = None
@@ -236,6 +236,7 @@ class Checkpoints:
             self._stop.close()
 
     def _save_at_last(self, last: _Call) -> None:
+        """Save on closing, since no call of `maybe_save` was ever due."""
         run, iteration = last.run, last.run.counted().iteration.item()
         is_as_it_was = iteration == last.iteration
         # Later weights may not go with the last `extra`, and must not push out a file that does.
@@ -307,6 +308,7 @@ class Checkpoints:
     def _save_in_turn(
         self, run: Run, metrics: Metrics, extra: Any, detached: bool, for_best: bool
     ) -> str:
+        """Name the next checkpoint and write it, on a thread if `detached`. Returns the name."""
         team, directory = run.team, self._directory
         numbers = team.first(lambda: self._numbers(metrics))
         names = team.first(directory.names)

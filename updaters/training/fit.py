@@ -14,7 +14,7 @@ from updaters.training.transfer import Snapshot, keeps_state, same_names
 
 
 def saved_names(run: Run, saved: Layout) -> dict[str, str]:
-    """For each of the run's names, tied ones included, what the checkpoint calls it, if anything."""
+    """Map the run's names, tied ones included, to the checkpoint's. Those that it lacks are left out."""
     here, there = [*run.layout, *run.layout.tied], same_names([*saved, *saved.tied])
     names = {name: name for name in here if name in there}
     if len(names) == len(here):
@@ -35,6 +35,7 @@ def saved_names(run: Run, saved: Layout) -> dict[str, str]:
 def model_faults(
     run: Run, saved: Snapshot, names: Mapping[str, str], dtypes: bool
 ) -> Iterator[str]:
+    """Each way in which the saved parameters differ from the run's, as a line for an error."""
     if saved.layout is run.layout and not saved.absent:
         return
     here, there = _name_sets(run.layout), _name_sets(saved.layout)
@@ -87,9 +88,10 @@ def config_error(run: Run, saved: Snapshot) -> CheckpointError:
 def reads_otherwise(
     layout: Layout, saved: Snapshot, names: Mapping[str, str], winner: Winner
 ) -> bool:
-    """Whether other roles or axes make one config step some parameter otherwise than it was saved.
+    """Whether changed roles or axes give some parameter other settings than it was saved with.
 
-    The saved run then goes on as it did, unless the user has stated the role: that needs a `winner`.
+    The run then goes on with the saved roles. If the user has stated the new role, that raises unless
+    there is a `winner`.
     """
     pairs = ((x, saved.layout[names[name]]) for name, x in layout.items())
     changed = [
@@ -150,7 +152,7 @@ def _slot_shapes(parameter: Parameter) -> object:
 
 
 def differ_by_param_groups(here: Outline, there: Outline) -> bool:
-    """Whether two configs are one as it was written. As in torch, the saved param groups then win."""
+    """Whether two configs differ only by torch's param groups. As in torch, the saved ones then win."""
     first, second = (
         {**x.config, "groups": [y for y in x.config["groups"] if "param_group" not in y]}
         for x in (here, there)

@@ -33,7 +33,7 @@ def restore_latest(directory: Directory, run: Run, config: Winner) -> bool:
 
 
 def _restore(directory: Directory, run: Run, config: Winner, topic: str | None) -> str | None:
-    """Returns the file's name. Replicas that restore one `topic` must get the same iteration."""
+    """Restore the newest sound checkpoint, and return its name. `topic` is as in `restore_file`."""
     names = run.team.first(directory.names)
 
     def restore(name: str) -> str:
@@ -60,7 +60,7 @@ def open_latest(place: Place, load: Callable[[Place], T]) -> T:
 def _newest_sound(
     directory: Directory, names: list[str], team: Team, take: Callable[[str], T]
 ) -> T:
-    """It passes over damaged files, and over diverged ones while there are others."""
+    """Call `take` on the newest checkpoint that is undamaged, and has not diverged unless all have."""
     damage: list[str] = []
     diverged: list[str] = []
 
@@ -102,7 +102,10 @@ def _check_none_is_passed_over(directory: Directory, run: Run) -> None:
 def _catch_up(
     directory: Directory, run: Run, config: Winner, found: str | None, replicas: Team
 ) -> bool:
-    """On separate disks, a kill leaves some ranks a save behind. They get the furthest one's file."""
+    """Send the newest replica's checkpoint to those behind it. Returns whether any had one.
+
+    On separate disks, a kill can leave some ranks a save behind.
+    """
     own = [
         found is not None,
         run.progress.iteration.item(),

@@ -1,4 +1,4 @@
-"""A run as the contents of a checkpoint, and a checkpoint as a snapshot of a run."""
+"""Turns a run into the contents of a checkpoint, and a checkpoint into a snapshot of a run."""
 
 import json
 from collections.abc import Collection, Iterable, Mapping
@@ -35,26 +35,26 @@ from updaters.training.transfer import Parts, Snapshot
 
 @dataclass
 class Outline:
-    """What a layout alone decides of its checkpoints. It is worked out once."""
+    """The part of a checkpoint's manifest that depends only on the layout. It is computed once."""
 
     config: dict[str, Any]
     own_types: list[str]
     narrow_starts: bool
     evaluated_apart: bool
     sizes: dict[str, tuple[DType, int]] = field(default_factory=dict)
-    """Of the file's buffers. There is one for each kind of array and dtype."""
+    """The dtype and length of each buffer in the file. There is one for each kind of array and dtype."""
     locations: dict[str, dict[str, Location]] = field(default_factory=dict)
-    """Of each parameter's arrays, by key."""
+    """Where each parameter's arrays lie in those buffers, by key."""
     starts: dict[str, dict[str, Location]] = field(default_factory=dict)
-    """Of its first array of each kind."""
+    """Where each parameter's first array of each kind lies."""
     records: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each parameter's `ParameterRecord`, without its progress."""
     loaded_with: set[object] = field(default_factory=set)
-    """The user's types under which a save of it has been seen to load."""
+    """The sets of user-defined types with which a save has passed a full check by reading it back."""
 
 
 def outline_of(layout: Layout, absent: Collection[str] = ()) -> Outline:
-    """`absent` parameters have no place for their weights."""
+    """A layout's `Outline`, cached. It leaves no room for the weights of `absent` parameters."""
     if (key := ("outline", *absent)) in layout.derived:
         known: Outline = layout.derived[key]
         return known
@@ -127,7 +127,7 @@ def _record(parameter: Parameter, locations: Mapping[str, Location]) -> dict[str
 
 
 def _structure(structure: Structure) -> dict[str, Any]:
-    """Without what goes without saying."""
+    """A parameter's role, axes and depth as the file has them, with defaults left out."""
     role, (outputs, stacked), depth, is_stated = structure
     fields = {
         "role": role,
@@ -269,9 +269,9 @@ def _buffers(
 
 
 def snapshot_of(source: Source, live: Layout | None = None) -> Snapshot:
-    """A checkpoint, checked against its own config. None of its large buffers is read yet.
+    """Read a checkpoint's manifest, and check it against its own config. No large buffer is read yet.
 
-    If it has just the `live` layout, it gets that very object.
+    If its layout equals the `live` one, the snapshot uses that same object.
     """
     record, waiting = source.run, source.run.accumulation
     absent = {name: x.checksum for name, x in record.parameters.items() if x.checksum is not None}

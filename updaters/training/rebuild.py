@@ -53,7 +53,7 @@ class Correspondence(NamedTuple):
 
 
 class Matching(NamedTuple):
-    """How the new model's parameters, by their names, come from the old one's."""
+    """For each parameter of the new model: its old name, and how its rows or axes have moved."""
 
     sources: Mapping[str, str]
     rows: Mapping[str, Array] = {}
@@ -100,7 +100,7 @@ def rebuilt(
 
 
 def _old_weights(old: Run, given: Mapping[str, Array], matching: Matching) -> dict[str, Array]:
-    """Laid out for the new model. Fresh rows keep the `given` values."""
+    """The old run's weights, in the new model's names and shapes. Fresh rows keep the `given` values."""
     weights = {}
     for name, source in matching.sources.items():
         array, how = np.asarray(old.params[source]), matching.transpositions.get(name)
@@ -129,7 +129,7 @@ def carried(
     make: Callable[[], Run],
     is_same_model: bool = False,
 ) -> tuple[Run, RebuildReport]:
-    """`make` gives the fresh run of `layout`, once it is known that the state can go over.
+    """Carry the old run's state into a new run, which `make` creates once the checks have passed.
 
     Accumulated gradients can go only to the same model.
     """
@@ -196,7 +196,10 @@ def matched(
     options: Correspondence,
     values: Mapping[str, Array],
 ) -> Matching:
-    """`values` are the new weights, where they may show how the axes have moved."""
+    """Match the new model's parameters to the old run's, or raise with all that does not fit.
+
+    `values` are the new weights, if they may be used to tell a transposition.
+    """
     rows, transpose = ({} if x is None else x for x in (options.rows, options.transpose))
     if not (isinstance(rows, Mapping) and isinstance(transpose, Mapping)):
         raise LayoutError(
@@ -251,7 +254,7 @@ def matched(
 def _transposition(
     old: Run, before: Parameter, after: Spec, values: Array | None
 ) -> Transposition | None:
-    """How the axes have moved, as far as they and the values tell."""
+    """Guess how a parameter was transposed, from what its axes mean and from its `values`."""
     then, now, guess = before.structure, after.structure or Structure(), None
     if (before.short_name, before.shape) != (after.short_name, after.shape):
         if then.role is None:

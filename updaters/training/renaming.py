@@ -13,10 +13,11 @@ _MOST_STARS, _MOST_CANDIDATES = 4, 64
 
 
 class Renaming:
-    """In a pattern, each `*` stands for the same text on both sides. Patterns apply one after another.
+    """The `rename` argument of a rebuild, which maps old names, layers and patterns to new ones.
 
-    A pattern may have several targets. Of all the names that result, a parameter gets the one that
-    the new model has.
+    In a pattern, each `*` stands for the same text on both sides. Patterns apply one after another,
+    and each may have several targets. Of all the names that result, a parameter gets the one that the
+    new model has.
     """
 
     def __init__(self, rename: Any, old: Layout) -> None:

@@ -20,12 +20,15 @@ from updaters.training.manifest import outline_of, snapshot_of
 from updaters.training.run import Run, Winner
 from updaters.training.transfer import Change, Snapshot, same_names, transfer
 
-# Checks what goes with a change, and returns what puts that in afterwards.
+# Checks what a caller restores beside the run. It returns a function that restores that after the commit.
 Prepare = Callable[[Change], Callable[[], None]]
 
 
 def restore_file(run: Run, place: Place, winner: Winner, topic: str | None) -> None:
-    """Replicas that start from one `topic`, a path or a directory, must get the same iteration."""
+    """Restore a run from the checkpoint at `place`.
+
+    Replicas that start from the same `topic`, a path or a directory, must get the same iteration.
+    """
     model, team = run.model, run.team
 
     def prepare(change: Change) -> Callable[[], None]:
@@ -52,7 +55,7 @@ def restore_file(run: Run, place: Place, winner: Winner, topic: str | None) -> N
 
 
 def _generators(source: Source, place: Place, rank: int) -> Mapping[str, bytes]:
-    """This rank's own, if it saved any. With another's, the two would draw the same dropout."""
+    """This rank's saved random generators, if any. Another rank's would repeat that one's dropout."""
     match source.decoded(source.run.attachments.get(GENERATORS, {})):
         case dict(by_rank) if rank not in by_rank:
             if isinstance(place, Stream):
@@ -78,7 +81,10 @@ def restore(
     prepare: Prepare,
     used: Collection[str] | None = None,
 ) -> None:
-    """A torch state dict has no weights. It says which parameters it has `used` state for."""
+    """Restore a run from a snapshot, if all ranks find that it fits.
+
+    `used` is given for a torch state dict, which has no weights. It names the parameters with state.
+    """
     if winner not in (None, "current", "saved"):
         raise ConfigError(f'restore: expected config="current" or "saved", got {brief(winner)}.')
 
@@ -141,7 +147,7 @@ def load_run(source: Source, mmap: bool = False, may_lack_weights: bool = False)
 def _checked(
     run: Run, saved: Snapshot, winner: Winner, used: Collection[str] | None
 ) -> tuple[dict[str, str], Change]:
-    """What the snapshot calls each parameter, and the change that brings them over."""
+    """Check that a snapshot fits. Returns each parameter's name in it, and the change to commit."""
     names, model = fit.saved_names(run, saved.layout), run.model
     faults = [*fit.model_faults(run, saved, names, dtypes=used is None)]
     if model is not None and used is None:

@@ -1,4 +1,4 @@
-"""Saves a run, if the file could be loaded again and replaces nothing better."""
+"""Saves a run, after checking that the file will load and that it may replace what is there."""
 
 import os
 import secrets
@@ -35,16 +35,16 @@ _turns: set[tuple[str, int, int]] = set()  # a place, a run and a process
 
 
 class Save(NamedTuple):
-    """All that writing needs, so that another thread can do it."""
+    """Everything that writing a checkpoint needs, so that another thread can do it."""
 
     contents: Contents
     team: Team
     generators: dict[str, bytes]
-    """Those of a replica other than rank 0, if it has drawn from them."""
+    """The random generators of a replica other than rank 0, if it has drawn from them."""
     diverged: list[str]
-    """What a scan of the trained weights would miss."""
+    """The model's tensors with a NaN, other than the trained weights."""
     loaded_with: set[object]
-    """As in `Outline`."""
+    """The layout's `Outline.loaded_with`."""
 
 
 def save_run(run: Run, place: Place, extra: Any = None, frozen: bool = True) -> None:
@@ -91,6 +91,7 @@ def contents(run: Run, extra: Any = None, frozen: bool = True) -> Contents:
 
 
 def _base_checksums(run: Run) -> dict[str, int]:
+    """The checksums of the untrained weights that have not changed on any rank."""
     base = run.base
     for names in run.team.each(lambda: [*base.notice_changes(run.memory)]):
         base.changed.update(names)
@@ -104,13 +105,14 @@ def _base_checksums(run: Run) -> dict[str, int]:
 
 
 def weights_checksum(run: Run, name: str) -> int:
-    """Of the values in row-major order, however they lie."""
+    """A checksum of a parameter's weights in row-major order, whatever their order in memory."""
     parameter = run.layout[name]
     values = parameter.geometry.view(run.team.whole(run.memory, parameter))
     return xxhash.xxh3_64_intdigest(np.ravel(values).view(np.uint8).data)
 
 
 def take(run: Run, extra: Any, frozen: bool) -> Save:
+    """Collect all that a save writes. Its arrays are still the live ones."""
     found, model, counts = contents(run, extra, frozen), run.model, run.progress.counts
     run.team.together(lambda: _check_counts(run))
     found.run.pop("changed", None)  # a file says that by holding those weights
@@ -125,7 +127,7 @@ def take(run: Run, extra: Any, frozen: bool) -> Save:
 
 
 def in_turn(place: Place, run: Run, action: Callable[[], T]) -> T:
-    """Do this with other processes' saves kept waiting. A signal handler's save has the turn of its run."""
+    """Do `action` while other processes' saves wait. A signal handler's save shares its run's lock."""
     key, team = (str(place), id(run), os.getpid()), run.team
     if key in _turns:
         return action()
@@ -152,7 +154,7 @@ def in_turn(place: Place, run: Run, action: Callable[[], T]) -> T:
 
 
 def _check_target(place: Place) -> None:
-    """A checkpoint neither replaces a model in another format, nor takes the name of one."""
+    """Refuse to replace a model in another format, or to save under such a format's suffix."""
     if found := _foreign_model(place):
         raise CheckpointError(
             f"cannot save: {place} is a {found} model, which a checkpoint would replace. Choose "
@@ -184,7 +186,7 @@ def warn_of_nonfinite(place: Place, names: list[str]) -> None:
 
 
 def _check_counts(run: Run) -> None:
-    """Other processes may have stepped the caller's buffers."""
+    """Refuse used state with a step count of 0, as when other processes stepped the caller's buffers."""
     if "state" in run.memory.given and (names := run.used_without_count()):
         raise CheckpointError(
             f"cannot save: the state of {listed(names)} is used, but has a step count of 0, so bias "
@@ -194,7 +196,10 @@ def _check_counts(run: Run) -> None:
 
 
 def write_save(place: Place, taken: Save) -> list[str]:
-    """Raises, before anything is written, if it could not be loaded. Returns what has diverged."""
+    """Write a checkpoint, and return the names of the non-finite weights.
+
+    If the file could not be loaded, this raises before anything is written.
+    """
     found, team, generators, diverged, loaded_with = taken
     record = found.run
 
@@ -218,6 +223,7 @@ def write_save(place: Place, taken: Save) -> list[str]:
 
 
 def _spare_finite(place: Place, names: list[str]) -> None:
+    """Refuse to replace a finite checkpoint by one that has diverged."""
     is_finite = False
     with suppress(CheckpointError), Source.open(place) as source:
         is_finite = not health.nonfinite_in(source)
@@ -226,7 +232,7 @@ def _spare_finite(place: Place, names: list[str]) -> None:
 
 
 def check_export(place: Place, run: Run) -> None:
-    """Weights that have diverged replace no file of another format either."""
+    """Refuse to export diverged weights over an existing file."""
     if (names := run.nonfinite_weights()) and place.kind() is not None:
         raise _diverged(place, names)
 
@@ -268,7 +274,7 @@ def _write_sharded(place: Place, found: Contents, team: Team) -> None:
 
 
 def _check_loads(place: Place, found: Contents, loaded_with: set[object]) -> None:
-    """Read it back as a load would. Of a layout that has passed this, only the progress can be wrong."""
+    """Check the contents as a load would. After a layout has passed once, only the progress is checked."""
     record, where = found.run, str(place)
     own = record["own_types"]
     types = own and (

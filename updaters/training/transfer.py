@@ -16,8 +16,8 @@ from updaters.state.part import Part
 from updaters.training.progress import Progress
 
 Parts: TypeAlias = Mapping[str, Part]
-# From a parameter in the snapshot, the one that it becomes, and that one's arrays by key: those
-# that the snapshot has. It raises for any that do not fit.
+# Takes a parameter in the snapshot, the parameter that it becomes, and the arrays wanted, by key.
+# Returns those that the snapshot has, and raises for any that do not fit.
 Reader: TypeAlias = Callable[[Parameter, Parameter, Parts], Parts]
 
 
@@ -26,11 +26,11 @@ class Snapshot:
     """A run at one moment. A live run, a file, a state dict and an optax state each give one."""
 
     name: str
-    """What messages call it."""
+    """Its name in error messages."""
     layout: Layout
     progress: Progress
     read: Reader | None
-    """None if it has no state yet."""
+    """Reads a parameter's arrays. None if there is no state yet."""
     extra: Any = field(default_factory=dict)
     attachments: dict[str, Any] = field(default_factory=dict)
     absent: Mapping[str, int] = field(default_factory=dict)
@@ -45,13 +45,13 @@ class Change:
     memory: Memory
     progress: Progress
     kept: list[str] = field(default_factory=list)
-    """The parameters that go on from their state."""
+    """The parameters that keep their state."""
     copies: list[tuple[Array, Any]] = field(default_factory=list)
     conversions: list[tuple[Part, Part, Array | None, Sequence[int]]] = field(default_factory=list)
     restarts: dict[str, list[str]] = field(default_factory=dict)
 
     def ranges(self) -> list[Range]:
-        """What it will read from a file."""
+        """The ranges of a file that `write` will read."""
         flats = [x for _, x in self.copies] + [x[0].flat for x in self.conversions]
         return [x for x in flats if type(x) is Range]
 
@@ -76,11 +76,11 @@ def transfer(
     resumes: bool,
     progress: Progress | None = None,
 ) -> Change:
-    """Plan to fill `memory`. `sources` gives parameters their names in the snapshot.
+    """Plan to fill `memory` from a snapshot. `sources` maps its parameters' names to the snapshot's.
 
-    If it `resumes`, the weights come too, and an array that the snapshot lacks starts from them.
-    Otherwise the memory is new, and such an array stays as it is. `rows` has index maps.
-    `progress` is the result's, if that is not the snapshot's.
+    With `resumes`, the weights are copied too, and an array that the snapshot lacks is initialized
+    again. Without it, the memory is new, and such an array stays as it is. `rows` has the old row of
+    each new row, by parameter. `progress` replaces the snapshot's.
     """
     rows, layout, read = rows or {}, memory.layout, snapshot.read
     change = Change(memory, progress or snapshot.progress)
@@ -129,7 +129,7 @@ def same_names(names: Collection[str]) -> dict[str, str]:
 
 
 def _convert(there: Part, here: Part, rows: Array | None, axes: Sequence[int]) -> None:
-    """Into another dtype, encoding or memory order, or by an index map."""
+    """Copy an array into another dtype, encoding or memory order, or with its `rows` rearranged."""
     if type(there.flat) is Range:
         there = there._replace(flat=there.flat.read())
     then, now, piece = there.slot.geometry, here.slot.geometry, here.piece
@@ -145,7 +145,7 @@ def _convert(there: Part, here: Part, rows: Array | None, axes: Sequence[int]) -
 
 
 def _copy(source: Array, target: Array, rows: Array | None, axes: Sequence[int]) -> None:
-    """`axes` are those that follow the index map `rows`."""
+    """Copy `source` to `target`, rearranged by the index map `rows` along these `axes`."""
     if rows is None or not axes:
         target[...] = source
         return

@@ -1,4 +1,4 @@
-"""Carries a parameter's state over when its axes lie otherwise, as between torch and flax."""
+"""Carries a parameter's state over when its axes are in another order, as between torch and flax."""
 
 import math
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ Order = tuple[int, ...]
 
 
 class Transposition(NamedTuple):
-    """Transposes, reshapes and transposes again. Only attention's heads need the reshape."""
+    """A transpose, a reshape and another transpose. Only attention's heads need the reshape."""
 
     first: Order
     shape: Shape
@@ -47,7 +47,7 @@ class Transposition(NamedTuple):
 
 
 def stated(order: Any, old: Shape, new: Shape) -> Transposition:
-    """From the user's order of axes, as `np.transpose` takes it."""
+    """The transposition for a user's order of axes, as `np.transpose` takes it."""
     try:
         axes = np.empty([*range(len(old))]).transpose(order).shape if order is not None else None
     except (TypeError, ValueError):
@@ -60,7 +60,7 @@ def stated(order: Any, old: Shape, new: Shape) -> Transposition:
 
 
 def by_axes(old: Shape, then: Axes, new: Shape, now: Axes) -> Transposition | None:
-    """The one that takes stacked axes, outputs and inputs each to their like, if the sizes agree."""
+    """The transposition that lines up stacked axes, outputs and inputs, or None if the sizes differ."""
     is_filter = len(then.inputs(len(old))) == len(now.inputs(len(new)))
 
     def parts(shape: Shape, axes: Axes) -> tuple[Order, list[object]]:
@@ -102,7 +102,7 @@ def by_values(old: Array, new: Array, guess: Transposition | None) -> Transposit
 def arrays_from(
     before: Parameter, after: Parameter, how: Transposition
 ) -> dict[str, tuple[str, Transposition | None]]:
-    """For each new array that goes on, the old one's key and what makes the new one of that."""
+    """For each array that is carried over: the old array's key, and the transposition to apply to it."""
     found: dict[str, tuple[str, Transposition | None]] = {}
     for key, slot in after.arrays.items():
         is_slot = key.startswith("state/")
@@ -152,7 +152,7 @@ def _old_inner_axis(
 
 
 def transposed(snapshot: Snapshot, transpositions: Mapping[str, Transposition]) -> Snapshot:
-    """It reads those parameters' arrays, by their new names, in their new shapes."""
+    """A snapshot that transposes these parameters' arrays as it reads them. The names are the new ones."""
     if (plain := snapshot.read) is None:
         return snapshot
 
