@@ -21,7 +21,7 @@ from updaters.training.team import Team
 
 
 class Resumed(NamedTuple):
-    """What the caller says of the run that the buffers hold."""
+    """The arguments of `Optimizer.from_buffers` that say how far the run in the buffers has come."""
 
     iteration: Any
     scalars: Any
@@ -32,7 +32,7 @@ class Resumed(NamedTuple):
 def laid_out(
     config: ConfigLike, params: Nested, roles: Mapping[str, Any] | None
 ) -> tuple[Layout, dict[str, Array]]:
-    """The layout of a user's arrays, and those by name."""
+    """The layout of a user's arrays, and the arrays by name."""
     arrays, specs, tied = inputs_of(params, {})
     check_patterns(layout := Layout.of(config, specs, tied, roles=roles))
     return layout, arrays
@@ -62,6 +62,7 @@ def from_values(
     team: Team,
     given: Mapping[str, Array] | None = None,
 ) -> Run:
+    """A new run whose weights are copies of `arrays`, in the `given` buffers if there are any."""
     team.check_agreement(layout)
     run = Run(Memory(layout, team.pieces(layout), given=given), team)
     # A value that lies in the buffers, but not in its own place, could be overwritten first.
@@ -87,6 +88,7 @@ def _is_in_the_way(array: Array, run: Run, name: str) -> bool:
 def on_buffers(
     layout: Layout, given: dict[str, Array | None], initialize: bool, resumed: Resumed, team: Team
 ) -> Run:
+    """A run over the caller's flat arrays, which already hold the weights."""
     run = team.together(lambda: _checked_run(layout, given, initialize, resumed, team))
     team.check_agreement(run.layout)
     team.start_alike(run.params)
@@ -148,7 +150,7 @@ def _resume(run: Run, resumed: Resumed) -> None:
 
 
 def _check_is_share(layout: Layout, team: Team) -> None:
-    """A rank's slots do not lie together in the whole state, so it cannot step them there."""
+    """Refuse a buffer for the whole state on one rank, whose share of it would not be contiguous."""
     memory = Memory(layout, team.pieces(layout))
     nbytes = sum(x.flat.nbytes for name in layout for x in memory.slots(name).values())
     share = nbytes // layout.state_dtype.itemsize

@@ -1,4 +1,4 @@
-"""Weights other than the training ones: averages, and rows that sparse steps left behind."""
+"""The weights to evaluate with: averages, and rows that sparse steps have not brought up to date."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ def has_average(run: Run) -> bool:
 
 
 def trains_elsewhere(parameter: Parameter) -> bool:
-    """Whether its rule has other weights to evaluate at, as a schedule-free one does."""
+    """Whether a parameter's rule evaluates at other weights than it trains at, as schedule-free does."""
     return not parameter.frozen and overrides(type(parameter.updater), "evaluation_weight")
 
 
@@ -39,7 +39,10 @@ def evaluation_weights(run: Run, by_rule: bool = False) -> Views:
 
 
 def _averages(run: Run, by_rule: bool) -> dict[str, Array]:
-    """Those of this process's pieces. The moving average wins over a rule's own, unless `by_rule`."""
+    """The evaluation weights of this process's pieces, for the parameters that have any.
+
+    The moving average wins over a rule's own, unless `by_rule`.
+    """
     run.pull()
     if run.training_weights is not None:
         return {}
@@ -105,7 +108,10 @@ def catch_up(run: Run) -> None:
 def _defining(
     run: Run, method: str
 ) -> Iterator[tuple[str, Array, UpdaterConfig, RuleState, Clock]]:
-    """The parameters whose rule overrides `method`, each as it stood at the last update."""
+    """Each parameter whose rule overrides `method`, with its weights, rule, state and clock.
+
+    Scheduled fields have the values of the last update.
+    """
     memory, progress = run.memory, run.progress
     iteration = max(progress.iteration.item() - 1, 0)
     for name, parameter in run.layout.items():

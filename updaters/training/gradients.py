@@ -22,7 +22,7 @@ from updaters.step.sparse import added
 
 
 class Intake:
-    """Makes `Gradients` for one run's memory."""
+    """Turns a user's gradients into the `Gradients` that an engine reads."""
 
     def __init__(self, memory: Memory, device: Device) -> None:
         self._memory, self._device = memory, device
@@ -31,7 +31,7 @@ class Intake:
 
     @cached_property
     def _written(self) -> Footprint:
-        """A gradient that lies here would be overwritten while it is read, and so is copied."""
+        """The memory that a step writes. A gradient that lies in it has to be copied first."""
         blocks = self._memory.blocks
         borrowed = () if blocks["params"] else self._memory.held.values()
         return Footprint([*borrowed, *(x for each in blocks.values() for x in each)])
@@ -49,7 +49,7 @@ class Intake:
         return Gradients(arrays, found.rows)
 
     def _by_index(self, grads: Mapping[str, Any], own: Callable[[], Views]) -> dict[int, Any]:
-        """Gradients that come under two names of one parameter are summed."""
+        """The gradients by parameter number. Those under two names of a tied parameter are summed."""
         layout = self._memory.layout
         found: dict[int, Any] = {}
         for name, gradient in grads.items():

@@ -48,7 +48,7 @@ class Cohorts(NamedTuple):
     of: list[int]
     """Each parameter's cohort."""
     examples: list[str]
-    """A parameter of each."""
+    """The name of one parameter in each cohort."""
 
 
 class Resolved(NamedTuple):
@@ -56,14 +56,17 @@ class Resolved(NamedTuple):
 
     cohorts: Cohorts
     settings: list[Settings]
-    """Of each cohort."""
+    """Each cohort's settings."""
     numbers: Numbers
     cells: dict[Patterns, dict[str, tuple[Bounds, list[tuple[int, float]]]]]
-    """For each override's numbers that can be set in place: the cohorts, and a factor for each."""
+    """What `set_numbers` can write in place. By override and field: the bounds, and (cohort, factor)s."""
 
 
 class Hyperparameters:
-    """Overrides are saved with the run, and leave the config as it was written."""
+    """A run's learning rates and rule fields: the config's, with overrides and the plateau's cuts.
+
+    Overrides are saved with the run, and leave the config as it was written.
+    """
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class Hyperparameters:
         self.since_best = since_best if configured else 0
         """The observations since the plateau's metric last improved."""
         self.version = 0
-        """It counts the changes, other than those of `set_numbers`."""
+        """The number of changes so far, not counting those of `set_numbers`."""
         self.resolved: Resolved | None = None
         """None after a change, until `resolve` is called."""
         self._cohorts: Cohorts | None = None
@@ -87,7 +90,7 @@ class Hyperparameters:
         self._varying: set[str] = set()  # the fields that have been set again and again
 
     def resolve(self) -> Resolved:
-        """Work out what has changed. The rest stays the same objects, which engines go by."""
+        """Compute what a step needs. What has not changed stays the same object, as engines check that."""
         if self.resolved is not None:
             return self.resolved
         version, cohorts = self.version, self.cohorts()
@@ -128,9 +131,10 @@ class Hyperparameters:
         return cohorts
 
     def _with_cells(self, name: str) -> Settings:
-        """A field that keeps changing gets a cell in the table of numbers, and so needs no new trace.
+        """A parameter's settings, with the fields that keep changing marked as `Edited`.
 
-        A 0 does not, since a rule may leave a term out for it. Nor does a field of a user's rule.
+        Such a field is read from the table of numbers, and so needs no new trace. That is not done
+        for a 0, since a rule may leave a term out for it, nor for a field of a user's rule.
         """
         settings = self.settings_of(name)
         rule, varying = type(settings.updater), self._varying & {*(self.fields.of(name) or ())}
@@ -152,9 +156,9 @@ class Hyperparameters:
             self._settings = None
 
     def set_numbers(self, patterns: Patterns, numbers: Mapping[str, float]) -> bool:
-        """The short way to set a "learning_rate" or fields again, as a scheduler does at each step.
+        """Set a "learning_rate" or fields again in place, cheaply, as a scheduler does at each step.
 
-        False if one of them needs `set_rate` or `set_fields`, to be checked or to get its cell.
+        Returns False, and changes nothing, if one of them needs `set_rate` or `set_fields`.
         """
         resolved = self.resolved
         if resolved is None or (cells := resolved.cells.get(patterns)) is None:
@@ -198,7 +202,7 @@ class Hyperparameters:
             )
 
     def set_fields(self, patterns: tuple[str, ...], example: str, fields: Fields) -> None:
-        """Replace the changed fields of parameters that the config treats like `example`."""
+        """Override fields of the rule for the matching parameters, which are configured like `example`."""
         current = fields_in(with_fields(self.layout[example], fields))
         earlier = self.fields.entries.get(patterns, {})
         with uninterrupted():
@@ -207,7 +211,7 @@ class Hyperparameters:
             self._changed(cohorts=moved, settings=True)
 
     def forget(self, names: Iterable[str]) -> None:
-        """Take back what was set for these parameters by their exact names."""
+        """Remove the overrides that name these parameters exactly."""
         if patterns := {
             exactly(x) for x in names if x in self.rates.followed or x in self.fields.followed
         }:
@@ -259,7 +263,7 @@ class Hyperparameters:
         return rate
 
     def rates_to_report(self, iteration: int, epoch: int) -> list[float]:
-        """Each parameter's rate. A schedule that has broken down must not prevent a save."""
+        """Each parameter's rate, or NaN if its schedule fails, since that must not prevent a save."""
         cohorts = self.cohorts()
         rates = [math.nan] * len(cohorts.examples)
         for cohort, name in enumerate(cohorts.examples):
@@ -270,7 +274,7 @@ class Hyperparameters:
     def warn_of_jump(
         self, other: "Hyperparameters", sources: Mapping[str, str], iteration: int, epoch: int
     ) -> None:
-        """Warn if a rate changes as the run goes on under `other`. `sources` has the names here."""
+        """Warn if a rate jumps as the run goes on under `other`. `sources` maps its names to ours."""
         before, after = (
             dict(zip(x.layout, x.rates_to_report(iteration, epoch), strict=True))
             for x in (self, other)
@@ -288,7 +292,7 @@ class Hyperparameters:
             )
 
     def carried_to(self, layout: Layout, sources: Mapping[str, str]) -> "Hyperparameters":
-        """A copy for another model or config, in which `sources` gives parameters their names here.
+        """A copy for another model or config. `sources` maps its parameters' names to the old ones.
 
         An override follows its parameter to a new name. A rate or a field that the new config sets
         differently is the config's again.
@@ -345,7 +349,7 @@ def with_fields(parameter: Parameter, fields: Fields) -> Settings:
 
 
 def _still_meant(fields: Fields, before: Parameter, after: Parameter) -> Fields:
-    """Those of the changed fields for which the new config has the value that the old one had."""
+    """The overridden fields that still apply: those that the old and the new config set alike."""
     if not fields or after.frozen or type(before.updater) is not type(after.updater):
         return {}
     old, new = fields_in(before.settings), fields_in(after.settings)

@@ -18,7 +18,7 @@ from updaters.training.stepping import LayerStep
 
 
 class _Owner:
-    """The run, as its updaters see it."""
+    """An updater's link to its run, from which it gets the current settings, rates and counts."""
 
     def __init__(self, run: Run, name: str, names: list[str], counts: Array, is_bare: bool) -> None:
         self._run, self._name, self._names, self.counts = run, name, names, counts

@@ -92,7 +92,7 @@ class Optimizer:
 
     @property
     def config(self) -> TrainingConfig:
-        """As it was written: rates set or cut during the run do not change it."""
+        """The config as it was written. Rates that are set or cut during the run do not change it."""
         return self.__run__.layout.config
 
     @property
@@ -102,19 +102,19 @@ class Optimizer:
 
     @property
     def params(self) -> Views:
-        """Shaped views by name, and `.flat`."""
+        """The weights, as shaped views by name, and as `.flat`."""
         self.__run__.pull("flat weights")
         return self.__run__.params
 
     @property
     def grads(self) -> Views:
-        """Shaped views by name, and `.flat`. `step()` reads these."""
+        """The gradients that `step()` reads, as shaped views by name, and as `.flat`."""
         self.__run__.pull("layout")
         return self.__run__.grads
 
     @property
     def state(self) -> StateViews:
-        """Each parameter's slots by name, and `.flat`."""
+        """The optimizer's state, as each parameter's slots by name, and as `.flat`."""
         self.__run__.pull("edits")
         return self.__run__.state
 
@@ -131,10 +131,11 @@ class Optimizer:
         return layer_views(run.memory, run.grads, [x.name for x in run.layout.members(name)])
 
     def updater(self, name: str) -> Any:
-        """A layer's `GradientUpdater` over its slice of the state, as `Layout.instantiate` gives.
+        """The `GradientUpdater` of a layer or a parameter, over this optimizer's state and at its rates.
 
-        A parameter's name gives its rule alone instead. Either follows this run's rates. Inside
-        `stepping` it does all that the config has, and outside it refuses what it could not do alone.
+        A layer's is like that of `Layout.instantiate`, and a parameter's applies its rule alone.
+        Inside `stepping`, either does all that the config asks. Outside, it refuses what it cannot do
+        by itself.
         """
         return updater_of(self.__run__, name)
 
@@ -157,6 +158,7 @@ class Optimizer:
         self.__run__.progress.set(epoch=to_whole_number(value, "epoch", least=0))
 
     def end_epoch(self) -> None:
+        """Add one to `epoch`, which schedules by the epoch read."""
         self.__run__.end_epoch(by_the_loop=True)
 
     @property
@@ -236,7 +238,7 @@ class Optimizer:
         learning_rate: float | Schedule | Mapping[str, Any] | None,
         match: str | Sequence[str] | None = None,
     ) -> None:
-        """Use this in place of the configured rate; None takes back an earlier call.
+        """Override the configured rate, for all parameters or those that `match`. None undoes that.
 
         A group's scale and the plateau's cuts still apply to it.
         """
@@ -245,7 +247,7 @@ class Optimizer:
             self.__run__.progress.hyperparameters.set_rate(learning_rate, match)
 
     def observe(self, metrics: Mapping[str, float] | float) -> Observation | None:
-        """Show the config's `plateau` its metric. Without one this does nothing, so loops can stay."""
+        """Report a metric to the config's `plateau`. Without a plateau, this does nothing."""
         if (configured := self.config.plateau) is None:
             return None
         run = self.__run__
@@ -258,7 +260,7 @@ class Optimizer:
         return evaluation_weights(self.__run__)
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """Swap `evaluation_params` into `params`, and the training weights back afterwards."""
+        """A `with` block in which `params` holds the `evaluation_params`, and not the training weights."""
         return swapped_in(self.__run__)
 
     def catch_up(self) -> None:
@@ -365,7 +367,7 @@ def over(run: Run, kind: type[Kind]) -> Kind:
 
 
 def _from_snapshot(fields: Sequence[Any], grads: Array | Mapping[str, Array]) -> Optimizer:
-    """Pickles name this function, so it keeps its name. `fields` are those of `Contents`."""
+    """Unpickle an optimizer from the `fields` of its `Contents`. Stored pickles name this function."""
     optimizer = over(load_run(Source.of(Contents(*fields))), Optimizer)
     upgrade.put_gradients(grads, optimizer.grads)
     return optimizer

@@ -24,14 +24,14 @@ class Overrides(Generic[T]):
         for key in self.entries:
             self.followed |= dict.fromkeys(self.reach(key), key)
         self.unrivalled: set[Patterns] = set()
-        """The keys that are known to be followed by all the parameters that they match."""
+        """The keys that are known not to be shadowed, so that setting them again moves no parameter."""
 
     def reach(self, patterns: Patterns) -> list[str]:
         names = self._layout.parameters
         return list(names if patterns is None else matching(patterns, names, self._layout.aliases))
 
     def set(self, patterns: Patterns, value: T | None) -> bool:
-        """None takes an entry back. Returns whether some parameter now follows another entry."""
+        """Set an entry, or remove it with None. Returns whether a parameter may now follow another."""
         if patterns is None and (value is None or len(self.entries) > 1):
             self.entries.clear()
         known = self.entries.pop(patterns, None) is not None

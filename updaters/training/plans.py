@@ -73,7 +73,7 @@ def update_plan(run: "Run", cohorts: list[int]) -> Plan:
 
 
 def engine_for(host: Device, plan: Plan) -> Engine:
-    """If any target is on another device than the host, that device provides the engine."""
+    """An engine for a plan, from the first device other than the host that has a trained target."""
     devices: list[Device] = [x.device for x in plan.targets if not x.settings.frozen]
     return next((x for x in devices if x is not host), host).engine(plan)
 
@@ -110,7 +110,7 @@ class Accumulator:
         return Values(_ADDING, np.full((len(_ADDING), 1), -1.0), unscale, unscale, zero_gradients)
 
     def total(self, accumulation: Accumulation, whole_rows: bool) -> Gradients:
-        """The sums so far. One that only sparse gradients went into is sparse too."""
+        """The accumulated gradients. A parameter that has had only sparse ones gets a sparse sum."""
         dense = accumulation.dense
         if not whole_rows:  # restored from one process onto ranks, whose pieces cut through rows
             dense[list(accumulation.rows)] = True

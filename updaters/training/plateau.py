@@ -1,4 +1,4 @@
-"""A config's plateau at work in a run."""
+"""Starts the state of a config's `plateau`, and picks out the metric that it monitors."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,9 +14,9 @@ _PROGRESS = ("best", "metrics_window", "wait", "cooldown_counter")
 
 
 def started(plateau: Plateau, earlier: ReduceLROnPlateau | None = None) -> ReduceLROnPlateau:
-    """The plateau's state. Its `learning_rate` is the factor on all rates, and so has no floor.
+    """The state of a plateau, with as much of an `earlier` one's progress as still applies.
 
-    It takes over as much of an `earlier` one's progress as still means the same.
+    Its `learning_rate` is the factor on all rates, and so has no floor.
     """
     worst, size = math.inf if plateau.minimize else -math.inf, plateau.window_size
     fields: dict[str, Any] = {"best": worst, "metrics_window": (worst,) * size} | fields_of(plateau)

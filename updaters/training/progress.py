@@ -35,7 +35,10 @@ class History(NamedTuple):
         return cls([0], {name: [value] for name, value in scalars.items()})
 
     def carried_to(self, parameter: Parameter, rows: Array | None) -> "History":
-        """`rows` is an index map. Fresh rows get a new clock, and so step as in a new optimizer."""
+        """The clocks for a rebuilt parameter, whose row `i` comes from the old row `rows[i]`.
+
+        Fresh rows get a new clock, and so step as in a new optimizer.
+        """
         if parameter.frozen or isinstance(parameter.updater, TensorRule):
             return History(self.counts[:1], {name: x[:1] for name, x in self.scalars.items()})
         if rows is None:
@@ -68,7 +71,7 @@ class Accumulation:
     gradients: int = 0
     """The calls, counted once for each process."""
     examples: float = 0.0
-    """The sum of their batch sizes, where a call without one counts as 1."""
+    """The sum of the calls' batch sizes, where a call without one counts as 1."""
 
     def add(self, gradients: Gradients, count: int, examples: float) -> None:
         dense = np.array([array is not None for array in gradients.arrays])
@@ -124,7 +127,7 @@ class Progress:
         self.recent_norms = window_of(layout.config.skip_spikes, recent_norms)
         """The window of `skip_spikes`, which engines advance."""
         self.rounding_keys = dict(rounding_keys or {})
-        """For a renamed parameter, the name that it began under, which keys its rounding noise."""
+        """The first name of each renamed parameter, which seeds its stochastic rounding."""
         self.clocks: dict[str, range] = {}
         """Each parameter's rows in `counts` and `scalars`, the tables that engines advance."""
         self.row_clocks: dict[str, Array] = {}
@@ -148,7 +151,7 @@ class Progress:
             self.scalars[rows.start : rows.stop, : len(columns)].T[...] = columns
 
     def reset(self) -> bool:
-        """Go back to the start in the same tables, if they and the hyperparameters are as they began."""
+        """Go back to the start in place. Returns False if overrides, added rows or renames prevent it."""
         found = self.hyperparameters
         if self.row_clocks or self.rounding_keys or found.rates.entries or found.fields.entries:
             return False
@@ -169,7 +172,7 @@ class Progress:
         return History(counts, scalars, self.row_clocks.get(name))
 
     def set_clock(self, name: str, numbers: Mapping[str, float]) -> None:
-        """Set a parameter's "step" or scalars. A value that stays leaves added rows' clocks alone."""
+        """Set a parameter's "step" or scalars. An unchanged value leaves added rows' clocks alone."""
         rows, names = self.clocks[name], self._scalar_names[name]
         for key, value in numbers.items():
             table = self.counts if key == "step" else self.scalars[:, names.index(key)]
@@ -199,10 +202,10 @@ class Progress:
         rows: Mapping[str, Array],
         keeps_noise: bool,
     ) -> "Progress":
-        """A copy for a layout in which `sources` gives parameters their names here.
+        """A copy for another layout. `sources` maps its parameters' names to the old ones.
 
-        Only those that are `keeping` their state keep their clocks. Without `keeps_noise`, a
-        renamed parameter's rounding noise goes by its new name.
+        Only the parameters that are `keeping` their state keep their clocks. Without `keeps_noise`, a
+        renamed parameter's stochastic rounding is seeded by its new name.
         """
         after, keys = layout.parameters, self.rounding_keys
         histories = {x: self.history(sources[x]).carried_to(after[x], rows.get(x)) for x in keeping}

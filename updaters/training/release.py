@@ -32,7 +32,10 @@ def check_can_release(layout: Layout) -> None:
 
 
 class Release:
-    """It is open from the first gradient until `finish`. The run holds it, so it holds no run."""
+    """One step of `gradients="release"`, open from the first gradient until `finish`.
+
+    The run holds it, so it keeps no reference to the run.
+    """
 
     def __init__(self, run: Run) -> None:
         run.check_training("step")
@@ -83,7 +86,7 @@ class Release:
             )
 
     def finish(self, run: Run, left: Gradients) -> StepReport:
-        """`left` has the gradients that did not come by themselves."""
+        """Complete the step. `left` has the gradients that were not handed over during backward."""
         now = run.stepper.values(1.0, 1.0)
         is_as_begun = now.settings is self._values.settings and np.array_equal(
             now.scheduled, self._values.scheduled, equal_nan=True

@@ -39,14 +39,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Need = Literal["layout", "rates so far", "rates", "edits", "everything", "flat weights"]
-"""How much to take from an adapter. Only "everything" takes in layers that have joined the model.
+"""How much `Run.pull` takes from an adapter. Only "everything" includes newly added layers.
 
 The first two never wait for a device, whose last step may yet turn out to be skipped.
 """
 Winner = Literal["current", "saved"] | None
 """Which config a restore keeps, where the two differ."""
 
-# An attachment that says why, from a conversion that left something out.
+# The attachment that says why a run cannot step, if its conversion left something out.
 CANNOT_STEP = "cannot step"
 
 
@@ -76,9 +76,9 @@ class Run:
         self.lineage, self.base = lineage or Lineage(), BaseWeights()
         self.extra: Any = {}
         self.attachments: dict[str, Any] = {}
-        """What a conversion keeps for the way back. It is saved with the run."""
+        """Further data that is saved with the run, such as what an import needs to export again."""
         self.absent: Mapping[str, int] = {}
-        """The checksums of weights that its file lacked. Such a run is only converted."""
+        """The checksums of weights that its file left out. Such a run can only be converted."""
         self.training_weights: dict[str, Array] | None = None
         """Flat copies of the weights, while others are swapped in for evaluation."""
         self.epochs_ended = 0
@@ -87,7 +87,7 @@ class Run:
         self.model: ModelAttachment | None = None
         self.default_winner: Winner = None
         self.torn_by: str | None = None
-        """What failed half-way, so that the arrays are of no one moment."""
+        """What failed half-way, if anything, and left some arrays updated and others not."""
         self._turns = Turns()
         self._occupation: str | None = None  # what a signal handler must not disturb
 
@@ -98,9 +98,10 @@ class Run:
 
     @contextmanager
     def changing(self, action: str | None = None, *, exclusive: bool = False) -> Iterator[None]:
-        """Keep other threads and signal handlers out. For an `action`, all ranks must come too.
+        """A block in which the run may change, with other threads and signal handlers kept out.
 
-        An `exclusive` one is refused inside another, and while evaluation weights are swapped in.
+        If an `action` is named, all ranks must enter for it. An `exclusive` one is refused inside
+        another, and while evaluation weights are swapped in.
         """
         with uninterrupted(), self._turns.lock:
             earlier = self._occupation
@@ -120,9 +121,9 @@ class Run:
                 self._occupation = earlier
 
     def reading(self, work: Callable[[], T], action: str | None = None) -> T:
-        """Do slow work with other threads kept out. Signals come in, so Ctrl-C can end it.
+        """Do slow `work` with other threads kept out. Signals are let in, so Ctrl-C can end it.
 
-        During an `action`, their handlers cannot change the run.
+        If an `action` is named, their handlers cannot change the run meanwhile.
         """
         with self._turns.lock:
             earlier = self._occupation
@@ -168,9 +169,10 @@ class Run:
         zero_grads: bool = False,
         after: Callable[["Run"], None] | None = None,
     ) -> StepReport:
-        """`read` gives `Gradients` on the device, or a nesting by name. None means `self.grads`.
+        """Take one step with the gradients from `read`, or from `self.grads` if that is None.
 
-        If it raises on one rank, the step raises on all. `after` follows an update.
+        `read` returns `Gradients` on the device, or a nesting by name. If it raises on one rank, the
+        step raises on all. `after` is called if the weights were updated.
         """
         with self._turns.lock:
             stepper = self.stepper
@@ -180,7 +182,7 @@ class Run:
                         self, self.prepare, read, batch_size, grad_scale, zero_grads
                     )
                     return self._advance(lambda: stepper.step(self, batch, zero_grads), after)
-            try:  # one compiled call needs no signals held, which would cost as much as it does
+            try:  # one compiled call cannot be interrupted, and holding signals would double its cost
                 self._occupation = "step"
                 batch = self.prepare(read, batch_size, grad_scale, zero_grads)
                 if not stepper.indivisible:  # something has changed
@@ -195,7 +197,7 @@ class Run:
 
     def prepare(self, read: Any, batch_size: Any, grad_scale: Any, zero_grads: bool) -> Batch:
         given = None if read is None else read(self)
-        if type(given) is not Gradients:  # an adapter that gives those has done the following
+        if type(given) is not Gradients:  # an adapter that gives `Gradients` has done all this
             given = None if read is None else named(given, self.layout)
             if self.adapter is not None:
                 self.pull()
@@ -212,7 +214,7 @@ class Run:
         grad_scale: Any,
         after: Callable[["Run"], None],
     ) -> StepReport:
-        """As `step`, where `take` has some of the gradients already."""
+        """A step that `take` carries out, since it was handed some gradients during backward."""
         with self.changing("step", exclusive=True):
             batch = self.team.reduce(self, self.prepare, read, batch_size, grad_scale, False)
             return self._advance(lambda: take(self, batch), after)
@@ -241,7 +243,10 @@ class Run:
             self.push()
 
     def _advance(self, work: Callable[[], StepReport], after: Any) -> StepReport:
-        """An engine advances the iteration before all else, so that tells whether it had begun."""
+        """Do a step's `work`, and mark the run as torn if it fails after it has begun.
+
+        An engine advances the iteration before all else, so that tells whether it had begun.
+        """
         iteration = self.progress.iteration.item()
         try:
             report = work()
@@ -274,7 +279,7 @@ class Run:
     # Replacing what it holds.
 
     def snapshot(self, gather: bool = False) -> Snapshot:
-        """It refers to the live arrays, or with `gather` gives copies of all ranks' pieces together."""
+        """A snapshot over the live arrays. With `gather`, it reads whole copies from all ranks' shards."""
         memory, team, waits = self.memory, self.team, self.progress.accumulation.calls
 
         def read(before: Parameter, after: Parameter, wanted: Parts) -> Parts:
@@ -287,7 +292,10 @@ class Run:
         )
 
     def commit(self, change: Change, saved: Snapshot | None = None) -> None:
-        """Write a transfer, inside `changing`. If that is a restore, the rest of `saved` comes too."""
+        """Carry out a transfer's `change`, inside `changing`.
+
+        A restore also passes `saved`, whose `extra` and attachments replace the run's.
+        """
         if saved is None:
             change.write()
         else:
@@ -318,7 +326,7 @@ class Run:
         team: Team | None = None,
         compact: bool = False,
     ) -> None:
-        """Go on under a changed layout. A parameter keeps its state, unless its shape or piece is new."""
+        """Switch to a changed layout. A parameter keeps its state, unless its shape or shard changes."""
         old, team = self.memory, team or self.team
         new = old.following(layout, team.pieces(layout), borrowed, compact)
         kept = [
@@ -345,7 +353,7 @@ class Run:
             self.move(layout.changed(unallocated=layout.unallocated - new))
 
     def unload(self) -> None:
-        """Let go of all arrays but the weights, since the caller has taken their values elsewhere."""
+        """Free all arrays but the weights, once the caller has copied their values elsewhere."""
         with self.changing():
             self.settle()
             self.memory.unload()
@@ -353,13 +361,13 @@ class Run:
             self._drop("state", "starter")
 
     def borrow(self, borrowed: Mapping[str, Array], block: Array | None = None) -> None:
-        """Follow weights that lie elsewhere now, and are otherwise the same."""
+        """Point at weights whose memory has moved, and which are otherwise the same."""
         self.memory.borrow(borrowed, block)
         self._drop("params")
         self.stepper.follow_weights(self, borrowed)
 
     def inherit(self, old: "Run", sources: Mapping[str, str]) -> None:
-        """Take what a rebuilt run keeps beside its state. `sources` has its parameters' old names."""
+        """Copy what a rebuilt run keeps beside its state. `sources` maps its names to the old ones."""
         trained = {
             name for name, x in old.layout.items() if not x.idle and old.progress.iteration[0]
         }
@@ -368,7 +376,7 @@ class Run:
         self.torn_by = old.torn_by
 
     def take_over(self, iteration: int) -> None:
-        """Go on from another library's run, or from the caller's buffers."""
+        """Start at the `iteration` that another library's run, or the caller's buffers, had reached."""
         self.progress.set(iteration)
         self.lineage.began_at(iteration)
 
@@ -389,14 +397,14 @@ class Run:
 
     @cached_property
     def grads(self) -> Views:
-        """They are made when they are first needed, which for a torch model is never."""
+        """The run's own gradient arrays. They are allocated on first use, so never for a torch model."""
         if (given := self.memory.given.get("grads")) is None:
             return views_like(self.memory, list_tied=False)
         return Views(self.layout, given, list_tied=False)
 
     @cached_property
     def state(self) -> StateViews:
-        """For a user, who may lay updaters over it."""
+        """The state as a user sees it: in one flat array where possible, so that it can be sliced."""
         if not self.memory.is_compact:
             self.move(self.layout, compact=True)
             self.push()
@@ -422,7 +430,7 @@ class Run:
         return self.lineage.writer(self.team.job())
 
     def used_without_count(self) -> list[str]:
-        """The parameters whose state something has stepped, though a count that matters says not."""
+        """The parameters whose state has been stepped, but whose step count is 0 and is read."""
         return [
             name
             for name, parameter in self.layout.items()
@@ -470,14 +478,14 @@ def _model_of(memory: Memory) -> object:
 
 
 class HasRun(Protocol):
-    """An `Optimizer`, or an adapter's."""
+    """An `Optimizer`, or an adapter's optimizer: anything with a run inside."""
 
     @property
     def __run__(self) -> Run: ...
 
 
 def run_of(optimizer: HasRun) -> Run:
-    """The one door to an optimizer's inside. An object with an `inner` optimizer has that one's."""
+    """The run inside an optimizer, or inside the `inner` optimizer of a wrapper."""
     found: HasRun = (
         optimizer if hasattr(optimizer, "__run__") else getattr(optimizer, "inner", optimizer)
     )

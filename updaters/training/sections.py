@@ -18,7 +18,7 @@ _BUCKET = 2**19  # values. A call for fewer would cost more than its work.
 
 
 class Sections:
-    """Those of one plan. Each is made when it is first needed, over the plan's own arrays."""
+    """Engines for ranges of one plan's parameters. Each is made on first use, over the same arrays."""
 
     def __init__(self, plan: Plan, engine_for: Callable[[Plan], Engine]) -> None:
         self.plan, self._engine_for, self.whole = plan, engine_for, range(len(plan.targets))
@@ -36,7 +36,10 @@ class Sections:
         self._made: dict[range, tuple[Engine, Array, Array]] = {}
 
     def _section(self, numbers: range, values: Values) -> tuple[Engine, Array]:
-        """Its engine, and for each of its scopes the plan's. It reads the iteration, and leaves it."""
+        """The engine for these targets, and the plan's clipping scope for each of its own.
+
+        The engine gets a copy of the iteration, so that it does not advance the run's.
+        """
         if (made := self._made.get(numbers)) is None:
             targets = self.plan.targets[numbers.start : numbers.stop]
             counts, scalars, _ = self.plan.counters
@@ -93,7 +96,7 @@ def cut(gradients: Gradients, numbers: range) -> Gradients:
 
 
 def buckets(layout: Layout) -> list[range]:
-    """Consecutive parameters that are small enough to be handled at once. A large one is alone."""
+    """Split the parameters into consecutive ranges of a bounded size. A large parameter is alone."""
     found, size = [range(0)], 0
     for x in layout.values():
         if size and size + x.geometry.size > _BUCKET:

@@ -1,4 +1,4 @@
-"""Until a parameter's first update, the weights that it has are its initial ones."""
+"""Keeps state that starts as a copy of the weights equal to them, until the first update."""
 
 import numpy as np
 
@@ -13,7 +13,10 @@ from updaters.training.progress import Progress
 
 
 class Starter:
-    """Copies the weights again into the arrays that start at them, as they may have been loaded since."""
+    """Copies the weights again into the averages and slots that start at them.
+
+    A program may load its weights after it has made the optimizer.
+    """
 
     def __init__(self, memory: Memory, progress: Progress) -> None:
         self._memory, self._progress, parameters = memory, progress, memory.layout.values()
@@ -24,7 +27,7 @@ class Starter:
         self.pending = self._averages or bool(self._waiting)
 
     def follow(self, gradients: Gradients | None = None) -> None:
-        """Do that for the parameters that have these gradients, or else for all."""
+        """Copy the weights of parameters not yet updated: those that have `gradients`, or else all."""
         self._averages = self._averages and not self._progress.counts.any()
         if self._averages:
             self._memory.restart(["average"])

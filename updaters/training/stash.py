@@ -28,6 +28,8 @@ _RATES = np.zeros((2, 1))
 
 
 class _Read(UpdaterConfig):
+    """A rule whose update is its 8-bit slot, decoded."""
+
     def slots(self) -> Slots:
         return {"codes": Mean(0)}
 
@@ -36,8 +38,10 @@ class _Read(UpdaterConfig):
 
 
 class _Store(_Read):
+    """A rule that rounds the gradient into its 8-bit slot."""
+
     spare_bits: int
-    """Those of the working dtype's mantissa beyond the three that a code keeps."""
+    """How many bits the working dtype's mantissa has beyond the three that a code keeps."""
 
     def update(self, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
         # Veltkamp's splitting rounds to the nearest code, and leaves the slot's noise nothing to do.
@@ -53,14 +57,14 @@ _READING = [Settings(_Read())] * 2
 
 
 class Stash:
-    """It is made for one model. The codes of a parameter stay allocated between steps."""
+    """Holds a model's gradients in 8 bits from backward until the step. Its memory is reused."""
 
     def __init__(self, run: Run) -> None:
         self._memory, self._model = weakref.ref(run.memory), _model_of(run.memory)
         self._names, self._buckets = [*run.layout], buckets(run.layout)
         self._codes: dict[range, _Codes] = {}
         self._waiting: dict[range, tuple[list[int], AnyArray]] = {}
-        """For each bucket, the parameters whose gradients wait, and what they measured."""
+        """For each bucket, the parameters whose gradients are stored, and the sums of squares."""
 
     def fits(self, run: Run) -> bool:
         if self._memory() is not run.memory and self._model == _model_of(run.memory):
@@ -71,7 +75,7 @@ class Stash:
         self._waiting.clear()
 
     def put(self, run: Run, bucket: range, gradients: Sequence[AnyArray]) -> None:
-        """Once for each bucket. The gradients are flat, or None."""
+        """Store one bucket's gradients, once for each step. Each is a flat array, or None."""
         given = {x: y for x, y in zip(bucket, gradients, strict=True) if y is not None}
         codes = self._codes.get(bucket)
         if codes is None or not given.keys() <= codes.targets.keys():
@@ -80,7 +84,7 @@ class Stash:
         self._waiting[bucket] = [*given], codes.store(given)
 
     def step(self, run: Run, batch: Batch) -> StepReport:
-        """The `batch` has the gradients that did not come by themselves."""
+        """Step from the stored gradients. `batch` has those that were not stored during backward."""
         waiting, self._waiting, step = self._waiting, {}, SplitStep(run, batch)
         squares = step.measure(batch.gradients)
         for bucket, (_, measured) in waiting.items():
@@ -128,7 +132,7 @@ class _Codes:
         self._storing, self._reading = (engine_for(run.device, plan) for _ in range(2))
 
     def store(self, gradients: Mapping[int, AnyArray]) -> AnyArray:
-        """Returns each one's exact sum of squares, on its device."""
+        """Store the gradients, and return each one's exact sum of squares, on its device."""
         given = Gradients([*map(gradients.get, self.targets)])
         self._measuring.ready(_STORING)
         squares = self._measuring.measure(given, values := Values(_STORING, _RATES, may_defer=True))

@@ -26,8 +26,10 @@ class StepReport(NamedTuple):
     """The outcome of one call of `Optimizer.step`."""
 
     grad_norm: float | None
-    """Of all the gradients, after dividing and before clipping. None if nothing needed it: that
-    is, with `on_nonfinite="ignore"` and no clipping by norm."""
+    """The norm of all the gradients, after dividing and before clipping.
+
+    None if nothing needed it: that is, with `on_nonfinite="ignore"` and no clipping by norm.
+    """
     skipped: bool
     """Whether the step was passed over. `reason` says why."""
     iteration: int
@@ -42,7 +44,7 @@ class StepReport(NamedTuple):
 
 
 class SpikeReport(StepReport):
-    """Of a step that `skip_spikes` passed over."""
+    """The report of a step that `skip_spikes` passed over."""
 
     __slots__ = ()
 
@@ -52,18 +54,18 @@ class Stepper:
 
     def __init__(self) -> None:
         self.late_report: StepReport | None = None
-        """Of the last update that was waited for only afterwards."""
+        """The final report of the last step whose outcome was fetched from a device afterwards."""
         self.forget_last()
         self.reset()
 
     def reset(self) -> None:
         """Drop the engines, since the run's arrays have been replaced."""
         self.later: Callable[[], Outcome] | None = None
-        """Waits for the outcome of the last update, if that is still on the device."""
+        """A function that waits for the last update's outcome, if that is still on the device."""
         self._adding: tuple[Callable[[], Outcome], Values, float, Accumulation] | None = None
-        """The same for the last call's addition to the sums, with the accumulation before it."""
+        """The same for the last accumulating call, with what is needed to report or undo it."""
         self.indivisible = False
-        """Whether all that a step changes is changed in one compiled call."""
+        """Whether a step is one compiled call, which no signal handler can interrupt."""
         self._resolved: Resolved | None = None
         self._cohorts: Cohorts | None = None
         self._intake: Intake | None = None
@@ -81,14 +83,14 @@ class Stepper:
         self.opened = step
 
     def sections(self, run: "Run", adds: bool = False) -> Sections:
-        """Of the update's plan, or of the one that `adds` gradients up."""
+        """The `Sections` of the update's plan, or with `adds`, of the accumulator's."""
         if adds not in self._sections:
             plan = self.accumulator.plan if self.accumulator and adds else self._plan
             self._sections[adds] = Sections(plan, partial(engine_for, run.device))
         return self._sections[adds]
 
     def values(self, divided: float, undivided: float) -> Values:
-        """For the update that `prepare` got ready for."""
+        """The settings, rates and gradient scales for the update that was last prepared."""
         return Values(self._settings, self._scheduled, divided, undivided)
 
     def judged(self, run: "Run", values: Values, outcome: Outcome) -> StepReport:
@@ -185,7 +187,7 @@ class Stepper:
         return self.update_from_sums(run)
 
     def settle(self, run: "Run", wholly: bool = True) -> None:
-        """Wait for the last step's outcome. If not `wholly`, only where it decides the counts."""
+        """Wait for the last step's outcome. Without `wholly`, only if it may have been skipped."""
         if (later := self.later) is not None and (wholly or self._plan.checks):
             with run.changing():
                 outcome, adding, self.later, self._adding = later(), self._adding, None, None
@@ -201,7 +203,7 @@ class Stepper:
                 self.late_report = self._report(run, outcome)
 
     def is_late(self, report: StepReport) -> bool:
-        """Whether this, the last call's, only hopes for the best."""
+        """Whether the last call's `report` is provisional, since the device may yet skip that step."""
         return self.later is not None and (report.updated or self._adding is not None)
 
     def gradient_norms(self, run: "Run") -> dict[str, float]:
@@ -233,7 +235,10 @@ class Stepper:
         return self.update_from_sums(run, outcome.verdict) if is_full else report
 
     def update_from_sums(self, run: "Run", unless: Any = None) -> StepReport:
-        """`unless` is the device's verdict on the last addition."""
+        """Update from the accumulated gradients, and clear them.
+
+        `unless` is the device's verdict on the last addition. If that is false, nothing changes.
+        """
         assert self.accumulator is not None
         waiting, report = run.progress.accumulation, None
         try:

@@ -20,9 +20,10 @@ from updaters.training.team import Batch
 
 
 class SplitStep:
-    """One call's worth of gradients: for the update, or for the sums if the run accumulates.
+    """A step that judges all the gradients first, and then applies them a few parameters at a time.
 
-    With `from_sums`, it is the update that follows a full window of those.
+    If the run accumulates, it adds them to the sums instead. With `from_sums`, it is the update from
+    those sums.
     """
 
     def __init__(self, run: Run, batch: Batch, from_sums: bool = False) -> None:
@@ -45,7 +46,7 @@ class SplitStep:
         return self._sections.measure(gradients, self._values)
 
     def judge(self, squares: Array) -> StepReport:
-        """What the call will have come to, or a `GradientError`."""
+        """Decide whether to step, from the sums of squares. Returns the report, or raises."""
         run, sections, values = self._run, self._sections, self._values
         if run.team.sum is not None and sections.measures:
             squares = run.team.sum(sections.plan.counted(squares))
@@ -63,7 +64,10 @@ class SplitStep:
         return run.stepper.judged(run, values, outcome)
 
     def apply(self, numbers: range, gradients: Gradients) -> None:
-        """Those that share sums wait for each other, as copies."""
+        """Apply these parameters' gradients.
+
+        Where a rule sums over several parameters, as Prodigy does, copies wait until all have come.
+        """
         arrays, sharing = [*gradients.arrays], self._sections.sharing
         self._applied[numbers.start : numbers.stop] = [None if x is None else True for x in arrays]
         self._rows |= {numbers[x]: rows for x, rows in gradients.rows.items()}
@@ -85,6 +89,7 @@ class SplitStep:
             self._apply(whole, Gradients([*map(together.get, whole)]))
 
     def count(self) -> None:
+        """Finish the step, and advance the iteration or the accumulation."""
         progress = self._run.progress
         self._apply_together()
         if self.adds:
@@ -101,7 +106,7 @@ class LayerStep:
         self._stepped: set[int] = set()
 
     def take(self, name: str, names: list[str], params: Any, gradient: Any) -> None:
-        """Step the layer or the parameter of this `name`, which has those `names`."""
+        """Step the layer or parameter `name`. `names` are the parameters in it."""
         own = layer_views(self._run.memory, self._run.grads, names)
         for what, given, expected in (
             ("params", params, own.params),

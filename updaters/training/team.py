@@ -1,4 +1,4 @@
-"""The processes that share a run. Here that is one; `distributed` overrides this for several."""
+"""The processes that share a run. `Team` is a single one, and `distributed` subclasses it for several."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,33 +29,33 @@ class Batch:
 
     gradients: Gradients
     examples: float | None
-    """How many they are the sum over, if that was said."""
+    """The batch size that the gradients are summed over, if one was given."""
     unscale: float
-    """What undoes the loss's scale."""
+    """The factor that undoes the loss's scale."""
     to_clear: Sequence[Any]
-    """The caller's arrays that `zero_grads` asks for."""
+    """The caller's arrays that `zero_grads` clears."""
     processes: int = 1
-    """How many they are the sum over."""
+    """The number of processes that the gradients are summed over."""
 
 
 class Team:
-    """One process by itself. Each method says what it does among several."""
+    """A team of one process. Its methods' docstrings say what they do in a team of several."""
 
     rank = 0
     size = 1
     sum: Reduce | None = None
-    """Adds a small array up over the processes, if there is anyone to ask."""
+    """All-reduces a small array. None if there are no other processes to sum over."""
 
     def pieces(self, layout: Layout) -> dict[str, range] | None:
         """The values of each parameter that this process steps; None for all of them."""
         return None
 
     def writes(self, name: str) -> bool:
-        """Whether this process speaks for its piece of a parameter, which others may hold too."""
+        """Whether this process, of all that hold its piece of a parameter, saves it and sums it."""
         return True
 
     def cuts(self, parameter: Parameter) -> bool:
-        """Whether all processes take part in a parameter's step, each with a piece or none."""
+        """Whether a parameter is sharded, so that every process takes part in its step."""
         return False
 
     def exchange(self) -> Exchange | None:
@@ -63,11 +63,11 @@ class Team:
         return None
 
     def shards(self, parameter: Parameter) -> tuple[range, ...]:
-        """The piece of each rank of the `exchange`."""
+        """The piece of a parameter that each rank of the `exchange` holds."""
         return ()
 
     def gather(self, parameter: Parameter, piece: range, values: Array) -> Array:
-        """All of an array laid out like a parameter that is cut, from each process's piece."""
+        """All-gather an array that is sharded like a parameter, from each process's piece."""
         return values
 
     def whole(self, memory: Memory, parameter: Parameter) -> Array:
@@ -75,11 +75,11 @@ class Team:
         return memory.held[parameter.name]
 
     def whole_part(self, memory: Memory, parameter: Parameter, key: str) -> Part:
-        """All of one of a parameter's other arrays."""
+        """All of one of a parameter's arrays other than its weights, gathered from the processes."""
         return memory.parts[parameter.name][key]
 
     def writes_part(self, memory: Memory, parameter: Parameter, key: str) -> bool:
-        """Whether this process speaks for its part of an array. An uncut one goes with the first piece."""
+        """Whether this process saves its part of an array. An unsharded one goes with the first piece."""
         is_first = 0 in memory.pieces[parameter.name] or not parameter.geometry.size
         return self.writes(parameter.name) and (is_first or not parameter.is_aside(key))
 
@@ -88,7 +88,7 @@ class Team:
         return None
 
     def world_rank(self) -> int:
-        """Its rank among all the job's processes, each of which has random generators of its own."""
+        """This process's rank in the whole job, by which its random generators are saved."""
         return 0
 
     def replicas(self) -> "Team | None":
@@ -104,7 +104,7 @@ class Team:
         return True
 
     def agreed(self, model: str, metric: Callable[[], float]) -> float:
-        """The one metric that all who step this run observe: the mean of theirs."""
+        """The mean of a metric over all the processes that step this run."""
         values = self.each(metric)
         return sum(values) / len(values)
 
@@ -133,15 +133,16 @@ class Team:
         return prepare(*arguments)
 
     def publish(self, layout: Layout, weights: Views) -> None:
-        """Give every process each owner's range of arrays laid out like the parameters."""
+        """All-gather arrays that are laid out like the weights, each range from the rank that steps it."""
 
     def meet(self, purpose: str) -> None:
-        """Wait until all have come for the same purpose, before anything has changed."""
+        """A barrier: wait until all processes have come for the same purpose."""
 
     def each(self, action: Callable[[], T], like: object = None) -> list[T]:
-        """Run `action` everywhere, and return all its plain results. If one fails, all raise.
+        """Run `action` on every process, and return all the results. If one fails, all raise.
 
-        `like` is the function that says what this is for, if `action` only wraps it.
+        The results must be plain data. The processes check that they run the same function, by the
+        name of `like` if `action` only wraps that.
         """
         return [action()]
 
