@@ -198,3 +198,25 @@ def test_observe_tells_how_long_ago_the_metric_improved(path):
         opt.save(path)
         opt = up.load(path)
     assert seen == [(True, 0), (True, 0), (False, 1), (False, 2), (False, 3), (True, 0)]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_backward_pass_inside_the_block_is_refused(accumulate, backend):
+    config = {"updater": up.Sgd(), "clip": up.GlobalNorm(max_norm=1), "accumulate": accumulate}
+    opt = up.Optimizer(config, {"a.w": np.zeros(3)})
+    for _ in range(accumulate - 1):
+        opt.step()
+    with pytest.raises(up.GradientError, match="Finish the backward pass"), opt.stepping():
+        opt.grads["a.w"] = 1000.0
+        opt.updater("a").step(opt.layer("a").params, opt.layer("a").grads)
+    assert not opt.params["a.w"].any() and opt.iteration == 0
+
+
+def test_a_large_unchanged_gradient_is_not_taken_for_a_changed_one():
+    shapes = {"a.w": (7,), "b.w": (700, 701), "b.v": (3,), "c.w": (300_001,)}
+    assert_equal_runs({"updater": up.Adam(), "clip": up.GlobalNorm(max_norm=1)}, shapes, np.float32)
+
+
+def test_layers_without_a_clip_beside_one_that_has_it(backend):
+    groups = [{"match": "a.*", "clip": up.GlobalNorm(max_norm=1)}, {"match": "c", "frozen": True}]
+    assert_equal_runs({"updater": up.Adam(), "on_nonfinite": "ignore", "groups": groups})

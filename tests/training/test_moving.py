@@ -97,3 +97,14 @@ def test_factors_that_have_no_counterpart_are_refused():
     opt = train(up.Optimizer(up.Adafactor(), random_arrays(SHAPES)), 1)
     with pytest.raises(up.LayoutError, match="(?s)conv.kernel.*no counterpart"):
         opt.rebuild(as_flax(opt.params), rename=RENAME)
+
+
+def test_a_name_may_have_several_targets_and_rows_go_by_either_tied_name():
+    table = np.ones((2, 2))
+    opt = up.Optimizer(up.Adam(), {"a.w": np.ones(2), "embed": table, "head": table})
+    opt.step({"a.w": np.ones(2), "embed": table})
+    grown = np.ones((3, 2))
+    for rename in ({"a": ["b", "c"]}, {"a.w": ["b.w", "c.w"]}):
+        params = {"c.w": np.ones(2), "embed": grown, "head": grown}
+        _, report = opt.rebuild(params, rename=rename, rows={"head": [0, 1, -1]})
+        assert report.kept == ("c.w", "embed") and report.new_rows == {"embed": 1}

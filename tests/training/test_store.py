@@ -240,3 +240,13 @@ def test_a_store_that_was_never_due_saves_when_it_closes(tmp_path, opt, error):
             if error:
                 raise error
     assert [up.load(path).extra for path in store.paths()] == [3, 5]
+
+
+def test_a_metric_that_a_step_has_not_measured_is_none(tmp_path):
+    opt = up.Optimizer(up.Sgd(), {"w": np.ones(1)})
+    store = up.Checkpoints(tmp_path, every_iterations=3, keep_best="val_loss", keep_last=1)
+    for opt.iteration in range(1, 10):
+        store.maybe_save(opt, metrics={"loss": 1, "val_loss": {4: 0.1, 8: 0.2}.get(opt.iteration)})
+    assert [up.load(x).iteration for x in (store.best(), store.paths()[-1])] == [4, 9]
+    with pytest.raises(up.ConfigError, match="pass 'val_loss': None"):
+        store.save(opt, metrics={"loss": 1})

@@ -23,7 +23,7 @@ from updaters.training.run import HasRun, Run, Winner, run_of
 from updaters.training.save import Save, contents, in_turn, take, warn_of_nonfinite, write_save
 from updaters.training.stop_signals import StopRequest
 
-Metrics: TypeAlias = Mapping[str, float] | None
+Metrics: TypeAlias = Mapping[str, float | None] | None
 
 
 class _Call(NamedTuple):
@@ -167,7 +167,9 @@ class Checkpoints:
 
     def _is_best(self, run: Run, metrics: Metrics) -> bool:
         directory = self._directory
-        if not (isinstance(metrics, Mapping) and directory.keep_best in metrics):
+        if not (
+            isinstance(metrics, Mapping) and metrics.get(directory.keep_best or "") is not None
+        ):
             return False
         score = directory.score(self._numbers(metrics))
         if self._to_beat is not None and not score < self._to_beat:
@@ -190,9 +192,14 @@ class Checkpoints:
                 f"metrics: expected numbers by name, such as {{'loss': 0.3}}, got {brief(metrics)}."
             )
         if metrics and wanted is not None and wanted not in metrics:
-            raise ConfigError(f"keep_best needs the metric {wanted!r}, got only {list(metrics)}.")
+            raise ConfigError(
+                f"keep_best needs the metric {wanted!r}, got only {list(metrics)}. "
+                f"In a step that has not measured it, pass {wanted!r}: None."
+            )
         with located("metrics"):
-            return {str(name): to_number(value) for name, value in metrics.items()}
+            return {
+                str(name): to_number(value) for name, value in metrics.items() if value is not None
+            }
 
     def _save_to_stop(self, run: Run, metrics: Metrics, extra: Any) -> Any:
         try:

@@ -76,7 +76,7 @@ def rebuilt(
         arrays, specs, tied = inputs_of(params, old.layout.parameters)
         found = by_names(tuple((x.name, x.shape) for x in specs))
         new = {x.name: replace(x, structure=found[x.name]) for x in specs}
-        matching = matched(old, new, {}, options, {} if options.keep_weights else arrays)
+        matching = matched(old, new, tied, options, {} if options.keep_weights else arrays)
         # What is known of a parameter stays known, whatever it is called now.
         roles: dict[str, Any] = {}
         for name, source in matching.sources.items():

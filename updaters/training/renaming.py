@@ -24,7 +24,7 @@ class Renaming:
         if not isinstance(rename := {} if rename is None else rename, Mapping):
             raise LayoutError("rename and rows are mappings by name, such as {'old.w': 'new.w'}.")
         self._old, layers = old, set(old.layers)
-        self._exact: dict[str, str] = {}
+        self._exact: dict[str, list[str]] = {}
         self._patterns: dict[str, tuple[re.Pattern[str], list[str]]] = {}
         for key, value in rename.items():
             targets = [*as_list(value)]
@@ -32,7 +32,7 @@ class Renaming:
                 raise LayoutError(f"rename: expected names as text, got {brief({key: value})}.")
             stars = key.count("*")
             if not stars or key in old or key in layers:
-                self._exact[str(old.aliases.get(key, key))] = targets[0]
+                self._exact[str(old.aliases.get(key, key))] = targets
             elif {x.count("*") for x in targets} != {stars} or stars > _MOST_STARS:
                 raise LayoutError(
                     f"rename: {key!r} and what it becomes need the same number of *, up to {_MOST_STARS}."
@@ -45,9 +45,9 @@ class Renaming:
         """What a name may become, the most rewritten first."""
         if name in self._exact:
             self._used.add(name)
-            return [self._exact[name]]
+            return self._exact[name]
         layer = layer_of(name)
-        found = [self._exact.get(layer, layer) + name.removeprefix(layer)]
+        found = [x + name.removeprefix(layer) for x in self._exact.get(layer, [layer])]
         self._used.add(layer)
         for key, (pattern, targets) in self._patterns.items():
             new = []

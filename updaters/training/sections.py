@@ -58,11 +58,11 @@ class Sections:
         engine.ready(values.settings)
         return engine, scopes
 
-    def measure(self, gradients: Gradients, values: Values) -> Array:
+    def measure(self, numbers: range, gradients: Gradients, values: Values) -> Array:
         """Each gradient's sum of squares, on the host."""
         if not self.measures or all(x is None for x in gradients.arrays):
-            return np.zeros(len(self.whole))
-        squares = self._section(self.whole, values)[0].measure(gradients, values)
+            return np.zeros(len(numbers))
+        squares = self._section(numbers, values)[0].measure(gradients, values)
         return np.array(squares.tolist())
 
     @np.errstate(all="ignore")

@@ -1,6 +1,6 @@
 """A step in two halves: all gradients are judged first, and the parameters then follow in parts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -43,13 +43,19 @@ class SplitStep:
         self._together: dict[int, Any] = {}
 
     def measure(self, gradients: Gradients) -> Array:
-        return self._sections.measure(gradients, self._values)
+        return self._sections.measure(self._sections.whole, gradients, self._values)
+
+    def has_changed(self, numbers: range, gradients: Gradients) -> bool:
+        """Whether these parameters' gradients no longer have the norms that were judged."""
+        now = self._sections.measure(numbers, gradients, self._values)
+        return not np.array_equal(now, self._squares[numbers.start : numbers.stop], equal_nan=True)
 
     def judge(self, squares: Array) -> StepReport:
         """Decide whether to step, from the sums of squares. Returns the report, or raises."""
         run, sections, values = self._run, self._sections, self._values
         if run.team.sum is not None and sections.measures:
             squares = run.team.sum(sections.plan.counted(squares))
+        self._squares = squares
         self._verdict = verdict = sections.judge(squares, values)
         self.goes_ahead = verdict.goes_ahead is None or bool(verdict.goes_ahead)
         if sections.plan.guard is not None:
@@ -101,8 +107,11 @@ class SplitStep:
 class LayerStep:
     """The open step of `Optimizer.stepping`, which each layer's updater joins."""
 
-    def __init__(self, run: Run, step: SplitStep, gradients: Gradients) -> None:
+    def __init__(
+        self, run: Run, step: SplitStep, gradients: Gradients, has_changed: Callable[[range], bool]
+    ) -> None:
         self._run, self._step, self._gradients = run, step, gradients
+        self._has_changed = has_changed
         self._stepped: set[int] = set()
 
     def take(self, name: str, names: list[str], params: Any, gradient: Any) -> None:
@@ -121,6 +130,11 @@ class LayerStep:
         first = self._run.layout[names[0]].number
         if not self._stepped.isdisjoint(numbers := range(first, first + len(names))):
             raise UpdatersError(f"{name!r} has been stepped already inside this stepping().")
+        if self._has_changed(numbers):
+            raise GradientError(
+                f"the gradient of {name!r} has changed since stepping() measured it, so it would "
+                "escape the clip and the check for NaN. Finish the backward pass before the block."
+            )
         self._stepped.update(numbers)
         if self._step.goes_ahead:
             self._step.apply(numbers, cut(self._gradients, numbers))
@@ -133,7 +147,7 @@ def stepping(run: Run, batch_size: Any, grad_scale: Any, zero_grads: bool) -> It
             raise LayoutError("a sharded run has no whole layers to step. Use step.")
         batch = run.prepare(None, batch_size, grad_scale, zero_grads)
         gradients, waiting = batch.gradients, run.progress.accumulation
-        step = SplitStep(run, batch)
+        step = first = SplitStep(run, batch)
         report = step.judge(step.measure(gradients))
         accumulator = run.stepper.accumulator
         is_full = (
@@ -146,7 +160,11 @@ def stepping(run: Run, batch_size: Any, grad_scale: Any, zero_grads: bool) -> It
                 step.count()
                 step, gradients = SplitStep(run, batch, True), accumulator.total(waiting, True)
                 report = step.judge(step.measure(gradients))
-            run.stepper.open(LayerStep(run, step, gradients))
+            run.stepper.open(
+                LayerStep(
+                    run, step, gradients, lambda x: first.has_changed(x, cut(batch.gradients, x))
+                )
+            )
             yield report
             if step.goes_ahead:
                 step.count()

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from collections.abc import Set
 from typing import Any
 
 from updaters.config.fields import as_list
@@ -14,7 +15,7 @@ class StopRequest:
     def __init__(self, signals: Any) -> None:
         self.pending = False
         self.signals = [
-            _signal_of(x) for x in as_list([*signals] if isinstance(signals, set) else signals)
+            _signal_of(x) for x in as_list([*signals] if isinstance(signals, Set) else signals)
         ]
         if self.signals and threading.current_thread() is not threading.main_thread():
             raise ConfigError(
