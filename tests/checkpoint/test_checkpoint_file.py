@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import io
 import math
 import os
@@ -543,3 +544,26 @@ def test_a_manifest_with_many_faults_is_refused_in_little_memory(rich_file, lie)
     # Python's table of interned keys grows by what other tests have left in it, so it grows first.
     interned = [sys.intern(str(number)) for number in range(200_000)]
     assert extra_memory(load) < 40 * 2**20 and interned
+
+
+def test_a_failed_save_leaves_the_callers_unbuffered_file_open():
+    class Full(io.RawIOBase):
+        def writable(self):
+            return True
+
+        def write(self, data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    opt, file = up.Optimizer(up.Adam(), {"w": np.ones(3, np.float32)}), Full()
+    with pytest.raises(up.CheckpointError, match="No space left"):
+        opt.save(file)
+    gc.collect()
+    assert not file.closed
+
+
+def test_an_unbuffered_file_gets_the_whole_checkpoint(tmp_path):
+    opt = up.Optimizer(up.Adam(), {"w": np.ones(3, np.float32)})
+    with open(tmp_path / "run.ckpt", "wb", buffering=0) as file:
+        opt.save(file)
+        assert not file.closed
+    assert fingerprint(up.load(tmp_path / "run.ckpt")) == fingerprint(opt)

@@ -25,6 +25,13 @@ def place_of(given: Origin, options: Options) -> Place:
     return locate(given, options)
 
 
+class _BorrowingWriter(io.BufferedWriter):
+    """A buffer that leaves the caller's file open, even if it is collected after a failed write."""
+
+    def close(self) -> None:
+        pass
+
+
 class Stream:
     """As much of a `Place` and of its `Reader` as one file needs. It begins where the file stands."""
 
@@ -39,7 +46,7 @@ class Stream:
     @contextmanager
     def replacing(self) -> Iterator[BinaryIO]:
         with failing_as(f"write to {self}"):
-            buffered = io.BufferedWriter(self.file) if isinstance(self.file, io.RawIOBase) else None
+            buffered = _BorrowingWriter(self.file) if isinstance(self.file, io.RawIOBase) else None
             yield buffered or self.file  # a raw one may take only a part of each write
             if buffered is not None:
                 buffered.detach()
