@@ -163,14 +163,15 @@ def verify(
 ) -> None:
     """Check every byte, and say whether the weights are finite."""
     paths = files.expanded(checkpoint)
-    if paths == checkpoint[:1]:
+    if is_single := paths == checkpoint[:1]:
         found = [verifying.report(paths[0], layers or ())]
     else:
         found = verifying.reports(paths, layers or ())
     if as_json:
-        print_json(found[0] if paths == checkpoint[:1] else found)
-    for file in () if as_json else found:
-        verifying.show(file)
+        print_json(found[0] if is_single else found)
+    else:
+        for file in found:
+            verifying.show(file)
     if not all(file["ok"] for file in found):
         raise typer.Exit(1)
     if exit_code and any(file["nonfinite"] for file in found):

@@ -11,8 +11,8 @@ from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
 from updaters.cli.files import check_target, kind_of, open_optimizer, open_source
 from updaters.cli.output import progress, say, tracked
-from updaters.cli.scanning import arrays_of, buffers_in, model_buffers, values_of
-from updaters.cli.weights import Tensor, nonfinite_in, tensors_of
+from updaters.cli.scanning import buffers_in, model_buffers, tensors_for
+from updaters.cli.weights import nonfinite_in, tensors_of
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS
 from updaters.drops import Drop, Drops
@@ -148,7 +148,7 @@ def averaged(paths: Sequence[str], layers: Sequence[str], for_weights: bool) -> 
         each = [*map(tensors_of, sources)]
         for attachment in run.attachments.values():
             for name, values in buffers_in(attachment).items():
-                own = (_whole(x[name]) for x in each)
+                own = (x[name].whole() for x in each)
                 if is_float(values.dtype):
                     attachment["buffers"][name] = _mean(own).astype(values.dtype)
                 elif values.ndim > 1 and not all(np.array_equal(x, values) for x in own):
@@ -157,10 +157,6 @@ def averaged(paths: Sequence[str], layers: Sequence[str], for_weights: bool) -> 
                         "no mean. Average the weights from before they were quantized."
                     )
     return optimizer
-
-
-def _whole(tensor: Tensor) -> Array:
-    return tensor.geometry.view(np.concatenate([np.empty(0, tensor.dtype), *tensor.values()]))
 
 
 def _check_alike(sources: Sequence[Source], last: Source) -> None:
@@ -197,15 +193,11 @@ def _average_parameter(run: Run, name: str, sources: Sequence[Source]) -> None:
         def values(source: Source) -> Array:
             if name not in source.run.parameters:  # a safetensors file took a buffer for a weight
                 return model_buffers(source)[name]
-            known = arrays_of(source, name)
-
-            def read(array: str) -> Array:
-                return known[array].view(np.concatenate([*values_of(source, name, array)]))
-
+            known = tensors_for(source, name)
             if array := next((x for x in arrays if x in known), None):
-                return read(array)
-            weights = read("params")
-            return precise(read("master"), weights) if "master" in known else weights
+                return known[array].whole()
+            weights = known["params"].whole()
+            return precise(known["master"].whole(), weights) if "master" in known else weights
 
         return parameter.geometry.flatten(_mean(map(values, sources)))
 

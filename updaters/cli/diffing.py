@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,15 @@ from updaters.checkpoint import upgrade
 from updaters.checkpoint.source import Source
 from updaters.cli.inspecting import nan_as_most
 from updaters.cli.output import number, say, table, tracked
-from updaters.cli.scanning import arrays_of, model_buffers, values_of
-from updaters.cli.weights import Tensor, Weights, tensors_of
+from updaters.cli.scanning import Tensor, model_buffers, tensors_for
+from updaters.cli.weights import Weights, tensors_of
 from updaters.config.base import differences, plain
 from updaters.errors import ConfigError, brief
 
 BLOCK = 2**18
 
-_OF_THE_FILE = (
+# Fields that say how a file was saved, and not what state its run is in.
+_FILE_FIELDS = (
     "store",
     "lineage",
     "replica",
@@ -45,9 +45,7 @@ def report(first: Source, second: Source) -> dict[str, Any]:
         if (there := theirs.get((name, array))) and here.geometry.shape == there.geometry.shape:
             others = there.values()
             if here.geometry != there.geometry and here.geometry.size:
-                others = iter(
-                    [here.geometry.flatten(there.geometry.view(np.concatenate([*others])))]
-                )
+                others = iter([here.geometry.flatten(there.whole())])
             found = _compare(_evenly(here.values()), _evenly(others))
             if found["count"]:
                 values.append({"parameter": name, "array": array, **found})
@@ -56,11 +54,9 @@ def report(first: Source, second: Source) -> dict[str, Any]:
 
 def _arrays(source: Source) -> dict[tuple[str, str], Tensor]:
     return {
-        (name, array): Tensor(
-            geometry, source.dtype_of(name), partial(values_of, source, name, array)
-        )
+        (name, array): tensor
         for name in source.run.parameters
-        for array, geometry in arrays_of(source, name).items()
+        for array, tensor in tensors_for(source, name).items()
     }
 
 
@@ -78,7 +74,7 @@ def _tensor_facts(source: Source) -> Any:
 def _facts(source: Source) -> Any:
     """Everything but the large arrays, and but where things lie in the file."""
     run = source.run
-    facts = run.model_dump(exclude={"parameters", "extra", "attachments", *_OF_THE_FILE})
+    facts = run.model_dump(exclude={"parameters", "extra", "attachments", *_FILE_FIELDS})
     with suppress(ConfigError):  # its rules need not be registered
         facts["config"] = upgrade.config_of(run).to_dict()
     facts["dtypes"] = {

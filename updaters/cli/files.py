@@ -52,14 +52,14 @@ def is_directory(path: str) -> bool:
 
 def best_in(directory: str) -> tuple[str, str] | None:
     """The best file and its metric, by the newest file's `keep_best`. Without one, by its only loss."""
-    store = Directory(locate(directory), None, None, None, True)
+    store = Directory(locate(directory))
     files = (store.read(name) for name in reversed(store.names()))
     if (last := next((x.store for x in files if x and x.store and x.store.metrics), None)) is None:
         return None
     losses = [*filter(is_loss, last.metrics)]
     if (metric := last.keep_best or (losses[0] if len(losses) == 1 else None)) is None:
         return None
-    best = Directory(store.place, None, None, metric, last.minimize).best()
+    best = Directory(store.place, keep_best=metric, minimize=last.minimize).best()
     return None if best is None else (str((store.place / best.name).shown), metric)
 
 
@@ -164,7 +164,7 @@ def open_optimizer(
     for_weights: bool = False,
 ) -> Optimizer:
     """`config` is for a safetensors model, which has none. `for_weights`, no rule has to be known."""
-    Drops(drop)  # it refuses a part that there is not
+    Drops(drop)  # refuses an unknown part, whichever kind of file this is
     with progress("reading"):
         match kind_of(path):
             case Kind.ZIP:

@@ -9,15 +9,15 @@ import numpy as np
 
 from updaters.arrays import is_float
 from updaters.checkpoint.source import Source
-from updaters.cli.output import number, rate_text, rows, say, size_text, tracked
+from updaters.cli.output import number, rows, say, size_text, tracked
 from updaters.cli.scanning import Measure, arrays_of, combined, measured, model_buffers, values_of
 from updaters.cli.weights import Weights, tensors_of
 from updaters.errors import listed
 from updaters.state.parameter import layer_of
 
-_OF_THE_RUN = {"iteration", "epoch", "skipped_steps", "config", "learning_rates", "plateau", "tied"}
-_OF_A_PARAMETER = {"shape", "updater", "frozen", "learning_rate", "steps"}
-_IF_ANY = (
+_RUN_FIELDS = {"iteration", "epoch", "skipped_steps", "config", "learning_rates", "plateau", "tied"}
+_PARAMETER_FIELDS = {"shape", "updater", "frozen", "learning_rate", "steps"}
+_SHOWN_UNLESS_EMPTY = (
     "shards",
     "accumulated",
     "learning_rates",
@@ -45,7 +45,7 @@ def report(source: Source) -> dict[str, Any]:
         parameters.append(
             {
                 "name": name,
-                **saved.model_dump(include=_OF_A_PARAMETER),
+                **saved.model_dump(include=_PARAMETER_FIELDS),
                 "slots": list(saved.slots),
                 "nonfinite": {array: count for array, count in counts.items() if count},
                 **_sizes(found),
@@ -60,7 +60,7 @@ def report(source: Source) -> dict[str, Any]:
         "bytes": {
             name: d.itemsize * n for name, (d, n) in source.buffers.items() if name in run.sizes()
         },
-        **run.model_dump(include=_OF_THE_RUN),
+        **run.model_dump(include=_RUN_FIELDS),
         "accumulated": run.accumulation.calls,
         "metrics": run.store.metrics if run.store else {},
         "extra": [str(key) for key in extra] if isinstance(extra, dict) else [type(extra).__name__],
@@ -138,7 +138,7 @@ def show(found: dict[str, Any]) -> None:
             f"plateau: rates scaled by {plateau.get('learning_rate')},",
             f"best {plateau.get('best')}",
         )
-    for key in _IF_ANY:
+    for key in _SHOWN_UNLESS_EMPTY:
         if found[key]:
             say(f"{key}: {json.dumps(found[key], ensure_ascii=False)}")
     for x in found["parameters"]:
@@ -165,8 +165,9 @@ def show(found: dict[str, Any]) -> None:
 
 def _parameter_row(p: dict[str, Any]) -> tuple[object, ...]:
     least, most = min(p["steps"], default=0), max(p["steps"], default=0)
+    has_rate = p["trained"] and not math.isnan(p["learning_rate"])  # NaN if its rule has none
     return (
         p["name"], tuple(p["shape"]), p["updater"] if p["trained"] else "frozen",
-        rate_text(p["learning_rate"]) if p["trained"] else "-",
+        number(p["learning_rate"] if has_rate else None),
         most if least == most else f"{least}-{most}",
     )  # fmt: skip

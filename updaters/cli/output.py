@@ -1,7 +1,6 @@
 """Prints reports, 80 columns wide. Text from a user's file is never taken for markup or codes."""
 
 import json
-import math
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -67,9 +66,10 @@ def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}"
 
 
-def rate_text(rate: float) -> str:
-    """A rule without a rate has NaN for one."""
-    return number(None if math.isnan(rate) else rate)
+def _print_padded(cells: Iterable[str], widths: Sequence[int]) -> None:
+    """Print one line of a table, without the cells that have no width."""
+    padded = (x + " " * (n - cell_len(x)) for x, n in zip(cells, widths, strict=False))
+    print("  ".join(padded).rstrip())
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -86,10 +86,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
             line[0] = ""
         cells = [_wrapped([cell], width) for cell, width in zip(line, widths, strict=True)]
         for parts in zip_longest(*cells, fillvalue=""):
-            padded = (
-                x + " " * (width - cell_len(x)) for x, width in zip(parts, widths, strict=True)
-            )
-            print("  ".join(padded).rstrip())
+            _print_padded(parts, widths)
 
 
 def rows(headings: Sequence[str], cells: Iterable[Sequence[object]], keep: str = "end") -> None:
@@ -104,10 +101,7 @@ def rows(headings: Sequence[str], cells: Iterable[Sequence[object]], keep: str =
         if cell_len(name) > widths[0]:
             step = -1 if keep == "end" else 1
             name = (chop_cells(name[::step], widths[0] - 3)[0] + "...")[::step]
-        padded = (
-            x + " " * (n - cell_len(x)) for x, n in zip((name, *others), widths, strict=False)
-        )
-        print("  ".join(padded).rstrip())
+        _print_padded((name, *others), widths)
     if left := headings[len(widths) :]:
         say("--json also has:", ", ".join(left))
 

@@ -71,13 +71,8 @@ def _length(rate: object, steps_per_epoch: int) -> int:
     spans += [
         3 * getattr(rate, field, 0) for field in ("cycle_steps", "cycle_length", "step", "num_iter")
     ]
-    return int(
-        unit
-        * (
-            max(*spans, *(2 * step for step in getattr(rate, "values", ())))
-            + getattr(rate, "delay_steps", 0)
-        )
-    )
+    spans += [2 * step for step in getattr(rate, "values", ())]
+    return int(unit * (max(spans) + getattr(rate, "delay_steps", 0)))
 
 
 def plot(

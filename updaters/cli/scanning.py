@@ -1,12 +1,13 @@
 """Reads a checkpoint's arrays a little at a time, and measures them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from updaters.arrays import Array, Geometry
+from updaters.arrays import Array, DType, Geometry
 from updaters.checkpoint.source import Source
 
 
@@ -52,6 +53,27 @@ def values_of(source: Source, name: str, array: str) -> Iterator[Array]:
     if array in parameter.slots:
         return source.slot_values(name, array)
     return source.blocks(*source.run.locations[name][array], parameter.geometry.size)
+
+
+class Tensor(NamedTuple):
+    """An array in a checkpoint, which is read only when its values are asked for."""
+
+    geometry: Geometry
+    dtype: DType
+    """The dtype of the weights, even where the array is a slot."""
+    values: Callable[[], Iterator[Array]]
+
+    def whole(self) -> Array:
+        """Read all of it, in its own shape."""
+        return self.geometry.view(np.concatenate([*self.values()] or [np.empty(0, self.dtype)]))
+
+
+def tensors_for(source: Source, name: str) -> dict[str, Tensor]:
+    """Each of a parameter's `arrays_of`, ready to be read."""
+    return {
+        array: Tensor(geometry, source.dtype_of(name), partial(values_of, source, name, array))
+        for array, geometry in arrays_of(source, name).items()
+    }
 
 
 def buffers_in(attachment: object) -> dict[str, Array]:

@@ -62,16 +62,9 @@ def starter(rule_name: str, schedule: str | None, steps: int) -> TrainingConfig:
         rule.slot_shapes((2,))
     except LayoutError:  # it takes only matrices
         others = AdamW(learning_rate=rate_of(rule), weight_decay=0)
-        return TrainingConfig(
-            updater=others,
-            groups=[
-                {
-                    "role": "matrix",
-                    "optional": True,
-                    "updater": rule.replace(learning_rate=rate_of(rule)),
-                }
-            ],
-        )
+        own = rule.replace(learning_rate=rate_of(rule))  # a group's rule has to state its rate
+        matrices = {"role": "matrix", "optional": True, "updater": own}
+        return TrainingConfig(updater=others, groups=[matrices])
     return TrainingConfig(updater=rule)
 
 

@@ -16,9 +16,10 @@ def report(path: str, layers: Sequence[str]) -> dict[str, Any]:
     with open_source(path, layers) as source:
         size = sum(file.size for file in source.files)
         is_weights = isinstance(source, Weights)
-        for file in () if size else files_of(locate(path)).files if is_weights else [locate(path)]:
-            with closing(file.open()) as reader:
-                size += reader.size
+        if not size:  # a zip or a safetensors model, which was converted in memory
+            for file in files_of(locate(path)).files if is_weights else [locate(path)]:
+                with closing(file.open()) as reader:
+                    size += reader.size
         iteration = None if is_weights else source.run.iteration
         found = {"file": source.name, "ok": True, "bytes": size, "iteration": iteration}
         return found | {"nonfinite": nonfinite_in(source)}

@@ -1,15 +1,11 @@
 """Weights without a run: those of a safetensors model, or of a checkpoint whose rule is unknown."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
-import numpy as np
-
-from updaters.arrays import Array, DType, Geometry, is_float
+from updaters.arrays import Geometry, is_float
 from updaters.checkpoint import health
 from updaters.checkpoint.source import Source
-from updaters.cli.scanning import arrays_of, measured, model_buffers, values_of
+from updaters.cli.scanning import Tensor, measured, model_buffers, tensors_for, values_of
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import UpdaterConfig, overrides
 from updaters.errors import CheckpointError
@@ -27,19 +23,10 @@ class Weights(Source):
     """A safetensors model, seen as a checkpoint. Its config and counters mean nothing."""
 
 
-class Tensor(NamedTuple):
-    geometry: Geometry
-    dtype: DType
-    values: Callable[[], Iterator[Array]]
-
-
 def tensors_of(source: Source) -> dict[str, Tensor]:
     """Its weights and its model's buffers, which a safetensors file does not tell apart."""
-    tensors = {
-        name: Tensor(x.geometry, source.dtype_of(name), partial(values_of, source, name, "params"))
-        for name, x in source.run.parameters.items()
-        if "params" in arrays_of(source, name)
-    }
+    each = {name: tensors_for(source, name) for name in source.run.parameters}
+    tensors = {name: own["params"] for name, own in each.items() if "params" in own}
     return tensors | {
         name: Tensor(Geometry.ordered(x.shape), x.dtype, partial(iter, [x.ravel()]))
         for name, x in model_buffers(source).items()
@@ -63,14 +50,8 @@ def weights_alone(source: Source) -> Optimizer:
             "own types. Register them in Python, and call updaters.interop.safetensors.save."
         )
     source.verify()
-
-    def read(name: str, kind: str) -> Array:
-        empty = np.empty(0, source.dtype_of(name))
-        return record.parameters[name].geometry.view(
-            np.concatenate([*values_of(source, name, kind)] or [empty])
-        )
-
-    arrays = {x: read(x, "params") for x in record.parameters if "params" in arrays_of(source, x)}
+    stored = {name: tensors_for(source, name) for name in record.parameters}
+    arrays = {name: own["params"].whole() for name, own in stored.items() if "params" in own}
     floats = {name: x for name, x in arrays.items() if is_float(x.dtype)}
     config = {
         "updater": {"type": "Sgd"},
@@ -79,8 +60,9 @@ def weights_alone(source: Source) -> Optimizer:
     run = run_of(optimizer := Optimizer(config, floats))
     run.progress.counts[:] = 1  # or the average would start again from the weights
     for name in floats:
-        for kind in arrays_of(source, name).keys() & run.memory.parts[name]:
-            run.memory.parts[name][kind].assign(run.layout[name].geometry.flatten(read(name, kind)))
+        geometry, parts = run.layout[name].geometry, run.memory.parts[name]
+        for kind in stored[name].keys() & parts:
+            parts[kind].assign(geometry.flatten(stored[name][kind].whole()))
     run.attachments.update(source.extras()[1])
     buffers_of(run).update({name: x for name, x in arrays.items() if name not in floats})
     return optimizer
