@@ -8,24 +8,14 @@ from updaters.errors import ConfigError, brief, bullets, joined, suggest
 Drop: TypeAlias = Collection[str]
 
 PARTS = (
-    # Of a config.
-    *(
-        "accumulate",
-        "clip",
-        "constraints",
-        "ema",
-        "epsilon_mode",
-        "frozen",
-        "master_weights",
-        "on_nonfinite",
-    ),
-    *("plateau", "schedule", "skip_spikes"),
-    # Of a run.
-    *("fields", "precision", "set_learning_rate", "step_counts"),
-    # Of another library.
-    *("chain", "hyperparameters", "line_search", "scheduler", "sparse_momentum"),
-    "step_function",
-)
+    # Parts of a config.
+    "accumulate", "clip", "constraints", "ema", "epsilon_mode", "frozen", "master_weights",
+    "on_nonfinite", "plateau", "schedule", "skip_spikes",
+    # Parts of a run's state.
+    "fields", "precision", "set_learning_rate", "step_counts",
+    # Features of another library.
+    "chain", "hyperparameters", "line_search", "scheduler", "sparse_momentum", "step_function",
+)  # fmt: skip
 
 
 class Drops:

@@ -97,7 +97,7 @@ def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Flat]) 
     def manifest() -> bytes:
         return _within_limit(bytes([0x81 + len(fields)]) + pack({"buffers": table})[1:] + rest)
 
-    manifest()
+    manifest()  # refuses one that is too large, before anything is written
 
     def front() -> bytes:
         packed = manifest()

@@ -64,10 +64,10 @@ class Saved(NamedTuple):
 @dataclass
 class Directory:
     place: Place
-    keep_last: int | None
-    keep_every: int | None
-    keep_best: str | None
-    minimize: bool
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: str | None = None
+    minimize: bool = True
     set_aside: set[str] = field(default_factory=set)
     """Damaged files. They are neither deleted nor counted as kept."""
     in_flight: set[str] = field(default_factory=set)
@@ -151,10 +151,9 @@ class Directory:
         iteration, replica = run["iteration"], run.get("replica")
         last = max([self._known, *map(Position.of, [*names, *self.in_flight])])
         # A save for the best alone takes no number, or it would shift those that keep_every counts.
-        between = for_best and iteration >= last.iteration and last.name not in self.in_flight
-        position = Position(max(last.number, 0) + (not between), iteration)
-        for_best = between
-        if position == last:  # it gives that file its metric
+        for_best = for_best and iteration >= last.iteration and last.name not in self.in_flight
+        position = Position(max(last.number, 0) + (not for_best), iteration)
+        if position == last:  # this save replaces that file, to give it a metric
             self._files.pop(last.name, None)
             self._finite.pop(last.name, None)
             for_best = bool((file := self.read(last.name)) and file.store and file.store.for_best)

@@ -23,9 +23,8 @@ _SHARED = ("config", "parameters", "iteration", "epoch", "learning_rates", "fiel
 
 layouts: dict[str, int] = {}
 """How many runs of each layout this process has made."""
-_saved: dict[
-    int, int
-] = {}  # the digest of all weights that this process has saved: after how many steps
+_saved: dict[int, int] = {}
+"""The digest of each set of weights that this process has saved, with its step count."""
 
 
 def model_name(layout: object) -> str:
@@ -61,7 +60,7 @@ def must_write(place: Place, run: Mapping[str, Any]) -> bool:
     """Called with the place's lock. Raises if the file there holds another rank's own model."""
     mine, found = validated(ReplicaRecord, run["replica"], str(place)), _run_at(place)
     theirs = found and found.replica
-    if not (found and theirs and theirs.job == mine.job and theirs.rank != mine.rank):
+    if not theirs or theirs.job != mine.job or theirs.rank == mine.rank:
         return True
     if theirs.digest == mine.digest:
         return mine.rank == 0
@@ -71,10 +70,8 @@ def must_write(place: Place, run: Mapping[str, Any]) -> bool:
 
 def check_same_model(place: Place, run: Mapping[str, Any], theirs: ReplicaRecord) -> None:
     """Replicas have the same layout, and the same weights after the same number of steps."""
-    are_others = theirs.steps == run["replica"]["steps"] and _saved.keys().isdisjoint(
-        theirs.weights
-    )
-    if are_others or theirs.layout not in layouts:
+    is_same_step = theirs.steps == run["replica"]["steps"]
+    if (is_same_step and _saved.keys().isdisjoint(theirs.weights)) or theirs.layout not in layouts:
         raise CheckpointError(
             f"cannot save: rank {theirs.rank} has saved to {place}, and holds other weights than "
             f"rank {run['replica']['rank']}, as pipeline stages do. Give each a path of its own, "
@@ -99,9 +96,8 @@ def read_generators(place: Place, run: RunRecord, rank: int) -> dict[str, bytes]
     """None if that rank did not save, or had drawn nothing."""
     if run.replica is None:
         return None
-    if (
-        file := shards.found(place, shards.generators_file(place, run.replica.digest, rank))
-    ) is None:
+    file = shards.found(place, shards.generators_file(place, run.replica.digest, rank))
+    if file is None:
         return None
     with closing(Container(file)) as opened:
         return opened.manifest.generators

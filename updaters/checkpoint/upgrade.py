@@ -37,10 +37,11 @@ def config_of(run: RunRecord) -> TrainingConfig:
         config = TrainingConfig.parse(run.config)
     if run.own_types is None:
         _check_whose(config, run.config)
-    boxed = {old: name for name, old in unboxed_names(run.parameters).items()}
+    unboxed = unboxed_names(run.parameters)
+    boxed = {old: name for name, old in unboxed.items()}
     narrow_starts = run.own_types is None or run.narrow_starts
     structures = {name: (tuple(x.shape), x.structure) for name, x in run.parameters.items()}
-    structures |= {name: structures[old] for name, old in unboxed_names(run.parameters).items()}
+    structures |= {name: structures[old] for name, old in unboxed.items()}
     return as_stored(
         config, Stored(boxed | run.aliases, narrow_starts, (*run.parameters,), structures)
     )

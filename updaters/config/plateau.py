@@ -137,10 +137,8 @@ def advanced(
 ) -> dict[str, Number]:
     """The fields that change, other than the window, given its new mean."""
     rate, cooling = progress["learning_rate"], progress["cooldown_counter"]
-    wait, cooling = (
-        choose(cooling > 0, 0, progress["wait"]),
-        choose(cooling > 0, cooling - 1, cooling),
-    )
+    wait = choose(cooling > 0, 0, progress["wait"])
+    cooling = choose(cooling > 0, cooling - 1, cooling)
     improved = _improves(plateau, mean, progress["best"])
     stalls = choose(improved, False, cooling <= 0)
     wait = choose(improved, 0, wait + stalls)

@@ -4,7 +4,7 @@ import math
 from collections import abc
 from functools import cache, partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
@@ -101,23 +101,22 @@ def _share_of(total: int, share: float) -> int:
     return math.ceil(round(total * share, 6))
 
 
-def _warmup(schedule: "WarmupCosine | WarmupStableDecay", total: int, least_after: int) -> int:
-    share = schedule.warmup_share
-    return (
-        schedule.warmup_steps
-        if share is None
-        else max(min(_share_of(total, share), total - least_after), 0)
-    )
+_WithWarmup: TypeAlias = "WarmupCosine | WarmupStableDecay"
 
 
-def _check_one_warmup(schedule: "WarmupCosine | WarmupStableDecay") -> None:
+def _warmup(schedule: _WithWarmup, total: int, least_after: int) -> int:
+    """The steps of the warmup. One given as a share leaves at least `least_after` steps after it."""
+    if schedule.warmup_share is None:
+        return schedule.warmup_steps
+    return max(min(_share_of(total, schedule.warmup_share), total - least_after), 0)
+
+
+def _check_one_warmup(schedule: _WithWarmup) -> None:
     if schedule.warmup_steps and schedule.warmup_share is not None:
         raise ValueError("give warmup_steps or warmup_share, not both.")
 
 
-def _warmed(
-    schedule: "WarmupCosine | WarmupStableDecay", i: int, steps: int, afterwards: float
-) -> float:
+def _warmed(schedule: _WithWarmup, i: int, steps: int, afterwards: float) -> float:
     first, peak = schedule.initial_value, schedule.peak
     return choose(i < steps, lambda: _blend(first, peak, ratio(i, steps), "linear"), afterwards)
 
@@ -150,13 +149,8 @@ class Polynomial(CounterSchedule):
     """The exponent; 1 is a straight line."""
 
     def at(self, i: int) -> float:
-        return _blend(
-            self.initial_value,
-            self.end_value,
-            ratio(i, _known(self.steps, self)),
-            "linear",
-            self.power,
-        )
+        progress = ratio(i, _known(self.steps, self))
+        return _blend(self.initial_value, self.end_value, progress, "linear", self.power)
 
 
 @register

@@ -160,12 +160,8 @@ def resolve(
     # Those that set axes go first, since axes decide what `ndim` selects.
     for index, group in sorted(enumerate(config.groups), key=lambda item: item[1].axes is None):
         if (group.role or group.layer_decay) and is_whole and _is_nameless(model):
-            problems.append(
-                Problem(
-                    ("groups", index),
-                    _NEEDS_STRUCTURE.format("role" if group.role else "layer_decay"),
-                )
-            )
+            why = _NEEDS_STRUCTURE.format("role" if group.role else "layer_decay")
+            problems.append(Problem(("groups", index), why))
             break
         names = [
             name

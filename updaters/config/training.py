@@ -149,7 +149,7 @@ class TrainingConfig(Config):
         if "groups" not in fields:
             return fields
         candidates = _as_candidate(fields.get("updater"))
-        groups, faulty, stated = [], 0, _stated_rate(fields.get("updater"))
+        groups, faulty, stated = [], 0, _rate(fields.get("updater"), stated=True)
         for index, group in enumerate(as_list(fields["groups"])):
             if len(problems) + faulty > MOST_LISTED:  # the rest would not be shown
                 break
@@ -161,8 +161,8 @@ class TrainingConfig(Config):
                 if next(iter(found.values()), None) is None:
                     faulty += 1
                 elif stated is None:
-                    stated = _stated_rate(updater)
-                elif (rate := _default_rate(updater)) not in (None, stated):
+                    stated = _rate(updater, stated=True)
+                elif (rate := _rate(updater, stated=False)) not in (None, stated):
                     problems.append(
                         Problem(("groups", index, "updater"), _RATE_NEEDED.format(rate))
                     )
@@ -191,19 +191,12 @@ _RATE_NEEDED = (
 )
 
 
-def _stated_rate(updater: object) -> object:
+def _rate(updater: object, *, stated: bool) -> object:
+    """A rule's rate, but only if the user `stated` it, or else only if it is the default."""
     with suppress(ConfigError):
         rule = coerce(UpdaterConfig, updater)
-        return rate_of(rule) if "learning_rate" in rule.model_fields_set else None
-    return None
-
-
-def _default_rate(updater: object) -> object:
-    """That of a rule which has a rate, and was not given one."""
-    with suppress(ConfigError):
-        rule = coerce(UpdaterConfig, updater)
-        is_left_out = rule.has_learning_rate and "learning_rate" not in rule.model_fields_set
-        return rate_of(rule) if is_left_out else None
+        if rule.has_learning_rate and ("learning_rate" in rule.model_fields_set) == stated:
+            return rate_of(rule)
     return None
 
 

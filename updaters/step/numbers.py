@@ -37,14 +37,11 @@ class Numbers:
                 self._table[cohort, 0], self._columns[cohort, "learning_rate"] = rate, 0
             for column, (field, schedule, bounds) in enumerate(cells[cohort], start=1):
                 if isinstance(schedule, Edited):
-                    self._table[cohort, column], self._columns[cohort, field] = (
-                        schedule.value,
-                        column,
-                    )
+                    self._table[cohort, column] = schedule.value
+                    self._columns[cohort, field] = column
                 else:
-                    self._scheduled.append(
-                        ((cohort, column), partial(evaluate, schedule, bounds=bounds))
-                    )
+                    value_at = partial(evaluate, schedule, bounds=bounds)
+                    self._scheduled.append(((cohort, column), value_at))
 
     def set(self, cohort: int, field: str, value: float) -> None:
         """For a rate that was given as a number, or a field that was `Edited`."""

@@ -120,14 +120,12 @@ class ReferenceEngine:
         return outcome
 
     def _clear(self, gradients: Gradients, unless: AnyArray) -> None:
-        arrays = [
-            x for at, x in enumerate(gradients.arrays) if x is not None and at not in gradients.rows
-        ]
-        for array in (
-            arrays
-            if gradients.buffer is None
-            else [getattr(gradients.buffer, "tensor", gradients.buffer)]
-        ):
+        if gradients.buffer is None:
+            given = enumerate(gradients.arrays)
+            arrays = [x for at, x in given if x is not None and at not in gradients.rows]
+        else:
+            arrays = [getattr(gradients.buffer, "tensor", gradients.buffer)]
+        for array in arrays:
             array[...] = 0 if unless is None else self._device.namespace.where(unless, 0.0, array)
 
     def _outcome(self, norm: float, squares: Array, values: Values) -> Outcome:

@@ -91,9 +91,8 @@ def _gathered(
         ]
         for owner, each in enumerate(owned)
     ]
-    if all(
-        x[3] in ([owner], []) for owner, each in enumerate(wanted) for x in each
-    ):  # as under DDP
+    if all(senders in ([owner], []) for owner, each in enumerate(wanted) for *_, senders in each):
+        # Each owner has its arrays whole already, as under DDP.
         return {n: [x.array for x in jobs[n].arrays] for n in owned[rank]}
     sent = [
         [

@@ -50,7 +50,10 @@ _ROUND = 2**26  # values of matrices that a rank has on their way to their owner
 class _Batch:
     """Parameters that are stepped by one call of their rule, with what that has waited for so far."""
 
-    members: list[tuple[int, Streams]] = field(default_factory=list)
+    index: int
+    """The first member's place among the targets. The others are stepped by its settings."""
+    first: Streams
+    members: list[Streams] = field(default_factory=list)
     totals: list[AnyArray] = field(default_factory=list)
     answers: list[Sequence[AnyArray]] | None = None
 
@@ -105,7 +108,7 @@ class Step:
         """Matrices go to their owners in rounds, which bound the memory. Every rank owns some of each."""
         rounds, held, count = [list[_Batch]()], 0, 0
         for batch in batches:
-            target = batch.members[0][1].target
+            target = batch.first.target
             if self._exchange is None or not takes_batches(target.settings.updater):
                 rounds[0].append(batch)
                 continue
@@ -125,7 +128,7 @@ class Step:
     ) -> None:
         parts: defaultdict[str, list[Any]] = defaultdict(list)
         for batch, why in stopped:
-            parts[batch.members[0][1].recipe.settings.updater.type].append(why.own)
+            parts[batch.first.recipe.settings.updater.type].append(why.own)
         for kind, each in parts.items():
             if kind in shared:
                 shared[kind].append(sum(each))
@@ -139,7 +142,7 @@ class Step:
     def _add_up(self, sums: list[tuple[_Batch, AnyArray]]) -> None:
         """One exchange serves all the parameters."""
         assert self._exchange is not None
-        flats = [own.reshape(-1) * batch.members[0][1].target.speaks for batch, own in sums]
+        flats = [own.reshape(-1) * batch.first.target.speaks for batch, own in sums]
         totals = self._exchange.add_up(self.device.namespace.concat(flats)).split(
             [*map(len, flats)]
         )
@@ -151,15 +154,11 @@ class Step:
         by_dtype: defaultdict[tuple[object, Device], list[Job]] = defaultdict(list)
         places = []
         for batch, work in waiting:
-            first, cohort = batch.members[0][1], batch.members[0][1].target.cohort
+            first, target = batch.first, batch.first.target
             for function, arrays in work:
                 jobs, count = by_dtype[arrays[0].dtype, first.device], len(arrays[0])
-                kind = (
-                    cohort,
-                    first.target.geometry,
-                    arrays[0].shape[1:],
-                    getattr(function, "__code__", None),
-                )
+                code = getattr(function, "__code__", None)
+                kind = target.cohort, target.geometry, arrays[0].shape[1:], code
                 places.append((batch, jobs, range(len(jobs), len(jobs) + count)))
                 jobs += [
                     Job(function, self._held(first, [x[at] for x in arrays]), kind)
@@ -180,11 +179,9 @@ class Step:
         held = [
             Held(x, y, (range(y.size),) * ranks) for x, y in zip(arrays, geometries, strict=True)
         ]
-        return (
-            held
-            if streams.shard is None
-            else [Held(arrays[0], target.geometry, target.shards), *held[1:]]
-        )
+        if streams.shard is not None:
+            held[0] = Held(arrays[0], target.geometry, target.shards)
+        return held
 
     def _batches(self, live: Live) -> list[_Batch]:
         plan, values, batches = self.plan, self.values, []
@@ -228,21 +225,17 @@ class Step:
             streams.is_piece = streams.is_piece and not is_whole and len(set(geometries)) == 1
             key: object = index
             if in_batches:
-                key = (
-                    number,
-                    plan.counters.counts.item(target.clocks.start),
-                    self.scopes[index],
-                    target.gather is None,
-                )
+                count = plan.counters.counts.item(target.clocks.start)
+                key = number, count, self.scopes[index], target.gather is None
             if key not in growing or len(growing[key].members) * size >= _BATCH:
-                growing[key] = _Batch()
+                growing[key] = _Batch(index, streams)
                 batches.append(growing[key])
-            growing[key].members.append((index, streams))
+            growing[key].members.append(streams)
         return batches
 
     def _try(self, batch: _Batch, shared: Any) -> AwaitsOthers | None:
         """None if it has been stepped, and else what it has to wait for."""
-        first = batch.members[0][1]
+        first = batch.first
         kind = first.recipe.settings.updater.type
         try:
             self._step(batch, shared.get(kind, ()))
@@ -256,7 +249,7 @@ class Step:
         return None
 
     def _step(self, batch: _Batch, shared: Sequence[Any]) -> None:
-        (index, first), xp, counters = batch.members[0], self.device.namespace, self.plan.counters
+        first, xp, counters = batch.first, self.device.namespace, self.plan.counters
         shard = None if first.shard is None else _shard_of(first.target)
         target, recipe, rule = first.target, first.recipe, first.recipe.settings.updater
         frame = Call(
@@ -272,9 +265,8 @@ class Step:
         )
         work, batched = self.device.dtype(recipe.work_dtype), takes_batches(rule)
         loaded = {}
-        alike = [streams for _, streams in batch.members]
         for stream in (stream for stream, x in enumerate(first.arrays) if x is not None):
-            array = load_batch(alike, stream) if batched else first.load(stream)
+            array = load_batch(batch.members, stream) if batched else first.load(stream)
             # Slots are copied, since a rule may assign one to another. The rest is only read.
             array = xp.astype(array, work, copy=stream >= FIRST_SLOT and not batched)
             if batched and stream == GRADIENT and self.verdict is not None:
@@ -293,7 +285,7 @@ class Step:
                 Clock(number(counters.counts.item(clock)), number(counters.iteration.item() - 1)),
                 [number(value) for value in self.values.scheduled[target.cohort]],
                 number(self.values.scale_of(target)),
-                number(self.norms[scope] if (scope := self.scopes[index]) else 0.0),
+                number(self.norms[scope] if (scope := self.scopes[batch.index]) else 0.0),
             )
             stores, new_scalars[clock] = maths.step(
                 recipe, loaded, [*map(number, scalars[clock] * 1)], now, *call
@@ -316,7 +308,7 @@ class Step:
         for stream, new in reversed(results.items()):  # a slot may be given w or g as it lies
             counts = counters.counts[target.clocks.start + _clocks_of(first, stream, flat=True)]
             if batched:
-                store_batch(alike, stream, new, int(counts))
+                store_batch(batch.members, stream, new, int(counts))
             else:
                 first.store(stream, new, counts)
 
