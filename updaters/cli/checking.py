@@ -82,7 +82,7 @@ def _rule(parameter: dict[str, Any]) -> str:
 
 
 def _folded(parameters: list[dict[str, Any]]) -> Iterator[tuple[Any, ...]]:
-    """One row for those that differ only in the numbers of their blocks."""
+    """The table's rows. Parameters that differ only in their block's number share one."""
     rows: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for own in parameters:
         key = (

@@ -56,6 +56,8 @@ Average = Annotated[bool, Option("--average", help="Export the weights that the 
 
 
 class Dtype(StrEnum):
+    """The choices of `--dtype`."""
+
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
@@ -304,6 +306,8 @@ def plot(
 
 
 class Root(StrEnum):
+    """The kinds of config that have a schema."""
+
     TRAINING = "training"
     UPDATER = "updater"
     SCHEDULE = "schedule"

@@ -63,7 +63,10 @@ def write(
 
 
 def _in_dtype(optimizer: Optimizer, name: str) -> Optimizer:
-    """Masters and state follow the weights, as after torch's `model.to(dtype)`."""
+    """A copy of the run with its weights in another dtype.
+
+    Master weights and state follow, as after torch's `model.to(dtype)`.
+    """
     run, dtype = run_of(optimizer), float_dtype(name)
     if run.absent:
         raise ConfigError(
@@ -88,7 +91,7 @@ def _carried(old: Run, layout: Layout, weights: Mapping[str, Array]) -> tuple[Ru
 
 
 def under(config: TrainingConfig, optimizer: Optimizer, drop: Drop) -> Optimizer:
-    """The run with another config, and all the state that this can use."""
+    """The run under another config, with all the state that the new config can use."""
     old = run_of(optimizer)
     if config == old.layout.config:
         return optimizer
@@ -106,7 +109,10 @@ def under(config: TrainingConfig, optimizer: Optimizer, drop: Drop) -> Optimizer
 
 
 def latest(paths: Sequence[str], count: int, layers: Sequence[str]) -> list[str]:
-    """By their iterations, since a shell lists step10 before step8. Ties stay in their order."""
+    """The last `count` files by iteration, since a shell lists step10 before step8.
+
+    Ties stay in their order.
+    """
 
     def iteration(path: str) -> int:
         if kind_of(path) is not Kind.CHECKPOINT:
@@ -118,7 +124,7 @@ def latest(paths: Sequence[str], count: int, layers: Sequence[str]) -> list[str]
 
 
 def _check_same_training(old: Run, layout: Layout) -> None:
-    """Absent weights and accumulated gradients go over too, since the model is the same."""
+    """Refuse a config that does not fit the file's missing weights or accumulated gradients."""
     if trained := [name for name in old.absent if not layout[name].idle]:
         raise ConfigError(
             f"the file lacks the weights of {listed(trained)}, so they must stay frozen."
@@ -184,7 +190,7 @@ def _check_alike(sources: Sequence[Source], last: Source) -> None:
 
 
 def _average_parameter(run: Run, name: str, sources: Sequence[Source]) -> None:
-    """A master, a moving average and a slot that starts at the weights are weights too."""
+    """Average its weights, and with them its master, its EMA and any slot that starts at the weights."""
     parameter, weights, parts = run.layout[name], run.memory.weights(name), run.memory.parts[name]
 
     def mean_of(*arrays: str) -> Array:
@@ -213,7 +219,7 @@ def _average_parameter(run: Run, name: str, sources: Sequence[Source]) -> None:
 
 
 def _mean(arrays: Iterable[Array]) -> Array:
-    """In float64. Values that are the same in all, infinities too, stay exactly as they are."""
+    """The mean in float64. A value that is the same in all arrays, even an infinity, stays exact."""
     iterator = (np.asarray(x, np.float64) for x in arrays)
     first = next(iterator)
     origin = np.where(np.isfinite(first), first, 0)

@@ -34,7 +34,7 @@ _FILE_FIELDS = (
 
 
 def report(first: Source, second: Source) -> dict[str, Any]:
-    """Beside a safetensors model, only the weights and the buffers count."""
+    """The fields and arrays that differ. If either is safetensors, only weights and buffers count."""
     if isinstance(first, Weights) or isinstance(second, Weights):
         facts, arrays = _tensor_facts, _tensors
     else:
@@ -72,7 +72,7 @@ def _tensor_facts(source: Source) -> Any:
 
 
 def _facts(source: Source) -> Any:
-    """Everything but the large arrays, and but where things lie in the file."""
+    """The run's fields as JSON data, without its large arrays and their offsets in the file."""
     run = source.run
     facts = run.model_dump(exclude={"parameters", "extra", "attachments", *_FILE_FIELDS})
     with suppress(ConfigError):  # its rules need not be registered
@@ -131,7 +131,7 @@ def _compare(first: Iterator[Array], second: Iterator[Array]) -> dict[str, Any]:
 
 
 def show(found: dict[str, Any]) -> None:
-    """Causes come before their effects: the model, the config and the counters, then the arrays."""
+    """Print the differences, causes first: the model, the config and the counters, then the arrays."""
     if found["identical"]:
         say("no differences")
         return

@@ -36,7 +36,10 @@ from updaters.training.save import contents
 
 
 def kind_of(path: str) -> Kind | None:
-    """By content, since DL4J's zips are often named .bin. A model's folder or index is safetensors."""
+    """The kind of a file, by its content, since DL4J's zips are often named .bin.
+
+    A model's folder or index counts as safetensors.
+    """
     if is_model(place := locate(path)):
         return Kind.SAFETENSORS
     if place.kind() != "file":
@@ -46,12 +49,12 @@ def kind_of(path: str) -> Kind | None:
 
 
 def is_directory(path: str) -> bool:
-    """Of a run's checkpoints."""
+    """Whether it is a directory of a run's checkpoints, and not a safetensors model's folder."""
     return (place := locate(path)).kind() == "directory" and not is_model(place)
 
 
 def best_in(directory: str) -> tuple[str, str] | None:
-    """The best file and its metric, by the newest file's `keep_best`. Without one, by its only loss."""
+    """The best file and its metric: the newest file's `keep_best`, or else its only loss."""
     store = Directory(locate(directory))
     files = (store.read(name) for name in reversed(store.names()))
     if (last := next((x.store for x in files if x and x.store and x.store.metrics), None)) is None:
@@ -64,7 +67,7 @@ def best_in(directory: str) -> tuple[str, str] | None:
 
 
 def chosen(path: str, best: bool) -> str:
-    """Of a run's directory: its best file, or else its latest that is whole."""
+    """The file to read. In a run's directory, that is the best one or the latest undamaged one."""
     if not is_directory(path):
         if best:
             raise ConfigError(
@@ -87,7 +90,7 @@ def _verified(place: Place) -> str:
 
 
 def expanded(paths: Sequence[str]) -> list[str]:
-    """With a directory's checkpoints in its place, in the order of the numbers in their names."""
+    """The paths, with each directory replaced by its checkpoints in numerical order."""
     found = []
     for path in paths:
         if not is_directory(path):
@@ -118,7 +121,7 @@ def open_config(path: str, layers: Sequence[str] = ()) -> TrainingConfig:
 
 
 def network_in(path: str, layers: Sequence[str]) -> Layout | None:
-    """That of a DL4J network's own JSON, if the file is one."""
+    """The layout of a DL4J network's JSON, or None if the file is something else."""
     with suppress(ConfigError), locate(path).as_local_file() as local:
         if dl4j_json.is_network(data := text.read_file(local)):
             layout = layout_of(Network(json.dumps(data), _hints(layers), path))
@@ -137,7 +140,7 @@ def _hints(layers: Sequence[str]) -> dict[str, str]:
 
 
 def changed(config: TrainingConfig, settings: Sequence[str] | None) -> TrainingConfig:
-    """After each `--set PATH=VALUE`. A value is JSON, or else plain text."""
+    """The config with each `--set PATH=VALUE` applied. A value is JSON, or else plain text."""
     changes: dict[str, Any] = {}
     with located("--set"):
         for setting in settings or ():
@@ -163,7 +166,10 @@ def open_optimizer(
     drop: Drop = (),
     for_weights: bool = False,
 ) -> Optimizer:
-    """`config` is for a safetensors model, which has none. `for_weights`, no rule has to be known."""
+    """Load a checkpoint, a DL4J zip or a safetensors model.
+
+    `config` is for safetensors, which has none. With `for_weights`, the rules need not be registered.
+    """
     Drops(drop)  # refuses an unknown part, whichever kind of file this is
     with progress("reading"):
         match kind_of(path):
@@ -208,7 +214,7 @@ def open_source(path: str, layers: Sequence[str] = ()) -> Iterator[Source]:
 
 
 def check_target(path: str, force: bool, suffixes: Sequence[str]) -> str:
-    """Its suffix, if it may be written."""
+    """The suffix of an output file. It refuses another suffix, and an existing file unless forced."""
     if (suffix := PurePath(locate(path).name).suffix.lower()) not in suffixes:
         raise ConfigError(f"{path}: expected a name that ends in one of {', '.join(suffixes)}.")
     if locate(path).kind() and not force:

@@ -18,7 +18,7 @@ _KEPT = ("file", "iteration", "epoch", "skipped_steps", "metrics", "layers")
 
 
 def report(directory: str, layers: Sequence[str] = ()) -> dict[str, Any]:
-    """A single file is a run with one checkpoint."""
+    """A summary of each checkpoint in a directory. A single file counts as a run of one."""
     if kind_of(directory) is Kind.SAFETENSORS:
         raise ConfigError(f"{directory} holds weights alone, and no run. Compare it by diff.")
     checkpoints: list[dict[str, Any]] = []
@@ -45,7 +45,7 @@ def report(directory: str, layers: Sequence[str] = ()) -> dict[str, Any]:
 
 
 def best_of(found: dict[str, Any]) -> dict[str, Any] | None:
-    """Its best checkpoint."""
+    """The best checkpoint in a `report`, if it names one."""
     file = found["best"] and found["best"]["file"]
     return next((x for x in found["checkpoints"] if x["file"] == file), None)
 
@@ -129,7 +129,7 @@ def _table(
     runs: list[dict[str, Any]],
     keep: str,
 ) -> None:
-    """The metrics that runs are best by come first, since later columns may not fit."""
+    """Print one row for each checkpoint. Ranking metrics come first, as later columns may not fit."""
     ranking = [x["best"]["metric"] for x in runs if x["best"]]
     metrics = dict.fromkeys([*ranking, *(name for x in checkpoints for name in x["metrics"])])
     cells = (

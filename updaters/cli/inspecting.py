@@ -113,11 +113,12 @@ def _sizes(measures: dict[str, Measure]) -> dict[str, Any]:
 
 
 def nan_as_most(value: float) -> float:
+    """A sort key that ranks NaN above every finite number."""
     return math.inf if math.isnan(value) else value
 
 
 def with_largest_weight(found: dict[str, Any]) -> dict[str, Any] | None:
-    """Among the parameters that are trained, since a mask's infinities are meant."""
+    """The trained parameter with the largest weight. A frozen mask's infinities are intended."""
     trained = (x for x in found["parameters"] if x["trained"])
     return max(trained, key=lambda x: nan_as_most(x["largest"]), default=None)
 

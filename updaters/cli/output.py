@@ -26,13 +26,13 @@ size_text = decimal
 
 
 def _shown(text: object) -> str:
-    """With what the terminal cannot show spelled out too."""
+    """The text, with control codes and characters that the terminal lacks escaped."""
     encoding = sys.stdout.encoding or "utf-8"
     return printable(str(text)).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(*clauses: str) -> None:
-    """A line ends between clauses if it can, and else between words."""
+    """Print wrapped text. A line breaks between clauses if it can, and else between words."""
     print(*_wrapped([*map(_shown, clauses)], WIDTH, _INDENT), sep="\n")
 
 
@@ -73,7 +73,10 @@ def _print_padded(cells: Iterable[str], widths: Sequence[int]) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Nothing is cut. A first cell that is too long gets a line of its own, so it can be searched for."""
+    """Print a table that wraps its cells and cuts nothing.
+
+    A first cell that is too long gets a line of its own, so that it can be searched for.
+    """
     lines = [[*map(_shown, row)] for row in (headings, *rows)]
     first, *widths = (max(map(cell_len, column)) for column in zip(*lines, strict=True))
     while (room := WIDTH - sum(widths) - 2 * len(widths)) < min(first, len(headings[0])):
@@ -90,7 +93,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def rows(headings: Sequence[str], cells: Iterable[Sequence[object]], keep: str = "end") -> None:
-    """A table with one line for each row. It cuts first cells to their "start" or "end", and then columns."""
+    """Print a table with one line for each row.
+
+    To fit, it shortens first cells, keeping their "start" or "end", and then drops the last columns.
+    """
     lines = [[*map(_shown, row)] for row in (headings, *cells)]
     first, *widths = (max(map(cell_len, column)) for column in zip(*lines, strict=True))
     least = min(first, _LEAST_NAME[keep])
@@ -121,7 +127,7 @@ def _bars() -> bars.Progress:
 
 @contextmanager
 def progress(label: str) -> Iterator[Reporter]:
-    """A bar on a terminal, which only pulses until it gets a report. They may nest."""
+    """Show a progress bar on a terminal. It pulses until its first report, and bars may nest."""
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return

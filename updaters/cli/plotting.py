@@ -14,7 +14,7 @@ _POINTS, _DEFAULT_STEPS, _MOST_CURVES = 2000, 1000, 40
 
 
 def filled(config: TrainingConfig, steps: int | None, steps_per_epoch: int) -> TrainingConfig:
-    """An "auto" length is that of the plot."""
+    """The config with each "auto" length set to the length of the plot."""
     steps = steps or _DEFAULT_STEPS
     return config.for_steps(steps, epochs=-(-steps // steps_per_epoch))
 

@@ -94,7 +94,7 @@ def _curves(
 
 
 def _norms(checkpoints: Iterable[dict[str, Any]]) -> dict[str, _Curves]:
-    """Of the weights and of each slot, by layer."""
+    """The norms of the weights and of each slot over time, by layer."""
     norms: dict[str, _Curves] = defaultdict(lambda: defaultdict(dict))
     for checkpoint in checkpoints:
         for layer in checkpoint["layers"]:
@@ -105,7 +105,7 @@ def _norms(checkpoints: Iterable[dict[str, Any]]) -> dict[str, _Curves]:
 
 
 def _named_layers(weights: _Curves, grown: list[str]) -> list[str]:
-    """Those that stand out, and then those that grew most."""
+    """The layers to label: those that stand out, and then those that grew most."""
 
     def growth(layer: str) -> float:
         norms = [x for x in weights[layer].values() if 0 < x < math.inf]
@@ -125,7 +125,7 @@ def _distinct(rates: _Curves) -> _Curves:
 
 
 def _draw(axes: Any, title: str, curves: _Curves, named: list[str], log: bool) -> None:
-    """A cross at the top marks a value that is not finite."""
+    """Draw one panel. A cross at the top marks a value that is not finite."""
     labelled: list[tuple[Any, str]] = []
     for name in [*(x for x in curves if x not in named), *(x for x in named[::-1] if x in curves)]:
         values, color = curves[name], f"C{named.index(name)}" if name in named else "0.8"

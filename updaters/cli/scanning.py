@@ -12,9 +12,10 @@ from updaters.checkpoint.source import Source
 
 
 class Measure(NamedTuple):
+    """An array's L2 norm, its largest magnitude, and its count of values that are not finite."""
+
     norm: float
     largest: float
-    """By magnitude."""
     nonfinite: int
 
 
@@ -48,7 +49,7 @@ def arrays_of(source: Source, name: str) -> dict[str, Geometry]:
 
 
 def values_of(source: Source, name: str, array: str) -> Iterator[Array]:
-    """In their stored order, a little at a time."""
+    """One array's values in their stored order, a little at a time."""
     parameter = source.run.parameters[name]
     if array in parameter.slots:
         return source.slot_values(name, array)

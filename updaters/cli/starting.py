@@ -23,7 +23,7 @@ _SCHEMA = "updaters.schema.json"
 
 
 def recipes() -> dict[str, Path]:
-    """A wheel has them inside the package, and a checkout beside it."""
+    """The recipes' files by name. A wheel has them inside the package, and a checkout beside it."""
     package = Path(updaters.__file__).parent
     folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "config"
     return {path.stem: path for path in sorted(folder.glob("*.json"))}
@@ -69,7 +69,7 @@ def starter(rule_name: str, schedule: str | None, steps: int) -> TrainingConfig:
 
 
 def _starting_values(rate: float, steps: int) -> dict[str, Any]:
-    """For each field that some schedule requires."""
+    """A starting value for each field that some schedule requires."""
     half, tenth = steps // 2, steps // 10
     return {
         **dict.fromkeys(("peak", "initial_value", "value", "max_learning_rate"), rate),
@@ -91,7 +91,7 @@ def _starting_values(rate: float, steps: int) -> dict[str, Any]:
 
 
 def write(config: TrainingConfig, path: str, suffix: str) -> str:
-    """The schema goes beside it, so that an editor finds it without a network. Returns where."""
+    """Write the config, and its schema beside it for editors. Returns the schema's path."""
     data = {"$schema": f"./{_SCHEMA}", **config.to_dict()}
     text = (
         json.dumps(data, indent=2) + "\n"

@@ -26,7 +26,7 @@ def report(path: str, layers: Sequence[str]) -> dict[str, Any]:
 
 
 def reports(paths: Sequence[str], layers: Sequence[str]) -> list[dict[str, Any]]:
-    """A bad file does not hide those after it."""
+    """A `report` on each file. A bad one gives its error, and does not hide those after it."""
     found = []
     for path in tracked(paths, "files"):
         try:

@@ -24,7 +24,7 @@ class Weights(Source):
 
 
 def tensors_of(source: Source) -> dict[str, Tensor]:
-    """Its weights and its model's buffers, which a safetensors file does not tell apart."""
+    """A source's weights and model buffers together, since safetensors does not tell them apart."""
     each = {name: tensors_for(source, name) for name in source.run.parameters}
     tensors = {name: own["params"] for name, own in each.items() if "params" in own}
     return tensors | {
@@ -34,7 +34,7 @@ def tensors_of(source: Source) -> dict[str, Tensor]:
 
 
 def nonfinite_in(source: Source) -> list[str]:
-    """Of a run's trained weights, or of all that a safetensors model has."""
+    """The names of the trained weights that are not finite. In safetensors, every weight counts."""
     if not isinstance(source, Weights):
         return health.scanned(source)
     return [x for x in source.run.parameters if measured(values_of(source, x, "params")).nonfinite]
