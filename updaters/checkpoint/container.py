@@ -128,7 +128,7 @@ def write(place: Place, fields: Mapping[str, Any], buffers: Mapping[str, Flat]) 
 
 @contextmanager
 def refusing_to_save() -> Iterator[None]:
-    """Around the checks of loading, when they are made before a save."""
+    """Turn a failed load check, made before a save, into an error that says nothing was written."""
     try:
         yield
     except CheckpointError as error:
@@ -138,7 +138,10 @@ def refusing_to_save() -> Iterator[None]:
 
 
 def chunks(flat: Flat) -> Iterator[Array]:
-    """Copies, so that what is hashed and written is alike even if another process steps the buffer."""
+    """A buffer's bytes, chunk by chunk.
+
+    Each is a copy, so what is hashed is what is written, even if another process steps the buffer.
+    """
     itemsize = flat.dtype.itemsize
     staging = np.empty(min(CHUNK // itemsize + 2, flat.size), flat.dtype)
     for start in range(0, flat.nbytes, CHUNK):
@@ -253,7 +256,7 @@ class Container:
         self._fill(out.view(np.uint8), self._start(name) + start * out.itemsize)
 
     def mapped(self, name: str) -> Array:
-        """Copy-on-write: changing the array never changes the file."""
+        """A buffer mapped copy-on-write: changing the array never changes the file."""
         dtype, size = self.buffers[name]
         if not size:
             return np.empty(0, dtype)

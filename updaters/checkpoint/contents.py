@@ -39,6 +39,8 @@ def read(flat: Flat, start: int, out: Array) -> Array:
 
 
 class Contents(NamedTuple):
+    """A checkpoint in memory, ready to be written."""
+
     run: dict[str, Any]
     """The fields of a `RunRecord`."""
     buffers: dict[str, Any]
@@ -47,7 +49,7 @@ class Contents(NamedTuple):
     """For buffers held only in part: the [start, count] of each extent, which lie end to end."""
 
     def copied(self, spare: dict[str, Array] | None = None) -> "Contents":
-        """One that the run can no longer change. It takes the `spare` arrays that fit."""
+        """A copy that the run can no longer change. It reuses the `spare` arrays that fit."""
         copies = {}
         for name, flat in self.buffers.items():
             copy = spare.pop(name, None) if spare else None

@@ -18,7 +18,10 @@ from updaters.file_kinds import Kind
 
 
 class Position(NamedTuple):
-    """What a file's name says. By save first, so that a rolled-back run resumes from its last."""
+    """The save number and iteration in a file's name.
+
+    It sorts by save number first, so that a run that was rolled back resumes from its last save.
+    """
 
     number: int
     iteration: int
@@ -35,7 +38,7 @@ class Position(NamedTuple):
 
 
 def note_opened(place: Place, checksum: int) -> None:
-    """With the newest file beside it. Any that comes later is from a second process."""
+    """Record that a file was loaded, and the newest file beside it. A later one is another process's."""
     lineage.opened[checksum] = None
     with suppress(CheckpointError):
         if STORE_NAME.fullmatch(place.name):
@@ -63,6 +66,8 @@ class Saved(NamedTuple):
 
 @dataclass
 class Directory:
+    """A directory of numbered checkpoints, and the policy for which of them to keep."""
+
     place: Place
     keep_last: int | None = None
     keep_every: int | None = None
@@ -74,18 +79,18 @@ class Directory:
     """Files that are being written. A signal handler's save can begin and end meanwhile."""
     _writer: str | None = None
     _known: Position = _BEFORE_ALL
-    """The newest file that `_writer` has saved here, or had before it when it was restored."""
+    """The newest file that `_writer` has saved here, or that was here when it was restored."""
     _files: dict[str, Saved] = field(default_factory=dict)
     _finite: dict[str, bool] = field(default_factory=dict)
 
     def names(self) -> list[str]:
-        """Oldest first."""
+        """The numbered checkpoints, oldest first."""
         entries = self.place.entries().items()
         found = [x for x, is_directory in entries if STORE_NAME.fullmatch(x) and not is_directory]
         return sorted(found, key=Position.of)
 
     def unnumbered(self) -> list[str]:
-        """The checkpoints that no store named."""
+        """The other checkpoints here, which `Checkpoints` did not name."""
 
         def is_checkpoint(name: str) -> bool:
             with suppress(CheckpointError), closing((self.place / name).open()) as reader:
@@ -108,7 +113,7 @@ class Directory:
         return filter(None, map(self.read, reversed(names)))
 
     def note(self, writer: str, name: str | None) -> None:
-        """This run has saved `name`, or was restored when that was the newest."""
+        """Record that this run has saved `name`, or was restored when that was the newest file."""
         self._writer = writer
         if name is not None:
             self._known = max(self._known, Position.of(name))
@@ -144,9 +149,9 @@ class Directory:
         )
 
     def reserve(self, names: list[str], run: Mapping[str, Any], for_best: bool) -> tuple[str, bool]:
-        """The name for a snapshot's `run`, and whether it is only `for_best`.
+        """Choose the next file's name, and say whether it is saved only for being the best.
 
-        `names` is a listing, which this process may have passed since.
+        `run` is the manifest's record. `names` is a listing, which may lack this process's latest saves.
         """
         iteration, replica = run["iteration"], run.get("replica")
         last = max([self._known, *map(Position.of, [*names, *self.in_flight])])
@@ -175,7 +180,7 @@ class Directory:
         return takewhile(lambda x: x.writer == writer and x.replica and x.rank != rank, unseen)
 
     def was_saved_by_rank_zero(self, writer: str, rank: int) -> bool:
-        """Since the last look."""
+        """Whether rank 0 has saved a file that this rank has not yet seen."""
         files = [x for x in self._by_other_ranks(self.names(), writer, rank) if not x.rank]
         if files:
             self.note(writer, files[0].name)
@@ -193,7 +198,7 @@ class Directory:
         return [(x, x.store) for x in self._files.values() if x.store]
 
     def is_finite(self, name: str) -> bool:
-        """A damaged file counts as finite: restoring it is what reports damage."""
+        """Whether a file's weights are finite. A damaged one passes, as restoring it reports the damage."""
         if name not in self._finite:
             with suppress(DamagedCheckpointError), Source.open(self.place / name) as source:
                 self._finite[name] = not health.nonfinite_in(source)
@@ -204,7 +209,7 @@ class Directory:
         return metrics.get(self.keep_best or "", math.nan) * (1 if self.minimize else -1)
 
     def best(self) -> Saved | None:
-        """By rank 0's metrics, where it has saved any."""
+        """The file with the best metric, among rank 0's files if it has saved any."""
         ranked = [
             (bool(file.rank), score, index, file)
             for index, (file, store) in enumerate(self._own())
@@ -213,7 +218,7 @@ class Directory:
         return min(ranked)[-1] if ranked else None
 
     def prune(self) -> None:
-        """Called once a new file is durable."""
+        """Delete the files that the policy does not keep. Call it once a new file is durable."""
         if self.keep_last is None and self.keep_best is None:
             return
         own = self._own()[::-1]

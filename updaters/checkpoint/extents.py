@@ -26,6 +26,8 @@ Holder: TypeAlias = Container | InMemory
 
 
 class Extent(NamedTuple):
+    """A range of a buffer's values that one file, or one copy in memory, holds."""
+
     start: int
     """In the whole buffer."""
     size: int
@@ -34,6 +36,8 @@ class Extent(NamedTuple):
 
 
 class Extents:
+    """Finds which file holds each part of a buffer that may be split across shards."""
+
     def __init__(self, source: str) -> None:
         self._source = source
         self.of: defaultdict[str, list[Extent]] = defaultdict(list)

@@ -20,7 +20,7 @@ _ALLOWED = "None, bool, int, float, str, bytes, list, tuple, dict, numpy arrays 
 
 
 def check_size(value: object, where: str) -> None:
-    """A list that is there several times is measured once, so a refusal is quick."""
+    """Refuse data too large or too deep for a manifest. A list that recurs is measured only once."""
     known: dict[int, tuple[int, int]] = {}
 
     def measure(item: Any, depth: int) -> tuple[int, int]:
@@ -50,7 +50,10 @@ def check_size(value: object, where: str) -> None:
 
 
 def encode(value: object, where: str, buffers: dict[str, Array]) -> Any:
-    """Exact types only: a subclass would come back as something else."""
+    """The value as msgpack data, with its arrays moved into `buffers`.
+
+    It takes exact types only, since a subclass would come back as something else.
+    """
     check_size(value, where)
 
     def walk(item: Any, path: tuple[object, ...]) -> Any:
@@ -92,7 +95,7 @@ def encode(value: object, where: str, buffers: dict[str, Array]) -> Any:
 
 
 def decode(value: Any, array_named: Callable[[str], Array], depth: int = 0) -> Any:
-    """Raises ValueError for anything that `encode` does not write."""
+    """The inverse of `encode`. Raises ValueError for anything that it does not write."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it nests deeper than {MAX_DEPTH}")
     if type(value) in (*_PLAIN, int):

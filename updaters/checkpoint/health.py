@@ -18,11 +18,15 @@ ATTACHMENT = "nonfinite weights"
 
 
 def hint(names: Iterable[str], iteration: int) -> dict[str, Any]:
-    """An earlier release carries an attachment along unread, so it says when it was true."""
+    """The attachment that lists non-finite weights.
+
+    It names its iteration, since an earlier release would copy it unread into later saves.
+    """
     return {"names": list(dict.fromkeys(names))[: MOST_LISTED + 1], "iteration": iteration}
 
 
 def hinted(run: RunRecord) -> list[str] | None:
+    """The non-finite weights that the file lists, or None if it has no list for this iteration."""
     match run.attachments.get(ATTACHMENT):
         case {"names": list(names), "iteration": run.iteration}:
             return [str(name) for name in names]
@@ -30,7 +34,7 @@ def hinted(run: RunRecord) -> list[str] | None:
 
 
 def scanned(source: Source) -> list[str]:
-    """The trained parameters that hold a NaN or an infinity. Another may be a mask, which means to."""
+    """The trained parameters that hold a NaN or an infinity. A frozen mask may do so on purpose."""
     parameters, locations = source.run.parameters, source.run.locations
 
     def trained_in(name: str) -> str | None:
@@ -49,7 +53,7 @@ def scanned(source: Source) -> list[str]:
 
 
 def nonfinite_among(contents: Contents) -> list[str]:
-    """As `scanned`. It is quick if all the weights are finite, the frozen ones too."""
+    """`scanned` for contents in memory. It is quick if all weights are finite, the frozen ones too."""
     for name, flat in contents.buffers.items():
         if kind_of(name) == "params" and is_float(flat.dtype):
             staging = np.empty(min(flat.size, 2**18), flat.dtype)
@@ -60,6 +64,6 @@ def nonfinite_among(contents: Contents) -> list[str]:
 
 
 def nonfinite_in(source: Source) -> list[str]:
-    """It does not verify the file, so a scan of a damaged one may be wrong."""
+    """The file's own list, or else a scan. It does not verify, so a damaged file may mislead it."""
     names = hinted(source.run)
     return scanned(source) if names is None else names

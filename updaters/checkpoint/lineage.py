@@ -1,4 +1,4 @@
-"""Where a live run came from, by which a store tells its files from another run's."""
+"""Where a live run came from, so that a checkpoint directory can tell its files from another run's."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import xxhash
 
 opened: dict[int, str | None] = {}
-"""The files that this process has loaded or restored, by checksum: the newest of their store then."""
+"""The checksum of each file that this process has loaded, with its directory's newest file then."""
 
 
 class Job(NamedTuple):
@@ -19,6 +19,8 @@ class Job(NamedTuple):
 
 @dataclass
 class Lineage:
+    """A run's identity as a writer of checkpoints, and the checkpoints that it descends from."""
+
     model: str = ""
     """The same for this run's copies on all the ranks of a job, and for no other run there."""
     earlier: list[str] = field(default_factory=list)

@@ -20,6 +20,8 @@ _ACCESS_LIST = "system.posix_acl_access"
 
 
 class LocalReader:
+    """A `Reader` of a local file."""
+
     def __init__(self, name: str, file: BinaryIO) -> None:
         self.name, self.file = name, file
         self._opened, self._lock = os.fstat(file.fileno()), threading.RLock()
@@ -46,6 +48,8 @@ class LocalReader:
 
 
 class LocalPlace:
+    """A `Place` on a local or mounted file system."""
+
     seeks = True
 
     def __init__(self, path: str | Path) -> None:
@@ -65,7 +69,7 @@ class LocalPlace:
         return LocalPlace(self._target().parent / name)
 
     def _target(self) -> Path:
-        """A save writes through a link, and not over it."""
+        """The path with its links resolved, so that a save writes through a link and not over it."""
         return Path(os.path.realpath(self.shown))
 
     def kind(self) -> str | None:
@@ -121,7 +125,7 @@ class LocalPlace:
         return {}
 
     def make_directory(self) -> None:
-        """With its parents, durably: a file is only as safe as the path to it."""
+        """Create it and its parents durably: a file is only as safe as the path to it."""
         missing = [path for path in (self.shown, *self.shown.parents) if not os.path.exists(path)]
         with failing_as(f"create the directory {self}"):
             self.shown.mkdir(parents=True, exist_ok=True)

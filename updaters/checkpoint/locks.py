@@ -16,7 +16,7 @@ _files: WeakSet[BinaryIO] = WeakSet()  # that may hold a lock
 
 
 def _leave_to_the_parent() -> None:
-    """A forked child shares its parent's locks, and would keep them after the parent's death."""
+    """Drop the locks that a forked child inherits, or they would outlive the parent."""
     for file in _files:
         with suppress(OSError, ValueError), open(os.devnull, "wb") as nothing:
             os.dup2(nothing.fileno(), file.fileno(), inheritable=False)
@@ -27,7 +27,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def try_lock(file: BinaryIO, path: Path) -> bool:
-    """It lasts until the file is closed. False if another has it, or has deleted the file."""
+    """Lock a file until it is closed. False if another process has locked or deleted it."""
     if sys.platform == "win32":  # there, an open file cannot be deleted or opened as new
         return True
     import fcntl
@@ -45,7 +45,7 @@ def try_lock(file: BinaryIO, path: Path) -> bool:
 
 
 class FileLock:
-    """Its file exists only while it is held. Waiting polls, so that signal handlers run meanwhile."""
+    """A lock whose file exists only while it is held. It waits by polling, so signal handlers run."""
 
     def __init__(self, path: Path, purpose: str) -> None:
         self._path, self._purpose = path, purpose
@@ -66,7 +66,7 @@ class FileLock:
         return self._holder is not None
 
     def release(self) -> None:
-        """Calling it again does nothing."""
+        """Release it if it is held. Calling this again does nothing."""
         with uninterrupted(), suppress(OSError):
             file, is_mine = self._file, self._holder == os.getpid()
             self._file = self._holder = None
@@ -82,7 +82,7 @@ def _open_lock(path: str, flags: int) -> int:
 
 
 def delete_unless_held(path: Path) -> None:
-    """For what a killed process left."""
+    """Delete a file that a killed process left, unless a live one has it locked."""
     with suppress(OSError):
         if sys.platform == "win32":
             return path.unlink()

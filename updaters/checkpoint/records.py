@@ -93,6 +93,8 @@ def count_of(shape: list[int]) -> int:
 
 
 class Record(BaseModel):
+    """A part of the manifest. Types are strict, and unknown keys are refused."""
+
     model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
 
     @model_validator(mode="before")
@@ -118,6 +120,8 @@ def validated(kind: type[R], data: object, source: str) -> R:
 
 
 class BufferRecord(Record):
+    """A buffer's dtype, its place in the file, and a checksum for each chunk."""
+
     dtype: str
     size: Whole
     offset: Whole
@@ -130,12 +134,16 @@ class BufferRecord(Record):
 
 
 class SlotRecord(Record):
+    """One array of a rule's state, with its offset in the state buffer."""
+
     shape: Dimensions
     offset: Whole
     encoding: Literal["float32", "unsigned", "signed", "momentum"] | None = None  # from version 2
 
 
 class ParameterRecord(Record):
+    """One parameter: its shape, where its arrays lie, and its counters."""
+
     shape: Dimensions
     axes: Dimensions
     offset: Whole
@@ -174,7 +182,7 @@ class ParameterRecord(Record):
         return Geometry(tuple(self.shape), tuple(self.axes))
 
     def slot(self, name: str) -> Slot:
-        """As far as the file says: its initial value is the rule's."""
+        """A slot's geometry and encoding. Its initial value is a placeholder, as files do not hold that."""
         record = self.slots[name]
         count_of(record.shape)
         geometry = (
@@ -216,22 +224,30 @@ class ParameterRecord(Record):
 
 
 class OverrideRecord(Record):
+    """A learning rate that was set during the run, and the parameters that it is for."""
+
     match: List[str] | None
     learning_rate: Json
 
 
 class FieldsRecord(Record):
+    """Other fields of a rule that were set during the run, and the parameters that they are for."""
+
     match: List[str]
     fields: JsonObject
 
 
 class AccumulationRecord(Record):
+    """How far gradient accumulation has come since the last update."""
+
     calls: Whole
     gradients: Whole
     examples: Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class StoreRecord(Record):
+    """What `Checkpoints` notes in a file: the name it gave, the metrics, and how it ranks them."""
+
     name: str
     metrics: ByName[float]
     for_best: bool = False
@@ -240,6 +256,8 @@ class StoreRecord(Record):
 
 
 class ReplicaRecord(Record):
+    """Which rank wrote the file, with digests that tell whether another rank holds the same run."""
+
     job: str
     rank: Whole
     layout: str
@@ -264,6 +282,8 @@ class ProgressRecord(Record):
 
 
 class RunRecord(ProgressRecord):
+    """All of a run but its arrays."""
+
     config: JsonObject
     parameters: Annotated[ByName[ParameterRecord], Field(min_length=1)]
     tied: ByName[str]
@@ -285,7 +305,7 @@ class RunRecord(ProgressRecord):
 
     @cached_property
     def _located(self) -> tuple[dict[str, dict[str, Location]], dict[str, int]]:
-        """Raises unless each array begins where the one before it ends."""
+        """The `locations` and the `sizes`. Raises unless each array begins where the one before it ends."""
         locations: dict[str, dict[str, Location]] = {}
         plain = all(parameter.buffers is None for parameter in self.parameters.values())
         sizes = dict.fromkeys(KINDS if plain else (), 0)
@@ -323,12 +343,17 @@ class RunRecord(ProgressRecord):
 
 
 class ShardRecord(Record):
+    """A shard's file, as the index lists it."""
+
     file: Annotated[str, Field(pattern=f"^{SHARD_NAME}$")]
     checksum: int
 
 
 class Manifest(Record):
-    """A whole checkpoint has `run`; the index of shards also `shards`; a shard only `extents`."""
+    """A file's table of contents.
+
+    A whole checkpoint has `run`, an index of shards also has `shards`, and a shard has only `extents`.
+    """
 
     buffers: ByName[BufferRecord]
     run: RunRecord | None = None

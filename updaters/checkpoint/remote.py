@@ -55,7 +55,7 @@ def _secrets_among(options: Mapping[str, Any]) -> Iterator[str]:
 
 @contextmanager
 def _failing_as(action: str, secrets: list[str]) -> Iterator[None]:
-    """Each file system raises errors of its own, which may quote any part of the URL."""
+    """Turn any file system's error into ours, and hide the secrets that it may quote."""
     try:
         yield
     except UpdatersError:
@@ -112,10 +112,12 @@ class RemoteReader(LocalReader):
         return super().read_into(data, offset)
 
     def check_unchanged(self) -> None:
-        """What was verified is what is read, since both are the local copy."""
+        """Nothing to check: both verifying and reading use the local copy."""
 
 
 class RemotePlace:
+    """A `Place` on one of fsspec's file systems."""
+
     seeks = False
 
     def __init__(self, system: Any, path: str, url: str, secrets: list[str]) -> None:
@@ -143,7 +145,7 @@ class RemotePlace:
         return _failing_as(f"{verb} {self}", self._secrets)
 
     def _find(self) -> tuple[str, dict[str, Any]]:
-        """Its path and its details."""
+        """The path to read, which may be that of an old file set aside, and fsspec's info on it."""
         is_web = self._path.lower().startswith(_WEB)  # which we never write to
         path = self._path if is_web else uploads.surviving(self._system, self._path)
         return path, uploads.details(self._system, path)
@@ -190,7 +192,7 @@ class RemotePlace:
         return {}
 
     def make_directory(self) -> None:
-        """Writing a file does that, where there are directories at all."""
+        """Nothing to do: writing a file creates its directory, where there are directories at all."""
 
     def delete(self) -> None:
         with self._failing_to("delete"):
@@ -209,6 +211,6 @@ class RemotePlace:
 
 
 def _around_query(url: str) -> tuple[str, str]:
-    """A signed address has its signature after the file's name."""
+    """Split a web address before its query, where a signed one has its signature."""
     at = url.find("?") if url.lower().startswith(_WEB) else -1
     return (url, "") if at < 0 else (url[:at], url[at:])

@@ -1,6 +1,6 @@
 """Lets ranks that each hold a whole run save it to one place, without waiting for each other.
 
-Each rank takes the place's lock, and writes unless the file there is this very contents. Rank 0
+Each rank takes the place's lock, and writes unless the file there has the same contents. Rank 0
 also replaces another rank's copy, so that its buffers and metrics win.
 """
 
@@ -28,7 +28,7 @@ _saved: dict[int, int] = {}
 
 
 def model_name(layout: object) -> str:
-    """Ranks that make their optimizers in the same order give each the same name."""
+    """A name for a new run. It is the same on all ranks that make their optimizers in the same order."""
     digest = xxhash.xxh3_64_hexdigest(repr(layout).encode())
     layouts[digest] = layouts.get(digest, 0) + 1
     return f"{digest}-{layouts[digest]}"
@@ -57,7 +57,10 @@ def stamp(contents: Contents, job: Job, model: str) -> dict[str, Any]:
 
 
 def must_write(place: Place, run: Mapping[str, Any]) -> bool:
-    """Called with the place's lock. Raises if the file there holds another rank's own model."""
+    """Whether this rank has to write the file. Call it with the place's lock held.
+
+    Raises if the file holds a different model from another rank.
+    """
     mine, found = validated(ReplicaRecord, run["replica"], str(place)), _run_at(place)
     theirs = found and found.replica
     if not theirs or theirs.job != mine.job or theirs.rank == mine.rank:
@@ -69,7 +72,10 @@ def must_write(place: Place, run: Mapping[str, Any]) -> bool:
 
 
 def check_same_model(place: Place, run: Mapping[str, Any], theirs: ReplicaRecord) -> None:
-    """Replicas have the same layout, and the same weights after the same number of steps."""
+    """Refuse to replace another rank's file, unless that rank is a replica of this one.
+
+    Replicas have the same layout, and the same weights after the same number of steps.
+    """
     is_same_step = theirs.steps == run["replica"]["steps"]
     if (is_same_step and _saved.keys().isdisjoint(theirs.weights)) or theirs.layout not in layouts:
         raise CheckpointError(
@@ -86,14 +92,14 @@ def _run_at(place: Place) -> RunRecord | None:
 
 
 def write_generators(place: Place, stamped: Mapping[str, Any], states: Mapping[str, bytes]) -> None:
-    """Beside the checkpoint, which has room only for those of the rank that wrote it."""
+    """Save this rank's random generators beside the checkpoint, which holds only its writer's."""
     file = shards.generators_file(place, stamped["digest"], stamped["rank"])
     file.sibling("").make_directory()
     container.write(file, {"generators": dict(states)}, {})
 
 
 def read_generators(place: Place, run: RunRecord, rank: int) -> dict[str, bytes] | None:
-    """None if that rank did not save, or had drawn nothing."""
+    """A rank's random generators. None if it did not save, or had drawn no random numbers."""
     if run.replica is None:
         return None
     file = shards.found(place, shards.generators_file(place, run.replica.digest, rank))

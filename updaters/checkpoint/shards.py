@@ -21,11 +21,11 @@ _OURS = re.compile(rf"{SHARD_NAME}|[0-9a-f]{{16}}(\{_LOOSE}|-[0-9]+\{_GENERATORS
 _TOKEN = slice(16)
 
 tokens_in_use: set[str] = set()
-"""Of this process's unfinished saves, which a signal handler's save must leave alone."""
+"""The tokens of this process's unfinished saves, which a signal handler's save must leave alone."""
 
 
 def shard_file(place: Place, token: str, rank: int, ranks: int) -> Place:
-    """`token` is new for each save, so the shards of the previous one stay until the index moves."""
+    """Where a rank's shard goes. Each save has a new `token`, so it overwrites no earlier shard."""
     return place.beside(SUFFIX) / f"{token}-{rank}-of-{ranks}.shard"
 
 
@@ -93,7 +93,7 @@ def sweep(place: Place) -> None:
 
 
 def _manifest(place: Place) -> Manifest | None:
-    """None if there is no checkpoint. Any other failure to read it raises."""
+    """A checkpoint's manifest, or None if it is absent or damaged. Any other failure raises."""
     if place.kind() == "file":
         with suppress(DamagedCheckpointError), closing(Container(place)) as file:
             return file.manifest
@@ -143,7 +143,7 @@ def open_shard(place: Place, record: ShardRecord) -> Container:
 
 
 def found(place: Place, file: Place) -> Place | None:
-    """An index that was renamed has its files in the directory of its old name."""
+    """Find a file that belongs to a checkpoint. After a rename, it is in the old name's directory."""
     if file.kind():
         return file
     with suppress(CheckpointError):

@@ -33,7 +33,7 @@ class Range:
     buffer: str
     start: int
     size: int
-    """Like `start`, in the buffer's own values."""
+    """Counted in the buffer's own values, as `start` is."""
     dtype: DType
     """The buffer's, except that a buffer of bytes may hold float32."""
 
@@ -51,7 +51,7 @@ class Range:
 
 
 class Source:
-    """`copy` trusts the bytes, so `verify` them first."""
+    """A checkpoint that is open for reading. `copy` trusts its bytes, so `verify` them first."""
 
     def __init__(self, name: str, run: RunRecord) -> None:
         self.name, self.run = name, run
@@ -62,7 +62,7 @@ class Source:
 
     @classmethod
     def of(cls, contents: Contents, name: str = "the copy", *, copies: bool = True) -> "Source":
-        """Without `copies`, the arrays in its extras are not copied."""
+        """A source over contents in memory. Without `copies`, its extras share their arrays with those."""
         source: Source = cls(name, validated(RunRecord, contents.run, name))
         source._arrays = {} if copies else dict(contents.buffers)
         source._add(InMemory(contents.buffers), contents.extents)
@@ -199,7 +199,7 @@ class Source:
         return self.decoded(self.run.extra), {name: self.decoded(x) for name, x in attachments}
 
     def decoded(self, value: Any) -> Any:
-        """`extra`, or an attachment."""
+        """Decode the stored form of `extra` or of an attachment."""
         try:
             return extras.decode(value, self.array)
         except ValueError as error:

@@ -32,7 +32,7 @@ def hidden_name(name: str, suffix: str) -> str:
 
 
 def is_from_this_job(temporary: re.Match[str]) -> bool:
-    """If so it is being written, though its lock may not show on this host."""
+    """Whether this job is still writing a temporary file. Its lock may not show on this host."""
     return temporary["token"][:8] == job
 
 
@@ -51,6 +51,8 @@ def failing_as(action: str) -> Iterator[None]:
 
 
 class Lock(Protocol):
+    """A lock that holds across processes."""
+
     def acquire(self) -> None: ...
 
     def release(self) -> None:
@@ -69,7 +71,7 @@ class Reader(Protocol):
         """Say that these bytes will be read, so that they can come in one request."""
 
     def read_into(self, data: Array, offset: int) -> int:
-        """Returns how many bytes it filled."""
+        """Read from `offset` into `data`, and return the number of bytes read."""
 
     def check_unchanged(self) -> None: ...
 
@@ -90,7 +92,7 @@ class Place(Protocol):
 
     @property
     def shown(self) -> Any:
-        """As users get it: a `Path`, or a URL as text."""
+        """The place as users see it: a `Path`, or a URL as text."""
 
     def __truediv__(self, name: str) -> Self: ...
 
@@ -105,7 +107,7 @@ class Place(Protocol):
     def open(self) -> Reader: ...
 
     def as_local_file(self) -> AbstractContextManager[Path]:
-        """For libraries that read only those."""
+        """A local path with the file's contents, for libraries that read nothing else."""
 
     def replacing(self) -> AbstractContextManager[BinaryIO]:
         """A file to write, which takes this place once it is whole and durable, or else never.
@@ -114,7 +116,7 @@ class Place(Protocol):
         """
 
     def lock(self) -> Lock | None:
-        """One for all processes that write here. None where the file system has no locks."""
+        """A lock for all processes that write here. None where the file system has no locks."""
 
     def entries(self) -> dict[str, bool]:
         """A directory's names, each with whether it is a directory."""
@@ -124,7 +126,7 @@ class Place(Protocol):
     def delete(self) -> None: ...
 
     def delete_if_abandoned(self) -> None:
-        """For a temporary file or a lock, unless its holder is known to be alive."""
+        """Delete a temporary file or a lock, unless its holder is known to be alive."""
 
     def delete_if_empty(self) -> None: ...
 

@@ -33,7 +33,7 @@ class _BorrowingWriter(io.BufferedWriter):
 
 
 class Stream:
-    """As much of a `Place` and of its `Reader` as one file needs. It begins where the file stands."""
+    """A file object as both a `Place` and its `Reader`. The checkpoint starts at its current position."""
 
     seeks = False  # in append mode, a file would say that it does
 

@@ -32,7 +32,7 @@ _BOX = ".value"  # ended the name of each NNX parameter in the first release
 
 
 def config_of(run: RunRecord) -> TrainingConfig:
-    """It is spared the refusals that a user's config meets."""
+    """A checkpoint's config, marked as stored so that it keeps the meaning that it had."""
     with registry.with_own(run.own_types):
         config = TrainingConfig.parse(run.config)
     if run.own_types is None:
@@ -96,12 +96,12 @@ def first_state_dict(saved: Mapping[str, Any], name: str) -> Contents:
 
 
 def pickled_config(config: TrainingConfig) -> TrainingConfig:
-    """That of a layout or a torch optimizer, which earlier releases did not mark as stored."""
+    """The config of a pickled layout or torch optimizer, which earlier releases did not mark as stored."""
     return as_stored(config, stored_as(config) or Stored(narrow_starts=True))
 
 
 def put_gradients(pickled: Any, grads: Views) -> None:
-    """They are by name, or from the first release one flat array."""
+    """Restore pickled gradients. They are by name, or one flat array if from the first release."""
     if isinstance(pickled, Mapping):
         for name, values in pickled.items():
             grads[name] = values
@@ -129,7 +129,7 @@ class _Object:
 def _parameter_of(
     name: str, geometry: Geometry, settings: Settings, params: slice, state: slice, number: int
 ) -> Parameter:
-    """Pickles kept no dtype, which only a run's own layout needs."""
+    """A `Parameter` from an old pickle's fields. Those had no dtype, which only a run's layout needs."""
     config = as_stored(TrainingConfig(updater=settings.updater), Stored())
     arrays, dtypes = arrays_of(
         config,
@@ -150,7 +150,7 @@ def _parameter_of(
 
 
 class _Entry(tuple[Any, ...]):
-    """What a layout and a layer's updater had for a parameter."""
+    """Stands in for the old record of a parameter in a layout or a layer's updater."""
 
     def __new__(cls, name: str, number: int, geometry: Any, settings: Any, *rest: Any) -> Any:
         return _parameter_of(name, geometry, settings, rest[0], rest[1], number)

@@ -62,7 +62,7 @@ def replacing(system: Any, path: str) -> Iterator[BinaryIO]:
 
 
 def _is_atomic(system: Any, temporary: str) -> bool:
-    """Opening a file may empty it, so this opens another."""
+    """Whether a file appears only once it is closed. It tries a temporary one, as opening empties."""
     try:
         probe = system.open(temporary, "wb")
     except OSError:  # its directory is not there yet
@@ -77,7 +77,7 @@ def _is_atomic(system: Any, temporary: str) -> bool:
 
 @contextmanager
 def _uploading(system: Any, path: str) -> Iterator[_Upload]:
-    """Leaving `with system.open(...)` by an exception would commit the part that was written."""
+    """Open a file that is discarded on failure. `with system.open(...)` would commit a partial one."""
     file = system.open(path, "wb")
     try:
         yield _Upload(file)
@@ -119,7 +119,10 @@ def _aside(path: str) -> str:
 
 
 def surviving(system: Any, path: str) -> str:
-    """After a kill, the old file may still be aside. A copy that was cut short is the smaller."""
+    """The path to read. After a kill, it may be the old file that was set aside.
+
+    A copy that was cut short is the smaller of the two.
+    """
     with suppress(Exception):
         if (_size(system, _aside(path)) or 0) > 0 and _is_cut_short(system, path):
             return _aside(path)
@@ -131,7 +134,7 @@ def _is_cut_short(system: Any, path: str) -> bool:
 
 
 def _put_in_place(system: Any, temporary: str, path: str, upload: _Upload) -> None:
-    """Where a move refuses to replace a file, or is a copy, the old one steps aside first."""
+    """Move the new file over the old one. Unless moves are atomic, the old one is set aside first."""
     steps_aside = type(system).__name__ not in _ATOMIC_MOVES and _size(system, path) is not None
     try:
         if steps_aside:
@@ -169,7 +172,7 @@ def _recover(system: Any, path: str) -> None:
 
 
 def _move(system: Any, source: str, target: str) -> None:
-    """`target` is absent, unless the move is atomic. A failure leaves no part of it."""
+    """Move a file, leaving no part of `target` on failure. It must be absent, unless moves are atomic."""
     size = _size(system, source)
     try:
         try:
@@ -188,7 +191,10 @@ def _move(system: Any, source: str, target: str) -> None:
 
 
 def _forget(system: Any, path: str) -> None:
-    """Another process may have written since. Some file systems answer from the parent's listing."""
+    """Drop fsspec's cached listings, as another process may have written since.
+
+    Some file systems answer from the parent's listing, so that goes too.
+    """
     for listed in (path, posixpath.dirname(path)):
         system.invalidate_cache(listed)
         system.dircache.pop(listed, None)
@@ -214,7 +220,7 @@ def entries(system: Any, path: str) -> dict[str, bool]:
 
 
 def listing(system: Any, path: str) -> dict[str, bool]:
-    """With each file that waits aside under its own name too."""
+    """The `entries`, with each file that was set aside also under its own name."""
     found = entries(system, path)
     aside = (x[1:].removesuffix(_ASIDE) for x in found if x.startswith(".") and x.endswith(_ASIDE))
     return dict.fromkeys(aside, False) | found
@@ -234,7 +240,7 @@ def remove(system: Any, path: str) -> None:
 
 
 def abandon(system: Any, folder: str, is_stale: Callable[[str], bool]) -> None:
-    """S3 bills for the parts of an upload that was never completed. Of all, only s3fs lists them."""
+    """Abort stale multipart uploads, which S3 bills for. Only s3fs can list them."""
     with suppress(Exception):  # another file system, or no permission
         bucket, prefix, _ = system.split_path(folder)
         prefix = prefix and f"{prefix}/"
