@@ -1,4 +1,4 @@
-"""A tensor that numpy cannot reach, with as much of an array's manners as a run's buffers need."""
+"""Wraps a tensor that numpy cannot reach, with as much of an array's interface as a run needs."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,13 +15,18 @@ _ON_THE_DEVICE: dict[np.ufunc, Any] = {np.add: torch.add, np.equal: torch.eq}
 
 
 class _Flags(NamedTuple):
+    """The part of `ndarray.flags` that `Geometry` reads."""
+
     c_contiguous: bool
     f_contiguous: bool
     aligned: bool = True
 
 
 class DeviceArray(OnDevice, NDArrayOperatorsMixin):
-    """Views, copies and assignments stay on its device. All else works on a copy on the host."""
+    """A device's tensor that passes for a numpy array.
+
+    Views, copies and assignments stay on the device. All else works on a copy on the host.
+    """
 
     def __init__(self, tensor: torch.Tensor, device: "TorchDevice") -> None:
         self.tensor = tensor

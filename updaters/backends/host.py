@@ -15,6 +15,8 @@ from updaters.step.protocols import Engine
 
 
 class Host:
+    """The CPU, with numpy arrays."""
+
     @cached_property
     def namespace(self) -> Any:
         import array_api_compat.numpy  # slow to import, and compiled steps never need it

@@ -20,7 +20,7 @@ _MOST_PINNED = 2**22  # bytes. A copy from pinned memory does not wait, but torc
 
 
 def is_fake(tensor: object) -> bool:
-    """It is stepped like any other, which lets torch's tools plan a run without a device."""
+    """Whether it is a FakeTensor. One is stepped like any other, so torch's tools can plan a run."""
     return type(tensor).__name__ == "FakeTensor"  # the class is private
 
 
@@ -30,6 +30,8 @@ def is_on_host(tensor: torch.Tensor) -> bool:
 
 
 class _Torch:
+    """What all of torch's devices have in common."""
+
     @cached_property
     def namespace(self) -> Any:
         import array_api_compat.torch
@@ -46,7 +48,7 @@ class _Torch:
 
 
 class TorchCpu(_Torch):
-    """It also passes tensors of other devices through, as `DeviceArray`s."""
+    """torch's CPU. Its `to_host` wraps a tensor of another device as a `DeviceArray`."""
 
     def zeros(self, size: int, dtype: DType) -> torch.Tensor:
         return self.from_host(allocate(size, dtype))  # torch.zeros would touch every page
@@ -97,7 +99,7 @@ TORCH_CPU = TorchCpu()
 
 
 class TorchDevice(_Torch):
-    """Any other device. All its work goes onto the current stream."""
+    """A torch device other than the CPU. All its work goes onto the current stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.place, self.has_float64 = device, device.type != "mps"

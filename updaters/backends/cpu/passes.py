@@ -23,6 +23,8 @@ _COST_OF_A_CALL = 256  # in elements
 
 @dataclass
 class _Phase:
+    """The passes that can run together, and the sums to merge after them."""
+
     parts: list[tuple[int, int]] = field(default_factory=list)
     """A job and which of its parts."""
     costs: list[int] = field(default_factory=list)
@@ -34,6 +36,8 @@ class _Phase:
 
 
 class _Call(NamedTuple):
+    """A phase as the arrays that the compiled code is called with."""
+
     phase: _Phase
     for_driver: Array
     helpers: int

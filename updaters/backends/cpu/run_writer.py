@@ -33,6 +33,8 @@ class Loop(NamedTuple):
 
 
 class RunWriter:
+    """Writes the LLVM code of the loop over one run of consecutive elements."""
+
     def __init__(
         self, builder: IR, loop: Loop, bases: Sequence[IR], width: IR, table: IR, key: IR
     ) -> None:

@@ -25,6 +25,8 @@ _ELEMENTS_PER_HELPER = 131_072  # below this, waking a thread costs more than it
 
 
 class Work(NamedTuple):
+    """The spans of a step, bundled into tasks for the threads."""
+
     spans: Array
     tasks: Array
     """Where each task begins in `spans`, and where the last one ends."""

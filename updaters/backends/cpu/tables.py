@@ -25,6 +25,8 @@ _YIELD = np.array([[YIELD_ADDRESS, 0, 0]])
 
 
 class Traced(NamedTuple):
+    """The targets that share one recipe, and its trace."""
+
     indices: list[int]
     recipe: Recipe
     trace: Trace | None
@@ -32,6 +34,8 @@ class Traced(NamedTuple):
 
 
 class Tables:
+    """A plan as the arrays of numbers and addresses that the compiled driver reads."""
+
     def __init__(self, plan: Plan, address: Address) -> None:
         self._plan = plan
         kinds: defaultdict[object, list[int]] = defaultdict(list)

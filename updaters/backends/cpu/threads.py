@@ -17,6 +17,8 @@ class OpenMpThreads(NamedTuple):
 
 
 class _Pool:
+    """The helper threads' queue of jobs, and how many of them there are."""
+
     def __init__(self) -> None:
         self.jobs: SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
         self.size = 0

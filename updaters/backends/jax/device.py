@@ -1,4 +1,4 @@
-"""JAX as the reference's operands and the rules that take arrays see it."""
+"""Adapts JAX to the reference's operands, and to the rules that take arrays."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class _Namespace:
+    """`jax.numpy`, with conversions to 16 bits that always round."""
+
     def __getattr__(self, name: str) -> Any:
         return getattr(jnp, name)
 
@@ -55,6 +57,8 @@ TRACED = _Traced()
 
 
 class _TracedKit(Kit):
+    """A matrix rule's kit under `jit`, where a condition is not known until the step runs."""
+
     def either(self, condition: Value, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
         chosen: T = jax.lax.cond(condition, then, otherwise)
         return chosen
@@ -70,7 +74,7 @@ as_batch = partial(update_alone, _TracedKit(jnp))
 
 
 def through_host(rule: UpdaterConfig, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
-    """A user's `TensorRule` is promised numpy arrays, so compiled code calls back to it."""
+    """Call a user's `TensorRule` on the host, since it is promised numpy arrays."""
     scalars = rule.scalars()
 
     def update(fields: Any, w: Any, g: Any, held: Any, clock: Clock) -> Any:

@@ -14,6 +14,8 @@ from updaters.step.plan import AnyArray
 
 
 class Coded(NamedTuple):
+    """A slot in 8 bits."""
+
     codes: AnyArray
     scales: AnyArray
     """One for each block of each row."""

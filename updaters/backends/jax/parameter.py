@@ -31,13 +31,15 @@ class Parameter(NamedTuple):
     counts: list[AnyArray]
     """The updates so far on each of its clocks."""
     scalars: list[list[AnyArray]]
-    """The rule's, on each clock."""
+    """The rule's scalars, on each clock."""
     row_clocks: AnyArray = None
 
 
 class Now(NamedTuple):
+    """The numbers that one parameter's step is given beside its own arrays."""
+
     verdict: AnyArray
-    """Where it is false, nothing changes."""
+    """Whether the step goes ahead. If not, nothing changes."""
     iteration: AnyArray
     is_first: AnyArray
     """Whether no parameter has had an update."""
@@ -45,7 +47,7 @@ class Now(NamedTuple):
     scale: AnyArray
     norm: AnyArray
     keys: list[dict[int, AnyArray]]
-    """Of the rounding noise, on each clock and by stream."""
+    """The keys of the rounding noise, on each clock and by stream."""
 
 
 class Waiting(NamedTuple):
@@ -157,7 +159,10 @@ def _narrow_update(old: AnyArray, new: AnyArray, master: AnyArray) -> dict[int, 
 def _started(
     recipe: Recipe, held: dict[int, Any], is_new: AnyArray, is_first: AnyArray
 ) -> dict[int, Any]:
-    """What starts at the weights takes them at the first update, as they may have been loaded since."""
+    """The streams, with those that start at the weights set to them at the first update.
+
+    That is not done earlier, as weights may be loaded after the state is made.
+    """
     initial = recipe.settings.updater.slots()
     when = {AVERAGE: is_first} | {
         stream: is_new
@@ -187,6 +192,8 @@ def _holding(
     old = dict(vars(state))
 
     class Holding(RuleState):
+        """A state whose slots keep their old values if the step is skipped."""
+
         def __setattr__(self, name: str, value: Any) -> None:
             if getattr(self, name) is not value and old[name].varies:
                 new = w.lift(value)

@@ -17,10 +17,12 @@ from updaters.step.plan import AnyArray, Plan, Recipe
 
 
 class Measured(NamedTuple):
+    """The gradients' norms and scales, and whether the step goes ahead."""
+
     squares: AnyArray
     """Each raw gradient's sum of squares."""
     norms: list[AnyArray]
-    """Each target's, of the scaled gradients that are clipped together with its own."""
+    """For each target, the norm of the scaled gradients that are clipped together with its own."""
     scales: list[AnyArray]
     verdict: AnyArray
     norm: AnyArray
@@ -39,7 +41,7 @@ class Given(NamedTuple):
 def measured(
     plan: Plan, gradients: Sequence[AnyArray], divided: AnyArray, undivided: AnyArray
 ) -> Measured:
-    """XLA drops what is not used."""
+    """Measure and judge the gradients. XLA drops whatever is not used."""
     divides = [target.settings.divide_by_batch for target in plan.targets]
     squares = jnp.stack([*map(_squared_norm, gradients)])
     scaled = squares * jnp.where(np.array(divides), divided, undivided) ** 2
@@ -98,7 +100,7 @@ def step(
 
 
 def _hand_to_newcomers(parameters: list[Parameter], indices: Sequence[int]) -> None:
-    """All take the scalars of the clock that has stepped most."""
+    """Give all these parameters the scalars of the clock that has stepped most."""
     counts = jnp.stack([count for index in indices for count in parameters[index].counts])
     rows = [row for index in indices for row in parameters[index].scalars]
     common = [jnp.stack(column)[jnp.argmax(counts)] for column in zip(*rows, strict=True)]
@@ -111,7 +113,7 @@ def _hand_to_newcomers(parameters: list[Parameter], indices: Sequence[int]) -> N
 def _rounding_keys(
     recipes: Sequence[Recipe], parameters: Sequence[Parameter], seeds: Sequence[Any]
 ) -> list[list[dict[int, AnyArray]]]:
-    """All in one vector, as scalar arithmetic for each would be slow to compile."""
+    """The keys of the rounding noise, worked out in one vector, as scalars would be slow to compile."""
     keys: list[list[dict[int, AnyArray]]] = [[{} for _ in x.counts] for x in parameters]
     wanted = [
         (keys[index][clock], stream, seeds[index], recipe.noise_offset(stream), count)

@@ -39,6 +39,8 @@ class AwaitsOwners(AwaitsOthers):
 
 @dataclass
 class Call(Frame):
+    """One call of a rule: its device, and the sums and shard that its operands need."""
+
     device: Arithmetic = field(kw_only=True)
     is_deferred: bool = False
     is_piece: bool = False
@@ -54,7 +56,11 @@ class Call(Frame):
 
 
 class Computed(Operand):
-    """An array on the device if it varies, and else a float64: on the host, unless it is deferred."""
+    """An operand with real numbers.
+
+    It is an array on the device if it varies by element. Otherwise it is a float64, which is on the
+    host unless the step is deferred.
+    """
 
     def __init__(
         self, value: Any, frame: Call, varies: bool, axes: Axes = (), is_rows: bool = False

@@ -90,7 +90,7 @@ class ReferenceEngine:
         values: Values,
         reduce: Reduce | None,
     ) -> Outcome:
-        """A step by the `halves` of any engine on this plan."""
+        """A whole step, with `measure` and `apply` from `halves`, which is any engine on this plan."""
         plan, device = self._plan, self._device
         xp, put = (device.namespace, device.from_host) if self._fetch else (np, np.asarray)
         if self.measures:
@@ -214,7 +214,7 @@ class ReferenceEngine:
     def _flat(
         self, index: int, gradient: AnyArray, rows: Array | None
     ) -> tuple[AnyArray, Array | None]:
-        """A sparse gradient comes back with distinct rows, each with the sum of its values."""
+        """A gradient as `Live` has it. A sparse one's repeated rows are added up."""
         device = self._device_of(index)
         if rows is None:
             geometry = self._plan.targets[index].geometry

@@ -22,15 +22,17 @@ class Held(NamedTuple):
 
 
 class Job(NamedTuple):
+    """Work on one whole matrix, which one rank does for all."""
+
     function: Callable[..., Sequence[AnyArray]]
-    """From a batch of each whole array, to a batch of each one's successor."""
+    """Takes a batch of each whole array, and returns a new batch for each."""
     arrays: Sequence[Held]
     kind: object
     """Jobs of one kind have the same function and shapes."""
 
 
 def owners_of(jobs: Sequence[Job], ranks: int) -> list[int]:
-    """The costliest first, each to the rank that has the least so far. Ties break alike on all ranks."""
+    """Each job's rank: the costliest first, to the least loaded. Ties break alike on all ranks."""
     costs = [_cost(job.arrays[0].geometry) for job in jobs]
     loads, owners = [0] * ranks, [0] * len(jobs)
     for number in sorted(range(len(jobs)), key=lambda x: -costs[x]):
@@ -40,7 +42,7 @@ def owners_of(jobs: Sequence[Job], ranks: int) -> list[int]:
 
 
 def _cost(geometry: Geometry) -> int:
-    """About that of a matrix's products: its size times its shorter side."""
+    """The rough cost of a matrix's products: its size times its shorter side."""
     longest = max(geometry.shape, default=1)
     return geometry.size * min(longest, geometry.size // max(longest, 1))
 
@@ -141,7 +143,7 @@ def _exchanged(
     exchange: Exchange,
     device: Device,
 ) -> list[Any]:
-    """Each rank's flat arrays for this one, which have these `sizes`, one rank after another."""
+    """Send each rank its flat arrays, and return those that come back, which have these `sizes`."""
     flats = [x for each in sent for x in each] or [device.namespace.reshape(like, (-1,))[:0]]
     counts = [sum(x.shape[0] for x in each) for each in sent]
     received = exchange.all_to_all(device.namespace.concat(flats), counts, [*map(sum, sizes)])

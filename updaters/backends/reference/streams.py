@@ -16,7 +16,10 @@ from updaters.step.protocols import Device
 
 
 class Streams:
-    """Values come shaped, and only for the `rows` of a sparse gradient. A piece comes flat."""
+    """Loads and stores one parameter's arrays.
+
+    Values come shaped, and only for the `rows` of a sparse gradient. One rank's piece comes flat.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class Streams:
         return exchange.all_to_all(own.repeat(exchange.size), [len(own)] * exchange.size, sizes)
 
     def piece(self, stream: int) -> range:
-        """A slot of another shape than the weights is never cut."""
+        """The values of a stream that this rank holds. A slot not shaped like the weights is never cut."""
         geometry = self.geometries[stream]
         return self.target.piece if geometry == self.target.geometry else range(geometry.size)
 
@@ -84,7 +87,7 @@ class Streams:
         return shaped(array, geometry, device)
 
     def store(self, stream: int, values: AnyArray, count: Any) -> None:
-        """`count` is the step's number, or each value's."""
+        """Round and store a stream's values. `count` is the step's number, or each value's."""
         device, array, geometry = self.device, self.arrays[stream], self.geometries[stream]
         xp = device.namespace
         if self.rows is None:
@@ -143,7 +146,7 @@ class Streams:
     def _rounded(
         self, stream: int, values: AnyArray, positions: range | Array, count: Any
     ) -> AnyArray:
-        """To values that the stream can hold."""
+        """The values, rounded to those that the stream can hold."""
         device, dtype, kind = self.device, self.recipe.dtypes[stream], self.recipe.roundings[stream]
         assert dtype is not None
         if kind is not None:
@@ -206,7 +209,7 @@ def _moves_at_once(streams: Streams, stream: int) -> bool:
 
 
 def local_geometry(geometry: Geometry, piece: range) -> Geometry:
-    """Of a piece that is whole rows of the first axis in memory."""
+    """The geometry of a piece that is whole rows of the first axis in memory."""
     if len(piece) == geometry.size:
         return geometry
     shape, axis = [*geometry.shape], geometry.axes[0]
@@ -226,7 +229,7 @@ def shaped(flat: AnyArray, geometry: Geometry, device: Device) -> AnyArray:
 
 
 def flattened(array: AnyArray, geometry: Geometry, device: Device) -> AnyArray:
-    """In the order of the target's arrays: a view, if it lies so."""
+    """The array flat, in the geometry's order. It is a view if the array already lies so."""
     array = array.detach() if getattr(array, "requires_grad", False) else array
     if (ndim := array.ndim) > 1 and geometry.axes != tuple(range(ndim)):
         array = device.namespace.permute_dims(array, geometry.axes)

@@ -60,18 +60,18 @@ class _Batch:
 
 @dataclass
 class Step:
-    """The counters already count it."""
+    """One step in progress, which the counters already count."""
 
     plan: Plan
     device: Device
     values: Values
     scopes: Sequence[int]
     norms: AnyArray
-    """Of each scope."""
+    """The norm of each scope."""
     is_deferred: bool = False
     """Whether sums stay on the device, where the scalars then are too."""
     verdict: AnyArray = None
-    """If only the device knows it. Where it is false, all values are stored as they were."""
+    """Whether the step goes ahead, if only the device knows. If not, values are stored as they were."""
     has_stored: bool = False
 
     def begin_storing(self) -> None:
@@ -105,7 +105,10 @@ class Step:
         return exchange if exchange is not None and exchange.are_in_step() else None
 
     def _rounds(self, batches: list[_Batch]) -> list[list[_Batch]]:
-        """Matrices go to their owners in rounds, which bound the memory. Every rank owns some of each."""
+        """The batches in rounds, which bound the memory of the matrices on their way to their owners.
+
+        Every rank owns some matrices of each round.
+        """
         rounds, held, count = [list[_Batch]()], 0, 0
         for batch in batches:
             target = batch.first.target
@@ -173,7 +176,7 @@ class Step:
             batch.answers = [*(batch.answers or ()), answer]
 
     def _held(self, streams: Streams, arrays: list[AnyArray]) -> list[Held]:
-        """Only a job's first array can be sharded."""
+        """A job's arrays, with how the ranks share each. Only the first can be sharded."""
         target, ranks = streams.target, len(streams.target.shards)
         geometries = (Geometry.ordered(tuple(x.shape)) for x in arrays)
         held = [
@@ -234,7 +237,7 @@ class Step:
         return batches
 
     def _try(self, batch: _Batch, shared: Any) -> AwaitsOthers | None:
-        """None if it has been stepped, and else what it has to wait for."""
+        """Step a batch. Returns what it has to wait for, or None once it is done."""
         first = batch.first
         kind = first.recipe.settings.updater.type
         try:
@@ -313,7 +316,7 @@ class Step:
                 first.store(stream, new, counts)
 
     def _hand_scalars_to_other_ranks(self, reduce: Reduce) -> None:
-        """Those of the rules that only one rank steps."""
+        """Give all ranks the scalars of the rules that only one rank steps."""
         targets = [
             x
             for x in self.plan.targets

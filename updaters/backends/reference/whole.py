@@ -12,7 +12,7 @@ from updaters.config.updater import Clock, RuleState, UpdaterConfig, gets_arrays
 
 
 class KitAmongRanks(Kit):
-    """`answers` are the owners', once they have come."""
+    """A kit that has each whole matrix's owner do its work. `answers` are their results, once known."""
 
     def __init__(self, xp: Any, shard: Shard | None, answers: list[Sequence[Any]] | None) -> None:
         super().__init__(xp)
@@ -37,7 +37,7 @@ def on_device(update: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def on_host(rule: UpdaterConfig, w: Computed, g: Computed, state: RuleState, clock: Clock) -> Any:
-    """It gets numpy arrays, whatever the device."""
+    """Call a user's `TensorRule` with numpy arrays, whatever the device."""
 
     def array(x: Computed) -> Any:
         values = np.asarray(x.device.to_host(x.on_device())).view()

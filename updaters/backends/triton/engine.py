@@ -34,8 +34,8 @@ _warned: set[str] = set()
 class TritonEngine:
     """Fused kernels, with a reference engine beside them.
 
-    That steps sparse gradients, added rows, matrix rules and sums across ranks. It steps everything
-    if the kernels cannot be trusted.
+    The reference steps sparse gradients, added rows, matrix rules and sums across ranks. It steps
+    everything if the kernels cannot be trusted.
     """
 
     indivisible = False
@@ -72,12 +72,15 @@ class TritonEngine:
 
     @property
     def launches(self) -> list[layout.Launch]:
-        """Those of one step."""
+        """The kernel launches of one step."""
         measuring = [] if self._measuring is None else [self._measuring, self._adding_up]
         return [launch for each in (*measuring, self._stepping) for launch in each.all]
 
     def _fused(self, settings: Sequence[Settings]) -> dict[int, Fused]:
-        """The step's table has a row for each target, then the traces' inputs, then the schedules."""
+        """The targets that kernels can step, with where their numbers lie in the step's table.
+
+        That has a row for each target, then the traces' inputs, then the schedules.
+        """
         plan, found, left = self._plan, {}, set()
         for index, target in enumerate(plan.targets):
             own = settings[target.cohort]
@@ -113,7 +116,7 @@ class TritonEngine:
         return fused
 
     def _compile(self, settings: Sequence[Settings], fused: dict[int, Fused]) -> None:
-        """Before anything has changed, so that the reference can still take over."""
+        """Compile and check new kernels before anything changes, so that the reference can take over."""
         new = [x for x in self.launches if (self._device, x.source) not in _trusted]
         if not new or self._is_sample:
             return
@@ -136,7 +139,7 @@ class TritonEngine:
     def _launch(
         self, launches: Sequence[layout.Launch], *arrays: AnyArray, only_compile: bool = False
     ) -> None:
-        """`arrays` are the norms, the scalars and the verdict."""
+        """Launch the kernels. `arrays` are the norms, the scalars and the verdict."""
         from updaters.backends.triton import kernels
 
         place, tables = self._device.place, (self._ints, self._ints.view(torch.float64))
@@ -217,7 +220,7 @@ class TritonEngine:
 
 
 def _tries_samples() -> bool:
-    """The interpreter compiles nothing that could be wrong."""
+    """Whether to check kernels on a sample. The interpreter compiles nothing that could be wrong."""
     from updaters.backends.triton import kernels
 
     return not kernels.IS_INTERPRETED

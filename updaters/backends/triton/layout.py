@@ -25,6 +25,8 @@ _PRELUDES, _BODIES, _MERGES = range(3)
 
 
 class Launch(NamedTuple):
+    """One kernel, with the tiles that it is launched over."""
+
     source: Source
     tiles: AnyArray
     """For each program, its job and which tile of that."""
@@ -32,6 +34,8 @@ class Launch(NamedTuple):
 
 
 class Fused(NamedTuple):
+    """A parameter that the fused kernels step."""
+
     recipe: Recipe
     trace: Trace
     fields: Mapping[str, int]

@@ -35,6 +35,8 @@ class Access(NamedTuple):
 
 
 class Loop(NamedTuple):
+    """All that decides the source of a body kernel."""
+
     body: Code
     dtype: DType
     accesses: tuple[Access | None, ...]
@@ -78,6 +80,8 @@ def prelude(code: Code) -> Source:
 
 
 class _Body(Writer):
+    """Writes the source of a body kernel."""
+
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop.dtype)
         self.loop, self.integer = loop, "tl.int64" if loop.is_long else "tl.int32"

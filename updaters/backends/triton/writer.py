@@ -20,6 +20,8 @@ LIBRARY_NAMES = {"power": "pow", "arctan": "atan", "arctan2": "atan2", "arcsinh"
 
 
 class Source(NamedTuple):
+    """A kernel's source text, and what a launch needs to know of it."""
+
     text: str
     fields: tuple[str, ...]
     """The columns of its table of jobs."""
