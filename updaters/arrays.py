@@ -44,13 +44,13 @@ def is_float(dtype: DType) -> bool:
 
 
 def is_finite(array: Array) -> bool:
-    """Without a temporary of its size."""
+    """Whether all values are finite, checked without a temporary of the array's size."""
     blocks = np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], buffersize=2**16)
     return all(np.isfinite(block).all() for block in blocks)
 
 
 def converted(array: Array, dtype: DType, name: str) -> Array:
-    """In another float dtype, unless a finite value would overflow."""
+    """The array in another float dtype. Raises if a finite value would overflow."""
     with np.errstate(over="ignore"):
         new = array.astype(dtype, copy=False)
     if not is_finite(new) and (np.isfinite(new) != np.isfinite(array)).any():
@@ -71,7 +71,7 @@ class OnDevice:
 
 
 def device_of(array: object) -> Any:
-    """None on the host."""
+    """The device that an array is on, or None for the host."""
     return array.device if isinstance(array, OnDevice) else None
 
 
@@ -242,7 +242,7 @@ class Footprint:
         self._places = sorted((address(flat), flat.nbytes) for flat in flats if _takes_memory(flat))
 
     def overlaps(self, array: Array) -> bool:
-        """For an array without gaps."""
+        """Whether a contiguous array shares memory with any of them."""
         start = address(array)
         index = bisect_left(self._places, (start + array.nbytes, 0))
         return index > 0 and not device_of(array) and start < sum(self._places[index - 1])

@@ -19,6 +19,8 @@ PARTS = (
 
 
 class Drops:
+    """Collects what a conversion would lose, and refuses whatever the caller has not accepted."""
+
     def __init__(self, drop: Drop) -> None:
         if not isinstance(drop, Collection):
             raise ConfigError(f'drop: expected a list such as ["ema"], got {brief(drop)}.')

@@ -7,6 +7,8 @@ TELLING_BYTES = 24
 
 
 class Kind(StrEnum):
+    """A kind of file that its first bytes reveal. The value describes it in errors."""
+
     CHECKPOINT = "a checkpoint, which updaters.load reads"
     ZIP = (
         "a zip, such as a torch.save file, or a DL4J model, which updaters.interop.dl4j.load reads"

@@ -14,7 +14,7 @@ _ELSEWHERE = re.compile(r"\?(.*=.*)", re.DOTALL), _PASSWORD, re.compile(r"^([^/:
 
 
 def _hidden(url: str) -> tuple[str, list[str]]:
-    """It may be a chain, such as "zip://a::s3://b"."""
+    """The URL with its secrets hidden, and those secrets. It may be a chain, as in "zip://a::s3://b"."""
     parts, secrets = [], []
     for link in re.split(r"::(?=\w+:[:/])", url):
         *scheme, address = _SCHEME.split(link, maxsplit=1)
@@ -32,12 +32,12 @@ def secrets_in(url: str) -> list[str]:
 
 
 def shown(url: str) -> str:
-    """For text that is one URL."""
+    """One URL, with its secrets hidden."""
     return _hidden(url)[0]
 
 
 def without_secrets(text: str) -> str:
-    """For any text. A URL in it ends at a space or a quote."""
+    """Any text, with the secrets of its URLs hidden. A URL ends at a space or a quote."""
     return _URL_IN_TEXT.sub(lambda match: shown(match[0]), text)
 
 

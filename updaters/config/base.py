@@ -207,7 +207,7 @@ def family_of(cls: type[Tagged]) -> str:
 
 
 def fields_of(config: Config) -> dict[str, Any]:
-    """Without the nulls that go without saying."""
+    """A config's fields, without those that are None both now and by default."""
     known = type(config).model_fields
     return {name: x for name, x in config if x is not None or known[name].default is not None}
 

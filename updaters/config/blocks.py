@@ -18,6 +18,8 @@ def bytes_for(values: int) -> int:
 
 
 class Blocks(NamedTuple):
+    """How one tensor is cut into blocks."""
+
     width: int
     """Of a row in memory, or else the size of the whole tensor."""
     by_rows: bool

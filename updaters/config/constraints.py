@@ -23,6 +23,8 @@ class Constraint(Tagged):
 
 
 class NormConstraint(Constraint):
+    """A constraint on the norms of a parameter's weights."""
+
     axes: Annotated[tuple[Integer, ...], ItemByItem, OneOrMany] | None = None
     """Those that a norm is taken over. By default there is one norm for each output."""
 

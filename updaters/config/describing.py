@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 else:
 
     class _FieldsInHelp(type(BaseModel)):
+        """A metaclass that appends a config's fields to its docstring."""
+
         __doc__ = property(_with_fields, vars(type)["__doc__"].__set__)
 
     class Described(BaseModel, metaclass=_FieldsInHelp):

@@ -32,6 +32,8 @@ _TRAINER_DEFAULTS = {"learning_rate": 5e-5, "weight_decay": 0, "max_grad_norm": 
 
 
 class _Found(NamedTuple):
+    """What was recognised in another library's config."""
+
     what: str
     rule: object
     fields: _Data

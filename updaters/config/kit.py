@@ -1,4 +1,4 @@
-"""What a matrix rule needs of the device, in the quickest form that each array library has."""
+"""The matrix operations that Muon and SOAP need, in the quickest form that each array library has."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -12,7 +12,7 @@ from updaters.errors import warn
 
 T = TypeVar("T")
 Work = tuple[Callable[..., Sequence[Value]], Sequence[Value]]
-"""A function, and the batches of whole arrays that it gives a successor of each for."""
+"""A function and its arguments, which are batches of whole arrays. It returns a new batch for each."""
 
 _BANDS, _BANDS_FROM = 4, 512  # rows. Below that, one whole product is quicker than its bands.
 
@@ -21,7 +21,7 @@ class Shard(NamedTuple):
     """The part of a parameter that this rank holds."""
 
     shape: Shape
-    """Of the whole parameter."""
+    """The shape of the whole parameter."""
     axis: int
     own: range
     edges: Sequence[int]
@@ -29,16 +29,16 @@ class Shard(NamedTuple):
 
 
 class Kit:
-    """Under jit, a condition is not known until it runs. Among ranks, whole matrices have owners."""
+    """A matrix rule's operations. Subclasses adapt them to JAX's tracing and to several ranks."""
 
     shard: Shard | None = None
-    """If the arrays that are shaped like the weights are only a part of them."""
+    """This rank's part, if the arrays that are shaped like the weights are not whole."""
 
     def __init__(self, xp: Any) -> None:
         self.xp = xp
 
     def by_owners(self, work: Sequence[Work]) -> list[Sequence[Value]]:
-        """The result of each function. One rank may work it out for all, so call this once in a step."""
+        """Run each function, perhaps on one rank for all. Call this only once in a step."""
         return [function(*arrays) for function, arrays in work]
 
     def either(self, condition: Value, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
@@ -52,7 +52,7 @@ class Kit:
         return bool(getattr(x, "is_cuda", False))
 
     def narrowed(self, x: Value) -> Value:
-        """In bfloat16. numpy multiplies no such matrices, so there it is only rounded to that."""
+        """`x` in bfloat16. numpy cannot multiply such matrices, so there it is only rounded."""
         if isinstance(x, np.ndarray):
             return x.astype(float_dtype("bfloat16")).astype(np.float32)
         return self.xp.astype(x, self.xp.bfloat16, copy=False)
@@ -61,7 +61,7 @@ class Kit:
         return self.xp.eye(size, dtype=like.dtype, device=getattr(like, "device", None))
 
     def norms(self, x: Value) -> Value:
-        """Of each matrix of a batch."""
+        """The Frobenius norm of each matrix in a batch."""
         return self.xp.linalg.vector_norm(x, axis=(1, 2), keepdims=True)
 
     def mix(self, mean: Value, sample: Value, decay: float) -> Value:
@@ -105,7 +105,7 @@ class Kit:
         return result
 
     def plus_identity(self, x: Value, weight: float) -> Value:
-        """It may write into `x`."""
+        """`x + weight * I`, which may be written into `x`."""
         if not self._writes_in_place(x):
             return x + weight * self.eye(x.shape[1], x)
         diagonal = np.einsum("bii->bi", x) if isinstance(x, np.ndarray) else x.diagonal(0, 1, 2)

@@ -42,7 +42,7 @@ def filled(config: C, steps: int, epochs: int | None) -> C:
 
 
 def _filled(value: Any, lengths: Mapping[str, int | None]) -> Any:
-    """`lengths` are those of the stretch that a schedule has to cover, by its counter."""
+    """The value with each "auto" filled in. `lengths` has the steps to cover, for each counter."""
     if is_filled(value):
         return value
     if isinstance(value, tuple):

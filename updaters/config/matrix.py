@@ -13,16 +13,16 @@ R = TypeVar("R", bound=UpdaterConfig)
 
 
 class MatrixRule(TensorRule):
-    """A layout gives each parameter a copy of the rule that knows that parameter's axes."""
+    """A rule that multiplies matrices. Each parameter gets a copy of it that knows its axes."""
 
     _takes_shards: ClassVar[bool] = False
-    """Whether it steps a rank's part of a parameter as it lies. If not, it gets whole inner shapes."""
+    """Whether it can step one rank's part of a parameter. If not, it gets whole parameters, unstacked."""
 
     def replace(self, **changes: Any) -> Self:
         return with_axes(super().replace(**changes), axes_for(self))
 
     def _inner_shape(self, shape: Shape) -> Shape:
-        """That of one of the stacked parameters, with all its outputs as one axis."""
+        """The shape without its stacked axes, and with all its output axes merged into one."""
         axes = axes_for(self)
         width = math.prod(shape[x] for x in axes.outputs if x < len(shape))
         return tuple(width if x in axes.outputs else shape[x] for x in inner_axes(axes, len(shape)))
@@ -38,13 +38,13 @@ class MatrixRule(TensorRule):
 
 
 def axes_for(rule: UpdaterConfig) -> Axes:
-    """Those of the parameter that a matrix rule is for."""
+    """The axes of the parameter that this copy of a matrix rule steps."""
     axes: Axes = (rule.__pydantic_private__ or {}).get("_axes", FIRST_AXIS)
     return axes
 
 
 def with_axes(rule: R, axes: Axes) -> R:
-    """Any other rule stays as it is."""
+    """A copy of a matrix rule for a parameter with these axes. Any other rule is returned as it is."""
     if not isinstance(rule, MatrixRule) or axes == axes_for(rule):
         return rule
     copy = rule.model_copy()
@@ -53,7 +53,7 @@ def with_axes(rule: R, axes: Axes) -> R:
 
 
 def inner_axes(axes: Axes, ndim: int) -> list[int]:
-    """Those that one stacked parameter has. The first of its outputs stands for them all."""
+    """The axes that are not stacked. The first output axis stands for all the outputs."""
     return [x for x in range(ndim) if x not in axes.stacked and x not in axes.outputs[1:]]
 
 
@@ -71,7 +71,7 @@ def takes_shards(self: Any) -> bool:
 
 
 def update_batch(self: Any, kit: Kit, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
-    """Stacked axes join the batch, and several axes of outputs become one."""
+    """Step a batch of parameters. Stacked axes join the batch, and the output axes are merged."""
     axes, xp, shape = axes_for(self), kit.xp, tuple(g.shape[1:])
     if self._takes_shards or (not axes.stacked and len(axes.outputs) < 2):
         return self._update_batch(kit, w, g, state, clock)
@@ -105,7 +105,7 @@ def update_batch(self: Any, kit: Kit, w: Value, g: Value, state: RuleState, cloc
 
 
 def update_alone(kit: Kit, rule: Any, w: Value, g: Value, state: RuleState, clock: Clock) -> Value:
-    """As a batch of one."""
+    """Step one parameter, as a batch of one."""
     batch = RuleState({name: x[None] for name, x in vars(state).items()})
     update = update_batch(rule, kit, w[None], g[None], batch, clock)
     vars(state).update({name: x[0] for name, x in vars(batch).items()})

@@ -25,6 +25,8 @@ MAX_WINDOW = 100_000
 
 
 class _PlateauFields(Config):
+    """The fields that `Plateau` and `ReduceLROnPlateau` share."""
+
     monitor: str = "loss"
     """The name of the metric to watch."""
     decay_factor: Share = 0.1
@@ -78,7 +80,7 @@ class Plateau(_PlateauFields):
         return self
 
     def replace(self, **changes: Any) -> Self:
-        """Another `monitor` does not inherit this one's direction."""
+        """A copy with some fields changed. A new `monitor` does not inherit this one's `minimize`."""
         fields = fields_of(self)
         if changes.get("monitor", self.monitor) != self.monitor:
             del fields["minimize"]
@@ -152,6 +154,6 @@ def advanced(
 
 
 def after_cuts(plateau: Plateau, rate: Number, factor: Number) -> float:
-    """The floor never raises a rate that is scheduled below it."""
+    """The rate after the plateau's cuts. `min_lr` never raises a rate that is scheduled below it."""
     cut: float = at_least(rate * factor, at_most(rate, plateau.min_lr))
     return cut

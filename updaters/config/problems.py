@@ -54,6 +54,8 @@ _ADVICE = {
 
 
 class Problem(NamedTuple):
+    """One fault in a config, with the path of the field that has it."""
+
     path: Path
     message: str
 

@@ -61,7 +61,7 @@ def register(cls: T) -> T:
 
 @contextmanager
 def with_own(names: Collection[str] | None) -> Iterator[None]:
-    """While a checkpoint is read: these types are the user's, and all others ours."""
+    """While a checkpoint is read, take these names for the user's types, and all others for ours."""
     token = _own.set(names)
     try:
         yield
@@ -78,7 +78,7 @@ def types_of(family: str) -> dict[str, Any]:
 
 
 def unregistered(own: Collection[str]) -> list[str]:
-    """Those of a user's types that this process could not load."""
+    """The names among `own` that the user has not registered in this process."""
     theirs = {x for known in _types.values() for x, cls in known.items() if not is_built_in(cls)}
     return [name for name in own if name not in theirs]
 

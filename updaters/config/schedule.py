@@ -63,7 +63,7 @@ class Bounds:
     excludes_most: bool = True
 
     def admit(self, value: Any) -> Any:
-        """JAX may be tracing the value."""
+        """Whether the value is within the bounds. It may be a JAX tracer."""
         above = value > self.least if self.excludes_least else value >= self.least
         return above & (value < self.most if self.excludes_most else value <= self.most)
 
@@ -92,7 +92,7 @@ FROM_ZERO = Bounds()
 
 @cache
 def bounds_of(kind: type[Config]) -> dict[str, Bounds]:
-    """Of each field that takes a schedule."""
+    """The bounds of each field that takes a schedule."""
     return {
         name: x
         for name, field in kind.model_fields.items()

@@ -97,7 +97,10 @@ def _known(length: int | str, schedule: Schedule) -> int:
 
 
 def _share_of(total: int, share: float) -> int:
-    """Rounded up, as Hugging Face's Trainer does. 0.07 of 100 is a hair over 7 in floats."""
+    """A share of the steps, rounded up as Hugging Face's Trainer does.
+
+    It is first rounded to 6 places, since 0.07 of 100 is a hair over 7 in floats.
+    """
     return math.ceil(round(total * share, 6))
 
 
@@ -257,7 +260,7 @@ class CosineRestarts(CounterSchedule):
 
 @cache
 def _growing_cycles(length: int, growth: int) -> tuple[list[int], list[float]]:
-    """The start and the length of each that a counter can reach."""
+    """The start and the length of each cycle that a counter can reach."""
     starts, lengths, start = [], [], 0
     while start < 2**63:
         starts.append(start)

@@ -66,7 +66,7 @@ class Settings:
     depth: int = 0
     """The power of `layer_decay` that `learning_rate_scale` has in it."""
     axes: Axes = FIRST_AXIS
-    """The parameter's, if its rule, its clip or a constraint reads them."""
+    """The parameter's axes, if its rule, its clip or a constraint reads them."""
     constraints: tuple[Constraint, ...] = ()
     ema: Ema | None = None
     peak_rate: float = 1.0
@@ -81,7 +81,7 @@ class Settings:
 
     @property
     def kind(self) -> tuple[tuple[int, ...], int]:
-        """Under one config, parameters of one kind have the same rate and fields."""
+        """A key that is equal for parameters with the same rate and fields under one config."""
         return self.groups, self.depth
 
 

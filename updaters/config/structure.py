@@ -16,19 +16,19 @@ class Axes(NamedTuple):
     """What a parameter's axes mean. Those that are in neither list are its inputs."""
 
     outputs: tuple[int, ...] = (0,)
-    """One unit of the layer is one place along these."""
+    """The axes that index the layer's output units."""
     stacked: tuple[int, ...] = ()
-    """Along these lie separate parameters, such as experts or the layers under `scan`."""
+    """The axes that index separate parameters, such as experts or the layers under `scan`."""
 
     def inputs(self, ndim: int) -> tuple[int, ...]:
         return tuple(x for x in range(ndim) if x not in self.outputs and x not in self.stacked)
 
     def within_a_unit(self, ndim: int) -> tuple[int, ...]:
-        """The inputs. A vector has none, and is one unit."""
+        """The axes that one unit's weights run along: the inputs, or all of a vector."""
         return self.inputs(ndim) or tuple(x for x in range(ndim) if x not in self.stacked)
 
     def ndim(self, ndim: int) -> int:
-        """The number that a group's `ndim` sees. Outputs alone, as in a bias for each head, are a vector."""
+        """The ndim that a group selects by. Outputs alone, as in a bias for each head, count as a vector."""
         own = ndim - len(self.stacked)
         return 1 if own > 1 and own == len(self.outputs) else own
 
@@ -62,7 +62,10 @@ class GivenAxes(Config):
     """The axes along which separate parameters lie, such as experts or the layers under scan."""
 
     def applied(self, found: Axes, ndim: int) -> Axes:
-        """If only `stacked` is given, found outputs that clash with it move to the first other axis."""
+        """The `found` axes, overridden by these.
+
+        If only `stacked` is given and it covers the found outputs, the first other axis is the output.
+        """
         for axis in (*(self.outputs or ()), *(self.stacked or ())):
             if not -ndim <= axis < ndim:
                 raise ConfigError(f"it has {ndim} axes, so there is no axis {axis}.")

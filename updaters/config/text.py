@@ -136,6 +136,8 @@ def _yaml(content: bytes) -> Any:
     import yaml
 
     class Loader(yaml.SafeLoader):
+        """A safe loader that refuses repeated keys, and limits `<<` merges."""
+
         merged = 0
 
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:

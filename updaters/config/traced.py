@@ -12,7 +12,7 @@ from updaters.config.base import Config, FrozenMap
 
 
 class Traced(float):
-    """As a float, it is the array's value, or NaN while JAX is tracing that."""
+    """A JAX scalar that passes for a float. As a float it is NaN while JAX is tracing it."""
 
     array: Any
     is_known: bool
@@ -37,7 +37,7 @@ def as_traced(value: Any) -> Traced | None:
 
 
 def substituted(value: Any, replace: Callable[[Traced], Any], but: Any = ()) -> Any:
-    """A copy of a config with each traced number replaced, `but` inside configs of those types."""
+    """A copy of a config with each traced number replaced, except inside configs of the types `but`."""
     if isinstance(value, Traced):
         return replace(value)
     if isinstance(value, Config) and not isinstance(value, but):
@@ -54,7 +54,7 @@ def substituted(value: Any, replace: Callable[[Traced], Any], but: Any = ()) -> 
 
 
 def traced_in(value: Any) -> list[Traced]:
-    """In the order in which `substituted` meets them."""
+    """The traced numbers in a config, in the order in which `substituted` meets them."""
     found: list[Traced] = []
     substituted(value, lambda x: found.append(x) or x)  # type: ignore[func-returns-value]
     return found

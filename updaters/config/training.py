@@ -65,9 +65,9 @@ class Stored(NamedTuple):
     narrow_starts: bool = False
     """Whether `state_dtype` also narrows the slots that start at the weights."""
     names: tuple[str, ...] = ()
-    """Of its model. A pattern that matched none of them may go on matching nothing."""
+    """The saved model's parameter names. A pattern that matched none may go on matching nothing."""
     structures: Mapping[str, tuple[Shape, Structure]] = {}
-    """Of its model's parameters. One of the same name and shape keeps its role and its axes."""
+    """The saved parameters' structures. One of the same name and shape keeps its role and its axes."""
 
 
 class TrainingConfig(Config):
@@ -176,7 +176,7 @@ class TrainingConfig(Config):
 
 
 def stored_as(config: TrainingConfig) -> Stored | None:
-    """None for a config that a user gave."""
+    """What a config remembers of the checkpoint that it came from. None for one that a user gave."""
     return (config.__pydantic_private__ or {}).get("_stored")
 
 

@@ -20,6 +20,8 @@ Value: TypeAlias = Any
 
 
 class Start(Enum):
+    """A slot's initial value, where that is not a number."""
+
     WEIGHTS = "weights"
 
 

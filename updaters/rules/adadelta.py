@@ -10,6 +10,8 @@ from updaters.rules.common import CoupledDecay, EpsilonRoot, decayed, mix
 
 
 class _AdaDeltaMeans(UpdaterConfig):
+    """The running means that the forms of AdaDelta share."""
+
     _state_family = "AdaDelta"
 
     rho: ScheduledDecay = 0.95

@@ -71,7 +71,7 @@ class Muon(MatrixRule):
     ) = None
     """Blocks of the outputs that step apart, as in fused QKV: how many, or their sizes, which may repeat."""
     ns_dtype: Annotated[Literal["auto", "bfloat16", "float32", "float64"], AnyCase] = "auto"
-    """That of the Newton-Schulz steps. "auto" is bfloat16 on a GPU, and the working dtype on a CPU."""
+    """The dtype of the Newton-Schulz steps. "auto" is bfloat16 on a GPU, and the working dtype on a CPU."""
 
     def slots(self) -> Slots:
         return {"m": Mean(0)}
@@ -124,7 +124,7 @@ class Muon(MatrixRule):
         return blocks if len(blocks) == 1 or not shard.own else [y - x for x, y in pairwise(own)]
 
     def _steps(self, kit: Kit, blocks: Sequence[int] | None, *arrays: Value) -> list[Value]:
-        """From a batch of directions and of any slots by output: the steps, and the new slots."""
+        """The steps and the new slots, from a batch of directions and of any per-output slots."""
         xp, (shape, axes) = kit.xp, (arrays[0].shape, self._axes_in(arrays[0].ndim - 1))
         order = (0, *(1 + x for x in (*axes.stacked, *axes.outputs, *axes.inputs(len(shape) - 1))))
         blocks = blocks or self._blocks(math.prod(shape[1 + x] for x in axes.outputs))
@@ -149,7 +149,7 @@ class Muon(MatrixRule):
         ]
 
     def _block_step(self, kit: Kit, direction: Value, *slots: Value) -> Sequence[Value]:
-        """For a batch of matrices, of outputs by inputs."""
+        """The step and the new slots for one block: a batch of matrices, of outputs by inputs."""
         table: Any = (
             POLAR_EXPRESS if self.ns_coefficients == "polar_express" else self.ns_coefficients
         )

@@ -20,6 +20,8 @@ class Nadam(AdamMoments):
 
 
 class _EitherDecay(AdamMoments):
+    """Adam's moments, with a weight decay that is either coupled or decoupled."""
+
     weight_decay: Scheduled = 0.0
     """The strength of the pull of the weights towards zero."""
     decoupled_weight_decay: bool = False

@@ -24,7 +24,10 @@ _GRAM_FROM = 1.5  # columns for each row. Below it, the small products cost more
 def orthogonalised(
     kit: Kit, x: Value, triples: Sequence[Triple], epsilon: Value, dtype: str
 ) -> Value:
-    """Each triple has the coefficients of x, x**3 and x**5. `dtype` is an `ns_dtype`."""
+    """`x` after one Newton-Schulz step for each triple.
+
+    A triple has the coefficients of x, x**3 and x**5. `dtype` is Muon's `ns_dtype`.
+    """
     xp, given = kit.xp, x.dtype
     if x.shape[1] > x.shape[2]:  # keeps the Gram matrix small
         flipped = orthogonalised(kit, xp.matrix_transpose(x), triples, epsilon, dtype)
@@ -57,7 +60,7 @@ def _factor(kit: Kit, gram: Value, triples: Sequence[Triple]) -> Value:
 
 
 def _in_bfloat16(kit: Kit, x: Value, triples: Sequence[Triple]) -> Value:
-    """In torch's order of roundings. The Gram form would blow up here."""
+    """The steps in bfloat16, rounded in torch's order. The Gram form would blow up here."""
     x = kit.narrowed(x)
     for a, b, c in triples:
         gram = kit.narrowed(x @ kit.xp.matrix_transpose(x))

@@ -16,6 +16,8 @@ def _shrink(x: Value, amount: Value) -> Value:
 
 
 class _Penalised(UpdaterConfig):
+    """The fields of the rules that have their own L1 and L2 penalties."""
+
     learning_rate: LearningRate = 0.1
     l1: Scheduled = 0.0
     """The strength of the L1 penalty. Higher leaves more weights at exactly zero."""

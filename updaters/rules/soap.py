@@ -103,7 +103,7 @@ def _rotated(xp: Any, x: Value, bases: ByAxis, back: bool = False) -> Value:
 
 
 def _eigenvectors(kit: Kit, factors: ByAxis) -> ByAxis:
-    """The largest eigenvalue's first."""
+    """Each factor's eigenvectors, in order of falling eigenvalue."""
     xp, eyes = kit.xp, {axis: kit.eye(x.shape[-1], x) for axis, x in factors.items()}
     shifted = {axis: x + 1e-30 * eyes[axis] for axis, x in factors.items()}
     return _decomposed(kit, lambda x: xp.flip(xp.linalg.eigh(x)[1], axis=-1), shifted, eyes)[0]

@@ -12,6 +12,8 @@ from updaters.step.trace import trace
 
 
 class Gradients(NamedTuple):
+    """The gradients of one step."""
+
     arrays: Sequence[AnyArray]
     """One for each target, or None. A dense one has no gaps, and lies in the target's axis order:
     it is either shaped, or flat over the target's piece."""

@@ -24,11 +24,11 @@ class Verdict(NamedTuple):
     """What `judge` found. Its numbers lie on the device that the gradients were measured on."""
 
     norm: Value
-    """Of all the scaled gradients."""
+    """The norm of all the scaled gradients."""
     norms: AnyArray
-    """Of each scope: the gradients that are clipped together."""
+    """The norm of each scope, which is a set of gradients that are clipped together."""
     goes_ahead: Value
-    """None if there is no doubt that it does."""
+    """Whether the step is applied. None if that is certain."""
 
 
 def judge(
@@ -39,9 +39,10 @@ def judge(
     largest: float | None,
     guard: Guard | None = None,
 ) -> Verdict:
-    """`scaled` has each scaled gradient's sum of squares, and `by_scope` adds up each scope's.
+    """Work out the norms, and whether the step goes ahead.
 
-    `scale` and `largest` are those of `goes_ahead`. Without `largest`, nothing is checked.
+    `scaled` has each scaled gradient's sum of squares, and `by_scope` adds up each scope's.
+    `scale` and `largest` are passed to `goes_ahead`. Without `largest`, nothing is checked.
     """
     # On the host it adds in order, as the compiled step does.
     norm = xp.sqrt(np.cumsum(scaled)[-1] if xp is np else xp.sum(scaled))
@@ -71,7 +72,7 @@ def refusal(targets: Sequence[Target], squares: Array) -> GradientError:
 
 
 def scopes_of(targets: Sequence[Target]) -> list[int]:
-    """Targets with the same number are clipped by one norm. Those with 0 need none."""
+    """Each target's scope number. Those with the same are clipped by one norm, and 0 needs none."""
     numbers: dict[object, int] = {None: 0}
     return [numbers.setdefault(_scope(target), len(numbers)) for target in targets]
 

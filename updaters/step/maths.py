@@ -39,7 +39,7 @@ class Moment(NamedTuple):
     scale: Value
     """What the gradient is multiplied by before clipping."""
     norm: Value
-    """Of the scaled gradients that are clipped together with this one."""
+    """The norm of the scaled gradients that are clipped together with this one."""
 
 
 def step(
@@ -102,7 +102,7 @@ def step(
 
 
 def _decay(penalty: WeightDecay, w: Value, update: Value, rate: Value, settings: Settings) -> Value:
-    """`update` is the rule's."""
+    """The weight decay to add to the rule's `update`."""
     rule = settings.updater
     factor = penalty.coefficient * (rate if penalty.apply_lr and rule.has_learning_rate else 1.0)
     if penalty.mode == "corrected":
@@ -118,6 +118,6 @@ def _averaged(ema: Ema, average: Value, w: Value, t: Value) -> Value:
 
 
 def _flushed(x: Value, dtype: DType | None) -> Value:
-    """A moment that decays into the subnormal numbers would slow every later step."""
+    """`x` with subnormal numbers set to 0, since they would slow every later step."""
     assert dtype is not None
     return x.zeroed_below(float(np.finfo(widened(dtype)).tiny))

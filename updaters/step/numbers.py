@@ -14,7 +14,7 @@ OfTime = Callable[[int, int], float]
 
 
 class Edited(Schedule):
-    """Stands for a number that is set at each step. As a cell, it needs no new trace for that."""
+    """Stands for a number that is set at each step. Passing for a schedule spares a new trace each time."""
 
     value: float
 
@@ -23,7 +23,10 @@ class Edited(Schedule):
 
 
 class Numbers:
-    """It takes each cohort's settings, and its rate as a number or a function of the time."""
+    """Fills the table for each step, from each cohort's settings and rate.
+
+    A rate is a number, or a function of the iteration and the epoch.
+    """
 
     def __init__(self, settings: Sequence[Settings], rates: Sequence[float | OfTime]) -> None:
         cells = [[] if own.frozen else cells_of(own) for own in settings]
@@ -44,7 +47,7 @@ class Numbers:
                     self._scheduled.append(((cohort, column), value_at))
 
     def set(self, cohort: int, field: str, value: float) -> None:
-        """For a rate that was given as a number, or a field that was `Edited`."""
+        """Change a rate that was given as a number, or a field that is `Edited`."""
         self._table[cohort, self._columns[cohort, field]] = value
 
     def at(self, iteration: int, epoch: int) -> Array:

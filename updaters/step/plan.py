@@ -57,9 +57,9 @@ class Target(NamedTuple):
     name: str
     geometry: Geometry
     settings: Settings
-    """As the config has them. A step goes by `Values.settings`, where a rule's fields may differ."""
+    """The config's settings. A step goes by `Values.settings`, where a rule's fields may differ."""
     dtype: DType
-    """Of its weights."""
+    """The dtype of its weights."""
     gradient_dtype: DType
     piece: range
     """The values that this process steps: all, unless the state is sharded."""
@@ -79,7 +79,7 @@ class Target(NamedTuple):
     gather: Callable[[Array], Array] | None = None
     """If all processes step it together: gives a whole array from each one's piece."""
     encodings: tuple[str | None, ...] = ()
-    """Each slot's, if the state is bytes."""
+    """Each slot's encoding, if the state is bytes."""
     rounds_weights: bool = False
     """Whether bfloat16 weights are rounded stochastically."""
     speaks: bool = True
@@ -91,11 +91,11 @@ class Target(NamedTuple):
 
     @property
     def seed(self) -> int:
-        """Of its rounding noise."""
+        """The seed of its rounding noise."""
         return seed_of(self.key or self.name)
 
     def arrays(self) -> tuple[AnyArray, ...]:
-        """By stream, with None for one that is absent or arrives with each step."""
+        """Its arrays by stream, with None for one that is absent or arrives with each step."""
         return None, self.weights, self.master, self.average, *self.slots.values()
 
     def dtypes(self) -> tuple[DType | None, ...]:
@@ -131,7 +131,7 @@ class Counters(NamedTuple):
 
     @classmethod
     def unread(cls) -> "Counters":
-        """For a rule that reads none of them."""
+        """Placeholder counters, for a rule that reads none of them."""
         return cls(np.zeros(1, np.int64), np.zeros((1, 0)), np.zeros(1, np.int64))
 
 
@@ -149,7 +149,7 @@ class Recipe(NamedTuple):
         return FLOAT64 if any(x is not None and x == FLOAT64 for x in self.dtypes) else FLOAT32
 
     def geometries(self, geometry: Geometry) -> list[Geometry]:
-        """Of each stream, for a parameter of this one."""
+        """Each stream's geometry, for a parameter of this geometry."""
         slots = slots_of(self.settings.updater, geometry)
         return [geometry] * FIRST_SLOT + [slots[name].geometry for name in self.slots]
 
@@ -175,7 +175,7 @@ class Plan:
     """Write the update over the gradient, and leave the weights alone."""
     exchange: Exchange | None = None
     guard: Guard | None = None
-    """Against spikes, if it checks. A whole step adds its norm to the window."""
+    """The guard against spikes, if any. A whole step adds its norm to the guard's window."""
     takes_rows: dict[int, bool] = field(default_factory=dict)
     """Whether a target can have a sparse gradient, for those that have been given one."""
 
@@ -203,7 +203,7 @@ class Values:
     """What one step is given beside its gradients."""
 
     settings: Sequence[Settings]
-    """Of each cohort. It is the same object for as long as none of them changes."""
+    """Each cohort's settings. It is the same object for as long as none of them changes."""
     scheduled: Array
     """A row for each cohort: its rate, then the value of each of its `cells_of`."""
     divided: float = 1.0
@@ -213,7 +213,7 @@ class Values:
     zero_gradients: bool = False
     """Clear the dense gradients, if the step goes ahead."""
     weights: Sequence[AnyArray] | None = None
-    """For targets that have none of their own."""
+    """The weights, for targets that have none of their own."""
     may_defer: bool = False
     """Whether the caller can go on before the outcome is known."""
     unless: AnyArray = None
@@ -229,18 +229,20 @@ class Values:
 
 @dataclass(slots=True)
 class Outcome:
+    """What a step reports: the gradients' norms, and whether it was applied."""
+
     norm: Value
-    """Of all the scaled gradients. None if nothing needed it."""
+    """The norm of all the scaled gradients. None if nothing needed it."""
     applied: Value
     squares: Array
     """Each raw gradient's sum of squares, if there is a norm. Valid until the next step."""
     later: "Callable[[], Outcome] | None" = None
-    """If this one only hopes for the best: waits for the true one, and puts the counters right.
+    """Set if this outcome is provisional: it waits for the real one, and corrects the counters.
 
     If the plan checks, call it before the next step.
     """
     verdict: AnyArray = None
-    """With `later`, the truth about `applied`, on the device."""
+    """With `later`, the real value of `applied`, on the device."""
 
 
 class Cell(NamedTuple):
@@ -252,7 +254,7 @@ class Cell(NamedTuple):
 
 
 def cells_of(settings: Settings) -> list[Cell]:
-    """Those of the rule, the penalties and the average, without the rate."""
+    """The scheduled fields of the rule, the penalties and the EMA, other than the learning rate."""
     return [
         Cell(name, value, bounds_of(type(config)).get(name, FROM_ZERO))
         for config in (settings.updater, *settings.regularization, settings.ema)

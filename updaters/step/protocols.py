@@ -23,7 +23,7 @@ class Engine(Protocol):
         """Get ready to step by these, which decides `indivisible`."""
 
     def repoint(self, indices: Sequence[int]) -> None:
-        """These targets of the plan have been replaced by ones whose weights lie elsewhere."""
+        """Note that these targets of the plan were replaced by ones whose weights lie elsewhere."""
 
     def measure(self, gradients: Gradients, values: Values) -> AnyArray:
         """The first half of a step: each raw gradient's sum of squares. It changes nothing."""
@@ -51,16 +51,16 @@ class Arithmetic(Protocol):
         """The namespace's own form of a numpy dtype."""
 
     def from_host(self, array: Array) -> AnyArray:
-        """The same memory, wherever the device can use that."""
+        """The array on this device, sharing its memory where that is possible."""
 
     def to_host(self, array: AnyArray) -> Array:
-        """The same memory, wherever numpy can use that."""
+        """The array in numpy, sharing its memory where that is possible."""
 
     def adopt(self, array: AnyArray) -> AnyArray:
         """An array of the namespace, moved here if it is on another device."""
 
     def in_float64(self, array: AnyArray) -> AnyArray:
-        """On the host, if this device has none."""
+        """The array in float64. It moves to the host if this device has no float64."""
 
 
 class Device(Arithmetic, Protocol):

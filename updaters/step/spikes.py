@@ -12,13 +12,15 @@ UNKNOWN = -1.0
 
 
 class Guard(NamedTuple):
+    """The recent norms, and by how many standard deviations a new one may exceed their mean."""
+
     norms: Array
     """The window of recent norms, oldest first. Until it is full, it begins with `UNKNOWN`s."""
     deviations: float
 
 
 def window_of(config: SkipSpikes | None, norms: Value = ()) -> Array:
-    """With the latest of the known `norms` in it."""
+    """A new window that holds the latest of the known `norms`."""
     known = [x for x in norms if x != UNKNOWN]
     return np.array(([UNKNOWN] * config.window + known)[-config.window :] if config else [])
 
@@ -41,7 +43,7 @@ def is_spike(norm: Value, window: Value, deviations: float) -> Value:
 
 
 def note(norm: float, window: Array) -> None:
-    """A spike's norm goes in too, so that a lasting rise is soon accepted. A NaN never does."""
+    """Add a norm to the window, if it is finite. A spike's goes in too, so a lasting rise is accepted."""
     if norm < np.inf:
         window[:-1] = window[1:]
         window[-1] = norm

@@ -101,6 +101,8 @@ class Code(NamedTuple):
 
 
 class Sum(NamedTuple):
+    """A sum that a rule takes, which one pass computes and later passes read."""
+
     array: int
     """Its number. Sums are float64 arrays that follow the streams."""
     over: Domain
@@ -121,6 +123,8 @@ class Pass(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """The recorded operations of one parameter's step, as loops for a back end to compile."""
+
     passes: tuple[Pass, ...]
     """In order. The last one's prelude has the rule's new scalars."""
     sums: tuple[Sum, ...]
@@ -148,6 +152,8 @@ class Trace(NamedTuple):
 
 
 class _Recording(Frame):
+    """The frame of a step that is being traced, which collects its sums."""
+
     sums: list[tuple[Sum, Expression, bool]]
     domains: list[Domain]
 
