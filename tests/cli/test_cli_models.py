@@ -1,6 +1,7 @@
 """The command on the files that people have: Hugging Face folders, several runs, and near misses."""
 
 import json
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -234,3 +235,63 @@ def test_inspect_and_plot_compare_runs_and_mark_the_best(run):
         run("init", f"{name}.json")
     run("plot", "x.json", "y.json", "-o", "rates.svg")
     assert all(f"{name}.json: default" in Path("rates.svg").read_text() for name in "xy")
+
+
+def trainer_folder(losses):
+    """As Trainer writes its output, with each weight at the number of its step."""
+    log, best = [], min(losses, key=losses.get)
+    for step, loss in losses.items():
+        (save := Path(f"out/checkpoint-{step}")).mkdir(parents=True)
+        files.save_file({"fc.weight": np.full(2, step, np.float32)}, save / "model.safetensors")
+        log += [
+            {"step": step, "loss": 9.0, "learning_rate": 1 / step},
+            {"step": step, "eval_loss": loss, "eval_runtime": 0.1},
+        ]
+        state = {"global_step": step, "epoch": step / 4, "log_history": log}
+        state |= {"best_metric": losses[best], "best_model_checkpoint": f"old/checkpoint-{best}"}
+        (save / "trainer_state.json").write_text(json.dumps(state))
+
+
+def test_a_trainers_output_folder_is_a_run(run):
+    trainer_folder({6: 3.0, 12: 1.0, 18: 2.0})
+    found = run("inspect", "out", "--json")
+    assert [(x["iteration"], x["metrics"]) for x in found["checkpoints"]][1:] == [
+        (12, {"loss": 9, "eval_loss": 1}),
+        (18, {"loss": 9, "eval_loss": 2}),
+    ]
+    assert "* checkpoint-12" in (shown := run("inspect", "out")) and "best eval_loss" in shown
+    assert len(run("verify", "out", "--json")) == 3
+    as_a_shell_lists = [f"out/checkpoint-{x}" for x in (12, 18, 6)]
+    for expected, *arguments in [
+        (18, "convert", "out"),
+        (12, "convert", "out", "--best"),
+        (15, "average", "out", "--last", 2, "-o"),
+        (15, "average", *as_a_shell_lists, "--last", 2, "-o"),
+    ]:
+        run(*arguments, "w.safetensors", "--force")
+        assert files.load_file("w.safetensors")["fc.weight"].tolist() == [expected] * 2
+    assert "the average already" in run("convert", "out", "x.safetensors", "--average", code=1)
+    pytest.importorskip("matplotlib")
+    for runs in (["out"], ["out", "out"]):
+        run("plot", *runs, "-o", "run.svg")
+        assert 'id="best"' in Path("run.svg").read_text(encoding="utf-8")
+
+
+def test_the_last_of_weights_without_an_iteration_are_refused(run):
+    names = [folder(x, tensors(1)) for x in "ab"]
+    assert "their iteration" in run("average", *names, "--last", 1, "-o", "x.safetensors", code=1)
+    Path("a/trainer_state.json").write_text("{}")
+    assert "global_step" in run("average", *names, "--last", 1, "-o", "x.safetensors", code=1)
+
+
+def test_convert_fills_a_recipes_length_and_set_names_a_rate_that_it_leaves(run):
+    files.save_file({"fc.weight": np.ones((2, 2), np.float32)}, "w.safetensors")
+    with warnings.catch_warnings(action="default"):
+        said = run(
+            "init", "muon.json", "--recipe", "muon", "--set", "updater.learning_rate.peak=0.1"
+        )
+    assert "groups.0.updater.learning_rate is another" in said
+    arguments = "convert", "w.safetensors", "run.ckpt", "--config", "muon.json"
+    assert "--steps" in run(*arguments, code=1)
+    run(*arguments, "--steps", 50)
+    assert up.load("run.ckpt").config == up.TrainingConfig.load("muon.json").for_steps(50)

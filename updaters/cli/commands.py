@@ -23,6 +23,7 @@ from updaters.cli import (
     verifying,
 )
 from updaters.cli.output import print_json, say
+from updaters.config.length import is_filled
 from updaters.config.schema import json_schema
 from updaters.errors import ConfigError
 from updaters.file_kinds import Kind
@@ -203,6 +204,9 @@ def convert(
         str, Argument(metavar="OUT", help="A name ending in .ckpt, .zip or .safetensors.")
     ],
     config: Annotated[str | None, Option(help="The config to train with from here on.")] = None,
+    steps: Annotated[
+        int | None, Option(min=1, max=2**53, help='The run\'s length, for a config with "auto".')
+    ] = None,
     average: Average = False,
     best: Annotated[
         bool, Option("--best", help="Take a directory's best file, not its latest.")
@@ -220,8 +224,19 @@ def convert(
     given = (
         None if config is None else files.changed(files.open_config(config, layers or ()), settings)
     )
+    if given is not None and steps:
+        given = given.for_steps(steps)
+    elif steps:
+        raise ConfigError('--steps fills in the "auto" of a --config, and there is none.')
+    if not is_filled(given):
+        raise ConfigError(f'{config} has a length of "auto". Say how long the run is with --steps.')
     if (file := files.chosen(source, best)) != source:
         say("reading", file)
+    if average and files.kind_of(file) is Kind.SAFETENSORS:
+        raise ConfigError(
+            f"{file} holds one set of weights, so leave --average out. "
+            "If a Trainer saved them under attach, they are the average already."
+        )
     for_weights = suffix == ".safetensors" and given is None and not settings
     optimizer = files.open_optimizer(file, layers or (), given, drop or (), for_weights)
     optimizer = converting.under(
@@ -251,6 +266,8 @@ def average(
         paths = paths[-last:]  # in the order of the saves, which also holds after a rollback
     elif last:
         paths = converting.latest(paths, last, layers or ())
+    if last:
+        say("averaging", ", ".join(paths))
     if suffix != ".safetensors" and Kind.SAFETENSORS in map(files.kind_of, paths):
         raise ConfigError(
             "a safetensors file has no run to go on with, so the output must be one too."

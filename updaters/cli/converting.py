@@ -12,6 +12,7 @@ from updaters.checkpoint.source import Source
 from updaters.cli.files import check_target, kind_of, open_optimizer, open_source
 from updaters.cli.output import progress, say, tracked
 from updaters.cli.scanning import buffers_in, model_buffers, tensors_for
+from updaters.cli.trainer_folders import state_of
 from updaters.cli.weights import nonfinite_in, tensors_of
 from updaters.config.training import TrainingConfig
 from updaters.config.updater import FROM_WEIGHTS
@@ -115,7 +116,9 @@ def latest(paths: Sequence[str], count: int, layers: Sequence[str]) -> list[str]
     """
 
     def iteration(path: str) -> int:
-        if kind_of(path) is not Kind.CHECKPOINT:
+        if (kind := kind_of(path)) is Kind.SAFETENSORS:
+            return state_of(path).global_step
+        if kind is not Kind.CHECKPOINT:
             return open_optimizer(path, layers, for_weights=True).iteration
         with Source.open(locate(path)) as source:
             return source.run.iteration

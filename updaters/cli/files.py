@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import PurePath
@@ -14,13 +14,15 @@ from updaters.checkpoint.places import locate
 from updaters.checkpoint.source import Source
 from updaters.checkpoint.storage import Place, kind_in
 from updaters.cli.output import progress
+from updaters.cli.trainer_folders import best_save, saves_in
 from updaters.cli.weights import WITHOUT_STATE, Weights, weights_alone
 from updaters.config import dl4j_json, registry, text
 from updaters.config.metrics import is_loss
 from updaters.config.problems import located
 from updaters.config.training import TrainingConfig
+from updaters.config.updater import UpdaterConfig
 from updaters.drops import Drop, Drops
-from updaters.errors import CheckpointError, ConfigError, brief
+from updaters.errors import CheckpointError, ConfigError, brief, warn
 from updaters.file_kinds import Kind
 from updaters.interop import dl4j
 from updaters.interop.dl4j import nd4j
@@ -55,6 +57,8 @@ def is_directory(path: str) -> bool:
 
 def best_in(directory: str) -> tuple[str, str] | None:
     """The best file and its metric: the newest file's `keep_best`, or else its only loss."""
+    if saves_in(directory):
+        return best_save(directory)
     store = Directory(locate(directory))
     files = (store.read(name) for name in reversed(store.names()))
     if (last := next((x.store for x in files if x and x.store and x.store.metrics), None)) is None:
@@ -68,14 +72,15 @@ def best_in(directory: str) -> tuple[str, str] | None:
 
 def chosen(path: str, best: bool) -> str:
     """The file to read. In a run's directory, that is the best one or the latest undamaged one."""
-    if not is_directory(path):
+    saves = saves_in(path)
+    if not (is_directory(path) or (best and saves)):
         if best:
             raise ConfigError(
                 f"--best chooses among a run's checkpoints, but {path} is no directory of them."
             )
         return path
     if not best:
-        return open_latest(locate(path), _verified)
+        return saves[-1] if saves else open_latest(locate(path), _verified)
     if (found := best_in(path)) is None:
         raise ConfigError(
             f"{path} does not say which metric is best. Look at it with inspect, and name the file."
@@ -95,6 +100,9 @@ def expanded(paths: Sequence[str]) -> list[str]:
     for path in paths:
         if not is_directory(path):
             found.append(path)
+            continue
+        if saves := saves_in(path):
+            found += saves
             continue
         entries = (place := locate(path)).entries()
         if not (names := [x for x in entries if x.lower().endswith(".ckpt") and not entries[x]]):
@@ -156,7 +164,20 @@ def changed(config: TrainingConfig, settings: Sequence[str] | None) -> TrainingC
                 if value.startswith(("{", "[", '"')):
                     raise
                 changes[path] = value
-        return config.override(changes)
+        new = config.override(changes)
+    if any(path.startswith("updater.learning_rate") for path in changes):
+        for number, (old, group) in enumerate(zip(config.groups, new.groups, strict=False)):
+            if old == group and _has_own_rate(group.updater):
+                warn(
+                    f"groups.{number}.updater.learning_rate is another rate, which stays as it is."
+                )
+    return new
+
+
+def _has_own_rate(updater: UpdaterConfig | Mapping[str, Any] | None) -> bool:
+    if isinstance(updater, UpdaterConfig):
+        return updater.has_learning_rate
+    return "learning_rate" in (updater or ())
 
 
 def open_optimizer(

@@ -1,6 +1,7 @@
 """`updaters inspect` of directories: a run over time and where it went wrong, or several side by side."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ from updaters.cli import inspecting
 from updaters.cli.files import best_in, expanded, is_directory, kind_of, open_source
 from updaters.cli.inspecting import nan_as_most
 from updaters.cli.output import number, rows, say, table, tracked
+from updaters.cli.trainer_folders import saves_in, state_of
 from updaters.config.base import differences
 from updaters.errors import CheckpointError, ConfigError, brief
 from updaters.file_kinds import Kind
+from updaters.state.parameter import layer_of
 
 _GROWTH = 10
 _KEPT = ("file", "iteration", "epoch", "skipped_steps", "metrics", "layers")
@@ -19,14 +22,18 @@ _KEPT = ("file", "iteration", "epoch", "skipped_steps", "metrics", "layers")
 
 def report(directory: str, layers: Sequence[str] = ()) -> dict[str, Any]:
     """A summary of each checkpoint in a directory. A single file counts as a run of one."""
-    if kind_of(directory) is Kind.SAFETENSORS:
+    is_trainers = bool(saves := saves_in(directory))
+    if kind_of(directory) is Kind.SAFETENSORS and not is_trainers:
         raise ConfigError(f"{directory} holds weights alone, and no run. Compare it by diff.")
     checkpoints: list[dict[str, Any]] = []
     unreadable, config = [], None
-    for path in tracked(expanded([directory]), "checkpoints"):
+    for path in tracked(saves or expanded([directory]), "checkpoints"):
         try:
             with open_source(path, layers) as source:
                 found = inspecting.report(source)
+            if is_trainers:
+                checkpoints.append(_of_trainer(path, found["tensors"]))
+                continue
         except CheckpointError as error:
             unreadable.append({"file": path, "error": str(error)})
             continue
@@ -37,11 +44,31 @@ def report(directory: str, layers: Sequence[str] = ()) -> dict[str, Any]:
             | {"rates": {x["name"]: x["learning_rate"] for x in trained}}
         )
     checkpoints.sort(key=lambda x: x["iteration"])
-    best = best_in(directory) if is_directory(directory) else None
+    best = best_in(directory) if is_trainers or is_directory(directory) else None
     return {
         "run": directory, "config": config, "checkpoints": checkpoints, "unreadable": unreadable,
         "grown": _grown(checkpoints), "best": best and {"file": best[0], "metric": best[1]},
     }  # fmt: skip
+
+
+def _of_trainer(save: str, tensors: list[dict[str, Any]]) -> dict[str, Any]:
+    """The summary of a Trainer's save, from its weights and its log. Its optimizer is a pickle."""
+    state, floats = state_of(save), [x for x in tensors if x["norm"] is not None]
+    norms: defaultdict[str, list[float]] = defaultdict(list)
+    for x in floats:
+        norms[layer_of(x["name"])].append(x["norm"])
+    return {
+        "file": save,
+        "iteration": state.global_step,
+        "epoch": int(state.epoch or 0),
+        "skipped_steps": None,
+        "metrics": state.metrics(),
+        "layers": [
+            {"name": name, "norms": {"params": math.hypot(*x)}} for name, x in norms.items()
+        ],
+        "largest": {x["name"]: x["largest"] for x in floats},
+        "rates": {"the log": state.logged().get("learning_rate", math.nan)},
+    }
 
 
 def best_of(found: dict[str, Any]) -> dict[str, Any] | None:
@@ -107,6 +134,7 @@ def show_several(runs: list[dict[str, Any]]) -> None:
     changes = [
         (path, run["run"], brief(first), brief(own))
         for run in whole[1:]
+        if whole[0]["config"] and run["config"]
         for path, first, own in differences(whole[0]["config"], run["config"])
     ]
     if changes:

@@ -21,7 +21,7 @@ from updaters.urls import without_secrets
 T = TypeVar("T")
 WIDTH = 80
 _INDENT = "  "
-_LEAST_NAME = {"start": 16, "end": 32}  # a save is known by its number, and a parameter by its end
+_LEAST_NAME = {"start": 36, "end": 32}  # a save is known by its number, and a parameter by its end
 size_text = decimal
 
 

@@ -58,11 +58,16 @@ def _main_file(folder: Place) -> Place:
     )
 
 
-def _indexed(index: Place) -> ModelFiles:
-    with closing(index.open()) as reader:
+def read_start(file: Place) -> bytes:
+    """Its bytes, up to the size that a model's JSON may have."""
+    with closing(file.open()) as reader:
         reader.read_into(text := np.empty(min(reader.size, MAX_MANIFEST), np.uint8), 0)
+    return text.tobytes()
+
+
+def _indexed(index: Place) -> ModelFiles:
     try:
-        where = json.loads(text.tobytes())["weight_map"]
+        where = json.loads(read_start(index))["weight_map"]
         shards = sorted({*where.values()})
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise CheckpointError(

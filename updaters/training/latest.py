@@ -51,7 +51,7 @@ def _restore(directory: Directory, run: Run, config: Winner, topic: str | None) 
 
 
 def open_latest(place: Place, load: Callable[[Place], T]) -> T:
-    directory = Directory(place, None, None, None, True)
+    directory = Directory(place)
     if not (names := directory.names()):
         raise CheckpointError(f"{place} is a directory, and no store has saved there. Name a file.")
     return _newest_sound(directory, names, ALONE, lambda name: load(place / name))
