@@ -65,12 +65,10 @@ class Adapter:
     # The run's two hooks.
 
     def pull(self, run: Run, need: Need) -> None:
-        if (
-            self._has_new_groups or need not in ("layout", "rates so far", "rates")
-        ) and not self._is_paused:
-            if (
-                need == "everything" and self.model.was_changed()
-            ):  # no sooner: add_param_group may come
+        needs_tensors = self._has_new_groups or need not in ("layout", "rates so far", "rates")
+        if needs_tensors and not self._is_paused:
+            # New layers are adopted no sooner, since add_param_group may yet be called for them.
+            if need == "everything" and self.model.was_changed():
                 self._adopt(run)
             self._follow(run)
             for view in self.tensors.copies:
@@ -184,7 +182,10 @@ class Adapter:
         elif moved:
             with run.changing():
                 flats = None if isinstance(run.team, Zero) else self.tensors.follow()
-                self._adapt(run, False, True) if flats is None else run.borrow(flats)
+                if flats is None:
+                    self._adapt(run, rearranged=False, moved=True)
+                else:
+                    run.borrow(flats)
 
     def _take_groups(self, run: Run) -> None:
         while wanted := self.groups.take(run.progress):
@@ -310,13 +311,8 @@ class Adapter:
             if not (changed := (now := Tensors(self.model)).reshaped(self.tensors)):
                 run.pull("edits")
             elif self.tensors.has_moved():  # memory that has been moved may also have been freed
-                run.borrow(
-                    {
-                        x: y
-                        for x, y in now.flats.items()
-                        if x in run.memory.held and x not in changed
-                    }
-                )
+                kept = run.memory.held.keys() - changed
+                run.borrow({name: flat for name, flat in now.flats.items() if name in kept})
         try:
             self._is_paused = True
             run.pull("edits")
@@ -355,9 +351,9 @@ class Adapter:
                 try:
                     self._follow(run)
                 except BaseException:
-                    dicts[:] = [
-                        values.update(params=tensors) or values for values, tensors in before
-                    ]
+                    dicts[:] = [values for values, _ in before]
+                    for values, tensors in before:
+                        values["params"] = tensors
                     raise
                 self._take_groups(run)
             model.note_given([given])
@@ -388,14 +384,11 @@ class Adapter:
             and not any_overlap([*model.names])
         )
         if is_simple:
-            layout = Layout.of(
-                run.layout.config,
-                [
-                    x.spec(x.tensor.requires_grad, getattr(known.get(x.name), "structure", None))
-                    for x in views
-                ],
-                is_whole=False,
-            )
+            specs = [
+                x.spec(x.tensor.requires_grad, getattr(known.get(x.name), "structure", None))
+                for x in views
+            ]
+            layout = Layout.of(run.layout.config, specs, is_whole=False)
         else:
             layout = Tensors(model).layout(run.layout.config, (), run.layout)
         kinds = [*{id(layout[x.name].settings): layout[x.name] for x in views}.values()]

@@ -14,12 +14,17 @@ from updaters.config.schedule import Schedule
 from updaters.config.settings import Settings, apply_groups, exactly
 from updaters.config.slots import shares_state
 from updaters.config.training import TrainingConfig, as_stored, stored_as
-from updaters.config.updater import rate_of
+from updaters.config.updater import UpdaterConfig, rate_of
 from updaters.interop.torch import twins
 from updaters.state.parameter import Parameter
 
 Changes = dict[str, Any]
 """The fields of a `Group`, other than those that select."""
+
+
+def is_scheduled(config: TrainingConfig, rule: UpdaterConfig) -> bool:
+    """Whether the config changes this rule's rate over time, by a schedule or a plateau."""
+    return isinstance(rate_of(rule), Schedule) or config.plateau is not None
 
 
 def of_own_keys(config: TrainingConfig, parameter: Parameter, values: Mapping[str, Any]) -> Changes:
@@ -39,24 +44,20 @@ def of_own_keys(config: TrainingConfig, parameter: Parameter, values: Mapping[st
     if values.get("state_dtype") is not None:
         changes["state_dtype"] = values["state_dtype"]
     # timm's own schedulers apply its lr_scale, so it is ours only where the config decides the rate.
-    is_scheduled = isinstance(rate_of(rule), Schedule) or config.plateau is not None
-    scale, factor = (
-        values.get("learning_rate_scale"),
-        values.get("lr_scale") if is_scheduled else None,
-    )
+    factor = values.get("lr_scale") if is_scheduled(config, rule) else None
+    scale = values.get("learning_rate_scale")
     if scale is not None or factor is not None:
         written = tuple(x for x in settings.groups if not config.groups[x].param_group)
         scale = apply_groups(config, written).learning_rate_scale if scale is None else scale
         with located(f"the scale in the param_group of {parameter.name!r}"):
-            changes["learning_rate_scale"] = to_number(scale) * to_number(
-                1 if factor is None else factor
-            )
+            factor = 1 if factor is None else factor
+            changes["learning_rate_scale"] = to_number(scale) * to_number(factor)
     return changes
 
 
 def of_torchs_keys(parameter: Parameter, now: Settings, values: Mapping[str, Any]) -> Changes:
     """What a momentum under plain SGD, `amsgrad` or the like asks for. `now` has the edits so far."""
-    rule, kind = now.updater, twins.twin_of(now.updater)
+    rule, kind, keys = now.updater, twins.twin_of(now.updater), twins.keys_of(now)
     if kind is not None and rule.type in twins.CHANGE_TYPE:
         theirs = twins.read(kind, {**twins.hyperparameters(now), **values, "lr": 1}, None)
         is_moot = theirs.updater.type == "AdamW" and not values.get("weight_decay")
@@ -70,9 +71,8 @@ def of_torchs_keys(parameter: Parameter, now: Settings, values: Mapping[str, Any
         own = theirs.updater.replace(
             **{x: kept[x] for x in kept.keys() & vars(theirs.updater).keys()}
         )
-        moves_decay = "weight_decay" in vars(own) and "weight_decay" in twins.keys_of(now)
+        moves_decay = "weight_decay" in vars(own) and "weight_decay" in keys
         return {"updater": own, **({"regularization": ()} if moves_decay else {})}
-    keys = twins.keys_of(now)
     fields = {
         keys[key][0]: values[key]
         for key in ("momentum", "centered", "amsgrad")

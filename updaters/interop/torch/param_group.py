@@ -13,7 +13,6 @@ from updaters.config.schedule import Schedule, peak_of
 from updaters.config.settings import Settings, exactly, has_rate
 from updaters.config.text import is_sequence
 from updaters.config.training import TrainingConfig
-from updaters.config.updater import rate_of
 from updaters.errors import ConfigError, brief
 from updaters.interop.torch import amendments, twins
 from updaters.state.layout import Layout
@@ -213,15 +212,11 @@ def configured(progress: Progress, parameter: Parameter) -> dict[str, Any]:
 
 def check_given_rate(progress: Progress, parameter: Parameter, values: Mapping[str, Any]) -> None:
     """Raise if a group that is about to be added cannot have its rate."""
-    follows_config = isinstance(rate_of(parameter.updater), Schedule) or bool(
-        progress.layout.config.plateau
-    )
-    if (
-        "lr" in values
-        and not parameter.frozen
-        and plain(values["lr"]) != configured(progress, parameter)["lr"]
-    ):
-        _check_rate(parameter, plain(values["lr"]), follows_config)
+    if "lr" not in values or parameter.frozen:
+        return
+    if (rate := plain(values["lr"])) != configured(progress, parameter)["lr"]:
+        follows_config = amendments.is_scheduled(progress.layout.config, parameter.updater)
+        _check_rate(parameter, rate, follows_config)
 
 
 def check_given(config: TrainingConfig, parameter: Parameter, values: Mapping[str, Any]) -> None:

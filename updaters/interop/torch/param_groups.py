@@ -28,10 +28,8 @@ class ParamGroups:
         self._members: list[tuple[dict[str, Any], list[Tensor]]] = []
         self._rates_of: object = None
         self._timed: list[ParamGroup] = []
-        parameters = [
-            x for x in progress.layout.values() if not x.frozen
-        ] or progress.layout.values()
-        kinds = {x.settings.kind: x for x in parameters}
+        trained = [x for x in progress.layout.values() if not x.frozen]
+        kinds = {x.settings.kind: x for x in trained or progress.layout.values()}
         first, *others = (configured(progress, kinds[key]) for key in sorted(kinds))
         self.defaults = {key: x for key, x in first.items() if all(key in each for each in others)}
         """What the config gives a group. Schedulers look there for the keys that they can set."""
@@ -70,12 +68,10 @@ class ParamGroups:
                 if not (trains and settings[tensor].frozen):
                     parts[settings[tensor].kind].append(tensor)
             each, before = [parts[key] for key in sorted(parts)], known.get(id(values))
-            stays = before is None or (
-                len(each) == 1 and self._names(progress, each[0]) == before.names
-            )
-            splits.append(
-                (values, each, before, set() if stays or not before else before.edited(progress))
-            )
+            edited: set[str] = set()
+            if before and [self._names(progress, x) for x in each] != [before.names]:
+                edited = before.edited(progress)
+            splits.append((values, each, before, edited))
         live, arranged = [], []
         for values, each, before, edited in splits:
             if not values["params"]:
@@ -147,22 +143,15 @@ class ParamGroups:
 
     def regroup(self, progress: Progress) -> None:
         """Split the given groups by another config. Only what is not a hyperparameter stays."""
-        notes = {
-            x: own
-            for values in self.dicts
-            for own in [self.own_values(values)]
-            for x in values["params"]
-        }
-        order = {x: at for at, x in enumerate(notes)}
+        notes: dict[Tensor, dict[str, Any]] = {}
+        for values in self.dicts:
+            notes |= dict.fromkeys(values["params"], self.own_values(values))
+        order, dicts = {x: at for at, x in enumerate(notes)}, []
+        for tensors in self.given:
+            first = min(order.keys() & {*tensors}, key=order.__getitem__, default=None)
+            dicts.append({**({} if first is None else notes[first]), "params": list(tensors)})
         self.live = []
-        self.arrange(
-            progress,
-            [
-                {**notes.get(first, {}), "params": list(tensors)}
-                for tensors in self.given
-                for first in [min(order.keys() & {*tensors}, key=order.__getitem__, default=None)]
-            ],
-        )
+        self.arrange(progress, dicts)
 
     def split_as(
         self, progress: Progress, names: Mapping[Tensor, str], saved: Sequence[Sequence[str]]

@@ -181,11 +181,10 @@ class State:
             if (tensor := reference()) is not None:
                 unshare(tensor)
 
-    def notes(self, tensor: Tensor, own: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """What the user keeps in a parameter's state, or in their `own` dict for it."""
+    def notes(self, tensor: Tensor) -> dict[str, Any]:
+        """The user's own entries in a parameter's state."""
         shown = self._shown.get(self._owners.get(tensor, ""), {})
-        own = self.values.get(tensor, {}) if own is None else own
-        return {key: x for key, x in own.items() if key not in shown}
+        return {key: x for key, x in self.values.get(tensor, {}).items() if key not in shown}
 
     def all_notes(self, tensors: Tensors) -> dict[str, dict[str, Any]]:
         """Those of each parameter, and under "" the entries of the state that belong to none."""
@@ -218,11 +217,9 @@ class State:
                 {} if parameter.idle else tensors_of(run, tensors.by_name[name])
             )
             keys = slot_keys(parameter.updater)
-            ours = {
-                *earlier.get(name, ()),
-                *keys,
-                *(state_keys(parameter.updater) if shown else ()),
-            }
+            ours = {*earlier.get(name, ()), *keys}
+            if shown:
+                ours |= state_keys(parameter.updater)
             decoded = partial(_decoded, parameter, references[1], tensors)
             assigning = partial(_assigning, *references, tensors, name)
             for tensor in tensors.sharing[name]:
@@ -238,11 +235,8 @@ class State:
             (name, x) for name, own in self._shown.items() for x in own if own[x].ndim
         }
         self._addresses = {id(x): x.data_ptr() for x in self._plain}
-        self._of, self._seen, self.is_shown = (
-            (run.memory, run.progress.counts),
-            self._contents(),
-            True,
-        )
+        self._of, self._seen = (run.memory, run.progress.counts), self._contents()
+        self.is_shown = True
 
     def _contents(self) -> list[Any]:
         try:

@@ -19,9 +19,8 @@ from updaters.training.evaluate import trains_elsewhere
 from updaters.training.run import Run
 
 TRAINING_WEIGHTS = "training_weights"
-COPIED_BELOW = (
-    64 * 2**20
-)  # bytes. Larger state is shared until the next step, so saving copies nothing.
+# In bytes. Larger state is shared until the next step, so that saving copies nothing.
+COPIED_BELOW = 64 * 2**20
 
 
 def state_dict_of(adapter: Adapter, run: Run) -> dict[str, Any]:
@@ -30,11 +29,8 @@ def state_dict_of(adapter: Adapter, run: Run) -> dict[str, Any]:
     views, dicts, memory = adapter.tensors, adapter.groups.dicts, run.memory
     if not adapter.in_eval:
         run.check_training("take the state_dict")
-    is_small = (
-        sum(x.nbytes for kind, each in memory.blocks.items() if kind != "params" for x in each)
-        < COPIED_BELOW
-    )
-
+    size = sum(x.nbytes for kind, each in memory.blocks.items() if kind != "params" for x in each)
+    is_small = size < COPIED_BELOW
     is_plain = adapter.model.as_torch is not None and _has_only_torchs(run)
 
     def prepare(array: Array) -> Array:
@@ -51,14 +47,12 @@ def state_dict_of(adapter: Adapter, run: Run) -> dict[str, Any]:
             own["step"] = own["step"].float()
             if is_plain and twin_of(parameter.updater) in (torch.optim.SGD, torch.optim.Muon):
                 del own["step"]  # torch's keep none
-            if trains_elsewhere(parameter) or (
-                adapter.in_eval and "average" in parameter.arrays
-            ):  # in eval mode, the model has other weights
+            # In eval mode, the model has other weights than those that train.
+            if trains_elsewhere(parameter) or (adapter.in_eval and "average" in parameter.arrays):
                 weights = (run.training_weights or {}).get(view.name, view.flat)
                 own[TRAINING_WEIGHTS] = view.shaped(prepare(weights))
-            adapter.shared.extend(
-                () if is_small else (weakref.ref(local_of(x)) for x in own.values())
-            )
+            if not is_small:
+                adapter.shared.extend(weakref.ref(local_of(x)) for x in own.values())
         if own := own | adapter.state.notes(tensor):
             state[number] = own
     numbers, shown = count(), {id(x.values): x.shown for x in adapter.groups.live}

@@ -49,7 +49,8 @@ def torch_keys(parameter: Parameter) -> dict[str, str]:
 @cache
 def _torch_keys(rule: str, *keys: str) -> dict[str, str]:
     known = SLOT_KEYS.get(rule, {})
-    return {x: PER_WEIGHT_KEYS.get(x) or known.get(x[6:], x[6:]) for x in keys if x != "params"}
+    slots = {key: key.removeprefix("state/") for key in keys if key != "params"}
+    return {key: PER_WEIGHT_KEYS.get(key) or known.get(slot, slot) for key, slot in slots.items()}
 
 
 def tensors_of(
@@ -147,15 +148,11 @@ class TensorReader:
     def _apart(self, part: Part, target: Part) -> Part:
         """A value that lies in the run's own memory could be overwritten before it is read."""
         start = address(part.flat) if self._written else 0
-        for block in self._written:
-            if start in block:
-                is_in_place = (start, part.flat.dtype, part.piece) == (
-                    address(target.flat),
-                    target.flat.dtype,
-                    target.piece,
-                )
-                return target if is_in_place else part._replace(flat=part.flat.copy())
-        return part
+        if not any(start in block for block in self._written):
+            return part
+        is_alike = (part.flat.dtype, part.piece) == (target.flat.dtype, target.piece)
+        is_in_place = is_alike and start == address(target.flat)
+        return target if is_in_place else part._replace(flat=part.flat.copy())
 
 
 def _values(view: FlatTensor, is_aside: bool, target: Part, value: Any, where: str) -> Part:

@@ -37,11 +37,8 @@ class Tensors:
         self._tied = {
             x: self.names[y] for x, y in model.parameters.items() if x not in self.by_name
         }
-        self.own_names, self._aliases, self.outside = (
-            dict(model.names),
-            dict(model.aliases),
-            model.outside,
-        )
+        self.own_names, self._aliases = dict(model.names), dict(model.aliases)
+        self.outside = model.outside
         self.copies = [x for x in self.by_name.values() if x.is_copy]
         self.unusual = [x for x in self._each.values() if not x.is_ordinary]
         self._ordinary = [x.tensor for x in self._each.values() if x.is_ordinary]
