@@ -226,9 +226,8 @@ def _is_nested() -> bool:
     """Whether this backward pass was started by a reentrant checkpoint, inside another."""
     frame: Any = sys._getframe()  # noqa: SLF001
     while frame is not None:
-        if frame.f_code.co_name == "backward" and frame.f_globals["__name__"].endswith(
-            ".checkpoint"
-        ):
+        name = frame.f_code.co_name
+        if name == "backward" and frame.f_globals["__name__"].endswith(".checkpoint"):
             return True
         frame = frame.f_back
     return False

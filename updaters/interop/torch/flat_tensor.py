@@ -68,14 +68,8 @@ class FlatTensor:
     def spec(self, has_state: bool, structure: Structure | None) -> Spec:
         # torch's shards may end where no block of 8-bit state does.
         wide = self._cut is not None and not Blocks.of(self.geometry).by_rows
-        return Spec(
-            self.name,
-            self.geometry,
-            self.flat.dtype,
-            not (has_state and self.can_train),
-            wide,
-            structure,
-        )
+        idle = not (has_state and self.can_train)
+        return Spec(self.name, self.geometry, self.flat.dtype, idle, wide, structure)
 
     def _values(self, tensor: Any, where: str) -> Array:
         """The values that this rank holds, of a tensor shaped like the parameter."""

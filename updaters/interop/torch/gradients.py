@@ -108,13 +108,10 @@ class Reader:
     def _by_name(self, tensors: list[Any]) -> Iterator[tuple[str, Any]]:
         for tensor in tensors:
             name = self._views.own_names[tensor]
-            sparse = _lists_rows(tensor.grad)
-            yield (
-                name,
-                as_rows(tensor.grad, f"the gradient of {name!r}")
-                if sparse
-                else self._dense(tensor),
-            )
+            if _lists_rows(tensor.grad):
+                yield name, as_rows(tensor.grad, f"the gradient of {name!r}")
+            else:
+                yield name, self._dense(tensor)
 
 
 def _lists_rows(gradient: Tensor) -> bool:

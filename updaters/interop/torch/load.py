@@ -42,16 +42,10 @@ def load(adapter: Adapter, run: Run, state_dict: Mapping[str, Any], winner: Winn
             isinstance(x, Mapping) and isinstance(x.get("params"), list) for x in groups
         ):
             # What is being loaded needs no copy of its own, though it may be the run's memory.
-            owns = (
-                [own for own in state.values() if isinstance(own, Mapping)]
-                if adapter.shared
-                else []
-            )
+            owns = [own for own in state.values() if adapter.shared and isinstance(own, Mapping)]
             given = {id(local_of(x)) for own in owns for x in own.values()}
-            spared, evaluation = (
-                [x for x in adapter.shared if id(x()) in given],
-                run.training_weights,
-            )
+            spared = [x for x in adapter.shared if id(x()) in given]
+            evaluation = run.training_weights
             adapter.shared[:] = [x for x in adapter.shared if id(x()) not in given]
             try:
                 run.team.together(run.pull)
@@ -240,13 +234,10 @@ class _Loader:
                     self._check_rectified(parameter, self._groups[group])
                     check_given(layout.config, parameter, self._edits(group, layout))
                 if in_eval and TRAINING_WEIGHTS in state:
-                    view, where = (
-                        self._adapter.tensors.by_name[name],
-                        f"the training weights of {name!r}",
-                    )
-                    training_weights[name] = view.flattened(state[TRAINING_WEIGHTS], where).astype(
-                        parameter.dtype
-                    )
+                    view = self._adapter.tensors.by_name[name]
+                    where = f"the training weights of {name!r}"
+                    flat = view.flattened(state[TRAINING_WEIGHTS], where)
+                    training_weights[name] = flat.astype(parameter.dtype)
                 recorded = counts[progress.clocks[name].start]
                 # torch may have gone on with a dict of ours, and left the record as it was.
                 advance = max(advance, 0 if self._is_pieced else steps - recorded * is_ours)
@@ -265,9 +256,8 @@ class _Loader:
 
     def _check_rectified(self, parameter: Parameter, theirs: Mapping[str, Any]) -> None:
         """torch's Adam and RAdam have the same state, and differ only in their groups' keys."""
-        is_radam = "decoupled_weight_decay" in theirs and {"amsgrad", "momentum_decay"}.isdisjoint(
-            theirs
-        )
+        is_adam_or_nadam = "amsgrad" in theirs or "momentum_decay" in theirs
+        is_radam = "decoupled_weight_decay" in theirs and not is_adam_or_nadam
         wants_radam = twins.twin_of(parameter.updater) is torch.optim.RAdam
         differs = "amsgrad" in theirs if wants_radam else is_radam
         if differs and self._record is None and self._winner != "current":
@@ -314,17 +304,16 @@ class _Loader:
         members: list[list[str]] = [[] for _ in self._groups]
         for name, own in self._saved.items():
             members[own.group].append(name)
-        pairs, same_config = (
-            groups.split_as(progress, self._adapter.tensors.names, members),
-            self._has_config_of(layout),
-        )
+        pairs = groups.split_as(progress, self._adapter.tensors.names, members)
+        same_config = self._has_config_of(layout)
         scheduled = {id(group.values) for group in groups.live if group.follows_config(progress)}
         for values, number in pairs:
             edits = self._edits(number, layout).items()
             values.update(
                 {key: x for key, x in edits if key != "lr" or id(values) not in scheduled}
             )
-            values.update(groups.own_values(values, self._groups[number]) if same_config else {})
+            if same_config:
+                values.update(groups.own_values(values, self._groups[number]))
         if self._record is not None:
             return
         numbers = {id(values): number for values, number in pairs}

@@ -88,17 +88,15 @@ class ModelState:
 
     def __init__(self, model: Model) -> None:
         self._model, self._module = model, model.module
-        self._whole = {} if self._module is None else self._module.state_dict(keep_vars=True)
+        module = torch.nn.Module() if model.module is None else model.module
+        self._whole = module.state_dict(keep_vars=True)
         held = {id(x) for x in self._whole.values()}
-        named = (
-            [] if self._module is None else list(self._module.named_buffers(remove_duplicate=False))
-        )
-        clean = {} if self._module is None else clean_names(self._module, named)
+        named = list(module.named_buffers(remove_duplicate=False))
+        clean = clean_names(module, named)
         self.buffers = {clean[name]: x for name, x in named if id(x) in held and not obstacle(x)}
-        modules = () if self._module is None else self._module.modules()
         self._unread = {
             id(getattr(x, "num_batches_tracked", x))
-            for x in modules
+            for x in module.modules()
             if getattr(x, "momentum", None) is not None
         }
         known = {*map(id, model.current().values()), *map(id, self.buffers.values())}
@@ -151,17 +149,16 @@ class ModelState:
         others = revived(saved["others"])
         for name in others.keys() - self._other_keys.keys():
             yield f"{name!r} is in the checkpoint, but not in the model's state_dict"
-        for name in (
-            self._other_keys.keys() - {*others, *saved["left_out"]} if saved["is_whole"] else ()
-        ):
-            yield f"{name!r} is in the model's state_dict, but not in the checkpoint"
+        if saved["is_whole"]:
+            for name in self._other_keys.keys() - {*others, *saved["left_out"]}:
+                yield f"{name!r} is in the model's state_dict, but not in the checkpoint"
 
     @torch.no_grad()
     def restore(self, saved: Mapping[str, Any]) -> None:
         if self._module is None:
             return
         arrays = {plain_name(name): array for name, array in saved["buffers"].items()}
-        for name, buffer in self.buffers.items() if arrays else ():
+        for name, buffer in self.buffers.items():
             if (array := arrays.get(plain_name(name))) is not None and array.size == buffer.numel():
                 values = as_tensor(array)
                 buffer.copy_(

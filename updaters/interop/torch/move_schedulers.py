@@ -12,6 +12,12 @@ from updaters.errors import ConfigError, brief
 from updaters.interop.torch.adapter import adapter_of
 from updaters.interop.torch.schedulers import Reporter
 
+# What torch's schedulers keep for each param group: in themselves, and in the group.
+_RATES = {"base_lrs", "_last_lr", "max_lrs"}
+_OTHERS = {"lr_lambdas", "min_lrs", "base_momentums", "max_momentums"}
+_RATES_IN_GROUP = {"initial_lr", "max_lr", "min_lr", "swa_lr"}
+_OTHERS_IN_GROUP = {"base_momentum", "max_momentum"}
+
 
 def schedulers_to_move(
     old: Sequence[torch.optim.Optimizer], given: Any, drops: Drops
@@ -20,17 +26,15 @@ def schedulers_to_move(
 
     def within(scheduler: Any) -> list[Any]:
         """SequentialLR's and ChainedScheduler's parts, and what accelerate's wrapper holds."""
-        values = [
-            x for y in vars(scheduler).values() for x in (y if isinstance(y, list | tuple) else [y])
-        ]
+        values = [x for value in vars(scheduler).values() for x in _as_list(value)]
         parts = [x for part in values if isinstance(part, LRScheduler) for x in within(part)]
-        return [scheduler] * (driven(scheduler) is not None) + parts
+        return parts if driven(scheduler) is None else [scheduler, *parts]
 
     def driven(scheduler: Any) -> Any:
         return next((x for x in old if vars(scheduler).get("optimizer") is x), None)
 
     moving: list[Any] = []
-    for each in [] if given is None else given if isinstance(given, list | tuple) else [given]:
+    for each in [] if given is None else _as_list(given):
         if not (found := within(each) if hasattr(each, "__dict__") else []):
             raise ConfigError(
                 f"scheduler: expected one that drives the optimizer, got {brief(each)}."
@@ -50,6 +54,10 @@ def schedulers_to_move(
                 "scheduler", f"the {name}, which drives the old optimizer unless it is scheduler="
             )
     return [(x, list(driven(x).param_groups)) for x in moving]
+
+
+def _as_list(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def configured_rates(optimizer: torch.optim.Optimizer) -> dict[Any, float]:
@@ -84,7 +92,7 @@ def move_schedulers(
             then = (old_rates or {}).get(tensor)
             now = next((new_rates.get(x) for x in values["params"]), None)
             sources.append((number, factor := now / then if then and now is not None else 1))
-            kept = {*_RATES_IN_GROUP, *_OTHERS_IN_GROUP, *["lr"] * (now is not None)}
+            kept = _RATES_IN_GROUP | _OTHERS_IN_GROUP | (set() if now is None else {"lr"})
             for key in kept & groups[number].keys():
                 values[key] = groups[number][key] * (1 if key in _OTHERS_IN_GROUP else factor)
         for key, each in vars(scheduler).items():
@@ -92,10 +100,3 @@ def move_schedulers(
                 vars(scheduler)[key] = [
                     each[i] * x if key in _RATES else each[i] for i, x in sources
                 ]
-
-
-# What torch's schedulers keep for each param group: in themselves, and in the group.
-_RATES = {"base_lrs", "_last_lr", "max_lrs"}
-_OTHERS = {"lr_lambdas", "min_lrs", "base_momentums", "max_momentums"}
-_RATES_IN_GROUP = {"initial_lr", "max_lr", "min_lr", "swa_lr"}
-_OTHERS_IN_GROUP = {"base_momentum", "max_momentum"}

@@ -206,9 +206,8 @@ class Model:
             return
         modules: Iterable[Any] = () if self.module is None else self.module.modules()
         if self.module is None and any(map(is_dtensor, self.names)):
-            modules = (
-                gc.get_objects()
-            )  # it is not known which are ours, and resharding does no harm
+            # It is not known which modules are ours, and resharding others does no harm.
+            modules = gc.get_objects()
         for module in modules:
             if issubclass(type(module), fsdp):
                 module.reshard()

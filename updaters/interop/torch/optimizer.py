@@ -188,10 +188,8 @@ class Optimizer(torch.optim.Optimizer):
         if torch.compiler.is_compiling():
             step = torch.compiler.disable(step)  # type: ignore[no-untyped-call]
         self.report = report = step(run, batch_size, grad_scale)
-        if run.stepper.later is not None and run.stepper.is_late(
-            report
-        ):  # the device has yet to say
-            del self.report
+        if run.stepper.later is not None and run.stepper.is_late(report):
+            del self.report  # so that reading it goes to _LateReport, which waits for the device
         return loss
 
     @property

@@ -41,12 +41,9 @@ def classes() -> dict[str, type[Optimizer]]:
 def _class(name: str, source: Any) -> type[Optimizer]:
     twin = source if issubclass(source, torch.optim.Optimizer) else None
     own = _torchs_arguments(twin) if twin else _rules_arguments(source())
-    rule = (
-        source()
-        if twin is None
-        else twins.read(twin, {x.name: x.default for x in own}, None).updater
-    )
-    known = {x.name for x in own} | {x for y in twins.fields_by_key(rule).values() for x in y}
+    defaults = {x.name: x.default for x in own}
+    rule = twins.read(twin, defaults, None).updater if twin else source()
+    known = {*defaults} | {x for y in twins.fields_by_key(rule).values() for x in y}
     fields = {
         x: y for x, y in rule if x not in known and x not in ("learning_rate", "epsilon_mode")
     }
@@ -115,7 +112,7 @@ def _start(
     model = model_of(arguments["params"], options.pop("model"))
     is_usual = all(options[key] == _OPTIONS[key] for key in options if key != "gradients")
     if is_torchs and is_usual and not model.is_given_whole:
-        flags = inspect.signature(twin).parameters.keys() & twins.EXECUTION
+        flags = inspect.signature(twin).parameters
         model.show_as_torch({key: values[key] for key in twins.EXECUTION if key in flags})
     # A tensor stays the caller's to write into, and plain SGD keeps what a later momentum will read.
     kept = {x: arguments[x] for x in ("dampening", "nesterov") if twin and arguments.get(x)}

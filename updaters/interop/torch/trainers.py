@@ -115,7 +115,8 @@ def monitored(config: TrainingConfig, metrics: Mapping[str, Any]) -> Any:
     assert config.plateau is not None
     name = config.plateau.monitor
     bare = name.removeprefix("eval_").removeprefix("val_")
-    options = [*[name] * (name != bare), f"eval_{bare}", f"val_{bare}", name]
+    held_out = f"eval_{bare}", f"val_{bare}"
+    options = [name, *held_out] if name != bare else [*held_out, name]
     if (key := next((x for x in options if x in metrics), None)) is None:
         raise ConfigError(
             f"the config's plateau monitors {name!r}, but the trainer has only {listed(metrics)}. "

@@ -121,11 +121,8 @@ def read(kind: type[optim.Optimizer], group: Mapping[str, Any], number: int | No
         tag, coupled = "AMSGrad" if fields.pop("amsgrad") else "Adam", fields.pop("weight_decay")
         fields["epsilon_mode"] = "corrected"
     elif kind is optim.SGD and not fields["momentum"]:
-        tag, coupled, fields = (
-            "Sgd",
-            fields["weight_decay"],
-            {"learning_rate": fields["learning_rate"]},
-        )
+        tag, coupled = "Sgd", fields["weight_decay"]
+        fields = {"learning_rate": fields["learning_rate"]}
     with located(kind.__name__ if number is None else f"{kind.__name__}'s param group {number}"):
         rule = UpdaterConfig.parse({"type": tag, **fields})
     penalties = (L2(coefficient=coupled),) if coupled else ()
@@ -159,12 +156,11 @@ def write(
         else:
             drops.add("epsilon_mode", "Adam's raw epsilon, where torch has the corrected one")
     keys = _KEYS[kind]
+    has_room_for_l2 = kind in (optim.SGD, optim.Adam) and not fields.get("weight_decay")
     match settings.regularization:
         case ():
             pass
-        case (L2(coefficient=coefficient),) if kind in (optim.SGD, optim.Adam) and not fields.get(
-            "weight_decay"
-        ):
+        case (L2(coefficient=coefficient),) if has_room_for_l2:
             fields["weight_decay"] = coefficient
         case _:
             raise ConfigError(
