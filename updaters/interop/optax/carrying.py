@@ -17,7 +17,7 @@ from updaters.drops import Drops
 from updaters.errors import listed
 from updaters.interop.optax import state as states
 from updaters.interop.optax.meshes import placed_like
-from updaters.interop.optax.model import Model
+from updaters.interop.optax.model import Model, per_weight_arrays
 from updaters.interop.optax.state import UpdatersState, counter, number
 from updaters.state.parameter import Parameter
 from updaters.state.part import Part
@@ -51,7 +51,7 @@ def take(run: Run, model: Model, state: UpdatersState) -> None:
         arrays[name] = {
             f"state/{x}": states.values_of(state, parameter, x) for x in parameter.slots
         }
-        arrays[name] |= {kind: getattr(state, kind)[name] for kind in model.further(parameter)}
+        arrays[name] |= {kind: getattr(state, kind)[name] for kind in per_weight_arrays(parameter)}
         counts = np.ravel(int(state.count) - own.get("behind", 0)).tolist()
         scalars = {x: np.ravel(state.aside[name][x]).tolist() for x in parameter.updater.scalars()}
         histories[name] = History(counts, scalars, own.get("row_clocks"))
@@ -84,29 +84,11 @@ def given(
     count = int(run.progress.counts.max())
     for parameter in model.trained:
         name, there = parameter.name, run.layout[parameter.name]
-        w, parts = weights[name], run.memory.parts[there.name]
-        history = run.progress.history(there.name)
         if there.unallocated:
-            states.start(state, model, parameter, w)
-        for slot, about in () if there.unallocated else parameter.slot_specs.items():
-            values = jnp.array(
-                np.asarray(parts[f"state/{slot}"].shaped()),
-                states.slot_dtype(model, parameter, about),
-            )
-            stored = (
-                narrow.encoded(values.astype(FLOAT32), str(about.encoding))
-                if about.is_coded
-                else values
-            )
-            states.put_slot(
-                state, parameter, slot, jax.tree.map(lambda x, w=w: placed_like(x, w), stored)
-            )
-        for kind in () if there.unallocated else model.further(parameter):
-            flat = np.asarray(parts.get(kind, run.memory.held_part(there.name)).flat)
-            getattr(state, kind)[name] = placed_like(
-                jnp.array(there.geometry.view(flat), widened(w.dtype)), w
-            )
-        for scalar, each in history.scalars.items():
+            states.start(state, parameter, weights[name])
+        else:
+            _copy_arrays(run, state, parameter, weights[name])
+        for scalar, each in run.progress.history(there.name).scalars.items():
             state.aside.setdefault(name, {})[scalar] = number(each if len(each) > 1 else each[0])
         if own := _own(run, model, parameter, count):
             state.own[name] = own
@@ -123,6 +105,22 @@ def given(
         plateau=states.progress_of(plateau) if plateau else {},
     )  # fmt: skip
     return states.as_tree(state, params)
+
+
+def _copy_arrays(run: Run, state: UpdatersState, parameter: Parameter, w: Any) -> None:
+    """Copy one parameter's arrays from the run into a state by name, sharded like its weights `w`."""
+    there = run.layout[parameter.name]
+    parts = run.memory.parts[there.name]
+    for slot, about in parameter.slot_specs.items():
+        values = np.asarray(parts[f"state/{slot}"].shaped())
+        stored: Any = jnp.array(values, states.slot_dtype(parameter, about))
+        if about.is_coded:
+            stored = narrow.encoded(stored.astype(FLOAT32), str(about.encoding))
+        states.put_slot(state, parameter, slot, jax.tree.map(lambda x: placed_like(x, w), stored))
+    for kind in per_weight_arrays(parameter):
+        flat = np.asarray(parts.get(kind, run.memory.held_part(there.name)).flat)
+        wide = jnp.array(there.geometry.view(flat), widened(w.dtype))
+        getattr(state, kind)[parameter.name] = placed_like(wide, w)
 
 
 def _own(run: Run, model: Model, parameter: Parameter, count: int) -> dict[str, Any]:

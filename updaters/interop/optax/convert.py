@@ -94,13 +94,8 @@ def to_optax(optimizer: Optimizer, params: Any, state: Any, *, drop: Drop = ()) 
     check_config(given, run.layout.config)
     weights = by_name(new)
     also_known = {old: name for old, name in run.layout.aliases.items() if name in weights}
-    model = Model(
-        run.layout.config,
-        weights,
-        None,
-        also_known,
-        tuple((x.name, x.structure) for x in run.layout.values()),
-    )
+    roles = tuple((x.name, x.structure) for x in run.layout.values())
+    model = Model(run.layout.config, weights, aliases=also_known, roles=roles)
     _check_read_alike(model.layout, model_of(given, run.layout.config, weights).layout)
     own = type(given)(*carrying.given(run, model, new, weights, drops))
     if not isinstance(given.count, jax.Array):  # nnx.Optimizer keeps each array in a box

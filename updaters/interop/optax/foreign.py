@@ -126,17 +126,15 @@ def given(run: Run, state: Any, drops: Drops) -> Any:
     if frozen := sorted(name for name in held if run.layout[name].frozen):
         raise LayoutError(f"{listed(frozen)} are frozen, so they have no state to give to optax.")
     _note_losses(run, parts, drops)
+    accumulation = run.progress.accumulation
 
     def mean_gradient(name: str) -> Any:
         parameter = run.layout[name]
         sums = run.memory.parts[parameter.name].get("accumulator")
-        if sums is None or not run.progress.accumulation.calls:
+        if sums is None or not accumulation.calls:
             return np.zeros(parameter.shape)
-        divisor = (
-            run.progress.accumulation.examples
-            if parameter.settings.divide_by_batch
-            else run.progress.accumulation.gradients
-        )
+        by_batch = parameter.settings.divide_by_batch
+        divisor = accumulation.examples if by_batch else accumulation.gradients
         return np.asarray(sums.shaped()) / divisor
 
     def value_of(part: Part) -> Any:
@@ -156,7 +154,7 @@ def given(run: Run, state: Any, drops: Drops) -> Any:
             }
         numbers = {
             Role.ITERATION: run.progress.iteration.item(),
-            Role.CALLS: run.progress.accumulation.calls,
+            Role.CALLS: accumulation.calls,
             Role.SKIPPED: run.progress.skipped_steps,
         }
         return copied(
@@ -243,18 +241,15 @@ def _fitting_parts(run: Run, state: Any, drops: Drops) -> list[Part]:
             for name in by_name(part.value):
                 slots[run.layout[name].name].append(part.role)
     for name, parameter in run.layout.items():
+        if parameter.idle:
+            continue
         rule, theirs = parameter.updater, sorted(slots[name])
-        if not parameter.idle and (
-            sorted(parameter.slots) != theirs or rule.type not in (*RULES.values(), "Sgd")
-        ):
+        if sorted(parameter.slots) != theirs or rule.type not in (*RULES.values(), "Sgd"):
             raise ConfigError(
                 f"{name!r} uses {rule.type} with the slots {list(parameter.slots)}, but optax's state "
                 f"has {theirs}. Make the config with updaters.interop.optax.updater."
             )
-        if (
-            not parameter.idle
-            and getattr(run.progress.hyperparameters.settings_of(name).updater, "epsilon_mode", "")
-            == "raw"
-        ):
+        now = run.progress.hyperparameters.settings_of(name).updater
+        if getattr(now, "epsilon_mode", "") == "raw":
             drops.add("epsilon_mode", 'optax\'s is "corrected", and the config\'s "raw"')
     return parts

@@ -44,10 +44,6 @@ class Model:
         self.layout = Layout.of(config, specs, aliases=aliases, roles=dict(roles))
         self.trained = [x for x in self.layout.values() if not x.idle]
 
-    def further(self, parameter: Parameter) -> list[str]:
-        """Its arrays other than the weights and the slots."""
-        return [kind for kind in PER_WEIGHT if kind in parameter.dtypes]
-
     def _with_peak(self, settings: Settings) -> Settings:
         """The layout's is NaN where it depends on a traced number."""
         if not (is_corrected(settings) and self._is_traced):
@@ -78,6 +74,11 @@ class Model:
             for parameter in self.trained
         ]
         return Plan(targets, Counters.unread(), self.config.judges_steps, writes_update)
+
+
+def per_weight_arrays(parameter: Parameter) -> list[str]:
+    """Which of "master", "average" and "accumulator" the parameter has."""
+    return [kind for kind in PER_WEIGHT if kind in parameter.dtypes]
 
 
 def _dtype_of(name: str, leaf: Any) -> DType:

@@ -20,7 +20,7 @@ from updaters.config.training import TrainingConfig, as_stored, stored_as
 from updaters.config.updater import FROM_WEIGHTS, UpdaterConfig
 from updaters.errors import ConfigError, LayoutError, brief, bullets, listed
 from updaters.interop.optax.meshes import beside, full_like
-from updaters.interop.optax.model import Model, Roles
+from updaters.interop.optax.model import Model, Roles, per_weight_arrays
 from updaters.interop.optax.trees import by_name, filled
 from updaters.state.parameter import PER_WEIGHT, Parameter
 from updaters.step import spikes
@@ -151,11 +151,8 @@ def slot_of(state: UpdatersState, parameter: Parameter, slot: str) -> Any:
     if parameter.is_aside(f"state/{slot}"):
         return state.aside[parameter.name][slot]
     array = state.slots[slot][parameter.name]
-    return (
-        narrow.Coded(array, state.aside[parameter.name][slot])
-        if parameter.slot_specs[slot].is_coded
-        else array
-    )
+    is_coded = parameter.slot_specs[slot].is_coded
+    return narrow.Coded(array, state.aside[parameter.name][slot]) if is_coded else array
 
 
 def values_of(state: UpdatersState, parameter: Parameter, slot: str) -> Any:
@@ -173,7 +170,7 @@ def put_slot(state: UpdatersState, parameter: Parameter, slot: str, stored: Any)
         state.slots.setdefault(slot, {})[parameter.name] = stored
 
 
-def slot_dtype(model: Model, parameter: Parameter, about: Slot) -> Any:
+def slot_dtype(parameter: Parameter, about: Slot) -> Any:
     """Of its values, however they are stored."""
     return TRACED.dtype(FLOAT32 if about.encoding else parameter.dtypes["state"])
 
@@ -231,11 +228,11 @@ def fresh(model: Model, leaves: dict[str, Any], config: TrainingConfig) -> Updat
     """By name. `config` is the one that it keeps."""
     state = _class_for(config, model.roles)(*empty(model.config, model.roles))
     for parameter in model.trained:
-        start(state, model, parameter, jnp.asarray(leaves[parameter.name]))
+        start(state, parameter, jnp.asarray(leaves[parameter.name]))
     return state._replace(master=state.master or None)
 
 
-def start(state: UpdatersState, model: Model, parameter: Parameter, w: Any) -> None:
+def start(state: UpdatersState, parameter: Parameter, w: Any) -> None:
     """Put a parameter's initial arrays into a state by name."""
     starts = (*parameter.updater.slots().values(), *parameter.updater.scalars().values())
     if any(x != x for x in starts):
@@ -244,8 +241,8 @@ def start(state: UpdatersState, model: Model, parameter: Parameter, w: Any) -> N
             "outside jit, or list that number in inject_hyperparams' static_args."
         )
     for slot, about in parameter.slot_specs.items():
-        put_slot(state, parameter, slot, _initial(about, w, slot_dtype(model, parameter, about)))
-    for kind in model.further(parameter):
+        put_slot(state, parameter, slot, _initial(about, w, slot_dtype(parameter, about)))
+    for kind in per_weight_arrays(parameter):
         wide = widened(w.dtype)
         getattr(state, kind)[parameter.name] = (
             full_like(w, 0, wide) if kind == "accumulator" else jnp.array(w, wide)
@@ -296,18 +293,15 @@ def check_fits(model: Model, state: UpdatersState) -> None:
     expected = {name: x.shape for name, x in by_name(empty(model.config, model.roles)).items()}
     for parameter in model.trained:
         name, own = parameter.name, state.own.get(parameter.name, {})
-        expected |= {f"{kind}.{name}": parameter.shape for kind in model.further(parameter)}
+        expected |= {f"{kind}.{name}": parameter.shape for kind in per_weight_arrays(parameter)}
         clocks = own["behind"].shape if "row_clocks" in own else ()
         expected |= {f"aside.{name}.{scalar}": clocks for scalar in parameter.updater.scalars()}
         for slot, about in parameter.slot_specs.items():
-            place = (
-                f"aside.{name}.{slot}"
-                if parameter.is_aside(f"state/{slot}")
-                else f"slots.{slot}.{name}"
-            )
+            aside = f"aside.{name}.{slot}"
+            place = aside if parameter.is_aside(f"state/{slot}") else f"slots.{slot}.{name}"
             expected[place] = about.geometry.shape
             if about.is_coded:
-                expected[f"aside.{name}.{slot}"] = narrow.shape_of_scales(parameter.shape)
+                expected[aside] = narrow.shape_of_scales(parameter.shape)
     if faults := [name for name in expected | found if expected.get(name) != found.get(name)]:
         raise LayoutError(
             f"the state does not fit this config and these parameters, in {listed(faults[:5])}. "

@@ -203,13 +203,9 @@ def _updated(
     def error(iteration: Any, epoch: Any, *verdict: Any) -> Exception:
         return error_of(model, Verdict(*verdict), int(iteration), int(epoch))
 
-    like = (
-        {parameter.name: (weights or gradients)[parameter.name] for parameter in model.trained},
-        state,
-        None,
-    )
+    trained = {x.name: (weights or gradients)[x.name] for x in model.trained}
     result: tuple[dict[str, Any], UpdatersState, Verdict] = left_to_xla(
-        work, gradients, weights, state, extra, like=like
+        work, gradients, weights, state, extra, like=(trained, state, None)
     )
     return result
 
@@ -219,9 +215,7 @@ def _needs_weights(model: Model) -> bool:
         model.config.ema is not None
         or any(parameter.dtype.itemsize == 2 for parameter in model.trained)
         or any(
-            x.initial is FROM_WEIGHTS
-            for parameter in model.trained
-            for x in parameter.slot_specs.values()
+            slot.initial is FROM_WEIGHTS for x in model.trained for slot in x.slot_specs.values()
         )
         or reads_weights(model.plan(writes_update=True))
     )
