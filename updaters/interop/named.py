@@ -7,6 +7,9 @@ from typing import Any
 from updaters.config.settings import Settings, exactly
 from updaters.config.training import TrainingConfig
 
+# The fields of `Settings` that another framework may set for each parameter.
+SETTINGS = ("updater", "regularization", "clip", "constraints", "divide_by_batch", "maximize")
+
 
 def config_for(settings: Mapping[str, Settings]) -> TrainingConfig:
     """The first trainable parameter's settings, and a group by name for each that differ.
@@ -22,24 +25,12 @@ def config_for(settings: Mapping[str, Settings]) -> TrainingConfig:
     for own, patterns in members.items():
         changes: dict[str, Any] = {
             field: False if getattr(own, field) is None else getattr(own, field)
-            for field in (
-                "updater",
-                "regularization",
-                "clip",
-                "constraints",
-                "divide_by_batch",
-                "maximize",
-            )
+            for field in SETTINGS
             if getattr(own, field) != getattr(base, field)
         }
         if own != base:
-            groups.append(
-                {
-                    "match": patterns,
-                    "optional": True,
-                    **({"frozen": True} if own.frozen else changes),
-                }
-            )
+            changes = {"frozen": True} if own.frozen else changes
+            groups.append({"match": patterns, "optional": True, **changes})
     fields = {"regularization": base.regularization, "clip": base.clip, "groups": groups}
     return TrainingConfig.parse({"updater": base.updater, **fields})
 

@@ -24,10 +24,8 @@ from updaters.training.save import check_export
 
 __all__ = ["load", "save"]
 
-_safetensors, _numpy = (
-    require("safetensors", "safetensors"),
-    require("safetensors.numpy", "safetensors"),
-)
+_safetensors = require("safetensors", "safetensors")
+_numpy = require("safetensors.numpy", "safetensors")
 
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool",
@@ -82,13 +80,14 @@ def _read(path: PathLike, values: bool) -> tuple[dict[str, _Listed], dict[str, s
                 raw = dict(_safetensors.deserialize(local.read_bytes())) if values else {}
                 for name in file.keys():  # noqa: SIM118
                     shape, kind = (x := file.get_slice(name)).get_shape(), x.get_dtype()
-                    if name in tensors or kind not in _DTYPES:
-                        why = (
-                            "is in another shard too"
-                            if name in tensors
-                            else f"has the dtype {kind}"
+                    if name in tensors:
+                        raise CheckpointError(
+                            f"cannot read {place}: {name!r} is in another shard too."
                         )
-                        raise CheckpointError(f"cannot read {place}: {name!r} {why}.")
+                    if kind not in _DTYPES:
+                        raise CheckpointError(
+                            f"cannot read {place}: {name!r} has the dtype {kind}."
+                        )
                     dtype = np.dtype(_DTYPES[kind])
                     array = (
                         np.frombuffer(raw[name]["data"], dtype).reshape(shape) if values else None
@@ -151,11 +150,8 @@ def save(
     tensors = dict(evaluation_weights(run, by_rule=not average) if differ else run.params)
     tensors = {name: x for name, x in tensors.items() if run.layout[name].name not in run.absent}
     if dtype is not None:
-        tensors |= {
-            name: _unrounded(run, name, "average" if average else "master", x)
-            for name, x in tensors.items()
-            if name in run.layout
-        }
+        kind = "average" if average else "master"
+        tensors = {name: _unrounded(run, name, kind, x) for name, x in tensors.items()}
     attachments = all_attachments(run, frozen=not run.absent)
     for adapter in ("safetensors", "torch", BUFFERS):
         tensors |= _carried(attachments, adapter).buffers

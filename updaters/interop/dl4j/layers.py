@@ -238,10 +238,7 @@ def supplied_entries(shapes: Mapping[str, Any]) -> list[Entry]:
     """From the caller's shapes by key. Each is a shape, or a (shape, order) pair."""
     entries = []
     for key, given in shapes.items():
-        shape, order = (
-            given
-            if given and isinstance(given[-1], str)
-            else (given, "f" if len(given) == 2 else "c")
-        )
+        has_order = given and isinstance(given[-1], str)
+        shape, order = given if has_order else (given, "f" if len(given) == 2 else "c")
         entries.append(Entry(key, tuple(shape), order, Role.BIAS if key == "b" else Role.WEIGHT))
     return entries

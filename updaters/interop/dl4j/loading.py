@@ -76,12 +76,9 @@ def load(path: PathLike, *, layers: Mapping[str, Any] | None = None, drop: Drop 
         drops.add(part, what)
     if refusal := drops.refusal("stepping this DL4J network here"):
         run.attachments[CANNOT_STEP] = f"{refusal} It is an option of dl4j.load."
-    notes = network.notes
+    notes = list(network.notes)
     if state is None and length and (network.iteration or "updater.bin" in others):
-        notes = [
-            *notes,
-            f"it has no {archive.STATE}, so the state starts afresh, as it would in DL4J",
-        ]
+        notes.append(f"it has no {archive.STATE}, so the state starts afresh, as it would in DL4J")
     if notes:
         warn(f"{zipped.name} is read as it is, but:{bullets(notes)}")
     return optimizer

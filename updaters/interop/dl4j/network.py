@@ -153,17 +153,10 @@ class Network:
             written = NoOp().to_dl4j()
         updater = UpdaterConfig.parse(written)
         penalties = {Role.WEIGHT: fields["regularization"], Role.BIAS: fields["regularizationBias"]}
-        clip = (
-            None
-            if fields.get("gradientNormalization") in (None, "None", *entry.ignored_clips)
-            else Clip.parse(
-                {
-                    key: value
-                    for key, value in fields.items()
-                    if key.startswith("gradientNormalization")
-                }
-            )
-        )
+        clip = None
+        if fields.get("gradientNormalization") not in (None, "None", *entry.ignored_clips):
+            keys = [key for key in fields if key.startswith("gradientNormalization")]
+            clip = Clip.parse({key: fields[key] for key in keys})
         bounds = constraints.read(fields, entry.key[layer.directions :], len(entry.shape))
         settings = Settings(
             updater,

@@ -22,13 +22,11 @@ from updaters.interop.dl4j.blocks import state_places
 from updaters.interop.dl4j.layers import Json, Role
 from updaters.interop.dl4j.legacy import updater_key
 from updaters.interop.dl4j.network import Layer, Network, Parameter
-from updaters.interop.named import left_behind
+from updaters.interop.named import SETTINGS, left_behind
 from updaters.rules.sgd import Sgd
 from updaters.training.optimizer import Optimizer
 from updaters.training.run import run_of
 from updaters.training.save import check_export
-
-_SETTINGS = ("updater", "regularization", "clip", "constraints", "divide_by_batch", "maximize")
 
 
 class _Carried(Record):
@@ -63,10 +61,8 @@ def save(optimizer: Optimizer, path: PathLike, *, drop: Drop = ()) -> None:
         carried["configuration"].tobytes(), carried["layers"], "the run's DL4J network"
     )
     shapes = {name: parameter.geometry.shape for name, parameter in network.parameters.items()}
-    if changed := [
-        name
-        for name, _, _ in differences(shapes, {n: p.shape for n, p in optimizer.layout.items()})
-    ]:
+    now = {name: parameter.shape for name, parameter in optimizer.layout.items()}
+    if changed := [name for name, _, _ in differences(shapes, now)]:
         raise CheckpointError(
             f"cannot write {path}: {listed(changed)} no longer match the DL4J network."
         )
@@ -107,7 +103,8 @@ def save(optimizer: Optimizer, path: PathLike, *, drop: Drop = ()) -> None:
 def _wanted(optimizer: Optimizer, parameter: Parameter, drops: Drops) -> Settings:
     """The parameter's settings, with the rate that it has by now."""
     name, run = parameter.name, run_of(optimizer)
-    settings = run.progress.hyperparameters.settings_of(name)
+    hyperparameters = run.progress.hyperparameters
+    settings = hyperparameters.settings_of(name)
     bounds = constraints.as_dl4j_has_them(
         settings.constraints, len(parameter.geometry.shape), settings.axes
     )
@@ -119,13 +116,10 @@ def _wanted(optimizer: Optimizer, parameter: Parameter, drops: Drops) -> Setting
         return replace(settings, updater=Sgd(learning_rate=0), regularization=(), frozen=False)
     if settings.frozen or not settings.updater.has_learning_rate:
         return settings
-    rate = run.progress.hyperparameters.source_of(name)
+    rate, plateau = hyperparameters.source_of(name), hyperparameters.plateau
     if not isinstance(rate, Schedule):
         rate = optimizer.learning_rate(name)
-    elif settings.learning_rate_scale != 1 or (
-        run.progress.hyperparameters.plateau
-        and run.progress.hyperparameters.plateau.learning_rate != 1
-    ):
+    elif settings.learning_rate_scale != 1 or (plateau and plateau.learning_rate != 1):
         raise ConfigError(f"DL4J cannot scale the schedule of {name!r}. Scale its own fields.")
     return replace(settings, updater=settings.updater.with_learning_rate(rate))
 
@@ -171,13 +165,13 @@ def _rewrite(layer: Layer, wanted: Mapping[str, Settings]) -> None:
 
 
 def _faults(written: Parameter, wanted: Settings) -> list[str]:
-    if wanted.frozen or written.settings.frozen:
-        return (
-            [] if wanted.frozen == written.settings.frozen else [f"{written.name!r} being unfrozen"]
-        )
+    if wanted.frozen != written.settings.frozen:
+        return [f"{written.name!r} being unfrozen"]
+    if wanted.frozen:
+        return []
     return [
         f"the {field} of {written.name!r}"
-        for field in _SETTINGS
+        for field in SETTINGS
         if getattr(wanted, field) != getattr(written.settings, field)
     ]
 
@@ -200,9 +194,8 @@ def _packed_state(
                 slot: parameter.geometry.flatten(x) for slot, x in optimizer.state[name].items()
             }
             corrects_bias = hasattr(parameter.settings.updater, "beta1")
-            if corrects_bias and run_of(optimizer).progress.history(name).counts != [
-                optimizer.iteration
-            ]:
+            counts = run_of(optimizer).progress.history(name).counts
+            if corrects_bias and counts != [optimizer.iteration]:
                 drops.add("step_counts", f"that of {name!r}, as DL4J uses the iteration")
         for slot, at in slots.items():
             with np.errstate(over="ignore"):

@@ -79,15 +79,16 @@ class _Attached(_Base):  # type: ignore[misc]
     def create_optimizer(self, model: Any = None) -> Any:
         if self.optimizer is None:
             model = self.model if model is None else model
-            config, spares = arguments.merged(
-                trainers.filled(self._config, self._length), self.args
-            )
+            filled = trainers.filled(self._config, self._length)
+            config, is_trainers_decay = arguments.merged(filled, self.args)
             # Trainer's own two groups, so that either can resume what the other has saved.
             decays = set(self.get_decay_parameter_names(model))
             groups: list[dict[str, Any]] = [{"params": []}, {"params": []}]
             for name, parameter in model.named_parameters():
-                groups[name not in decays]["params"] += [parameter] * parameter.requires_grad
-            groups[1] |= {"weight_decay": 0.0} if spares else {}
+                if parameter.requires_grad:
+                    groups[0 if name in decays else 1]["params"].append(parameter)
+            if is_trainers_decay:
+                groups[1]["weight_decay"] = 0.0
             ours = Optimizer(groups, config, model=model, **self._options)
             trainers.check_lasts(ours, self._length)
             self.optimizer = self._ours = ours
@@ -108,9 +109,8 @@ class _Attached(_Base):  # type: ignore[misc]
             raise contradiction(changed[0], getattr(args, changed[0]), "a plateau")
         elif not has_plateau and not any(map(trains_elsewhere, ours.inner.layout.values())):
             return super().create_scheduler(num_training_steps, optimizer)
-        elif (
-            changed and not has_plateau
-        ):  # a schedule-free rule has no decay, unless one is asked for
+        elif changed and not has_plateau:
+            # A schedule-free rule's rate does not decay, unless the arguments ask for that.
             kind = (
                 args.lr_scheduler_type if "lr_scheduler_type" in changed else "constant_with_warmup"
             )
@@ -128,10 +128,8 @@ class _Attached(_Base):  # type: ignore[misc]
     def before_step(self) -> None:
         assert self._ours is not None
         self._ours.train()
-        if trainers.frees_gradients(
-            self._options
-        ):  # so that it hooks the tensors that FSDP2 has put in
-            run_of(self._ours).pull("edits")
+        if trainers.frees_gradients(self._options):
+            run_of(self._ours).pull("edits")  # hooks the tensors that FSDP2 has swapped in
         trainers.set_epoch(self._ours, int((self.state.epoch or 0) + 1e-9))
 
     def before_update(self) -> None:
