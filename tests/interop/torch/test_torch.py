@@ -333,3 +333,16 @@ def test_new_betas_reach_schedule_frees_evaluation_weights_until_a_config_change
     optimizer.param_groups[0]["betas"] = (0.9, 0.999)
     optimizer.save(path)
     assert not run_of(up.load(path)).progress.hyperparameters.fields.entries
+
+
+def test_from_torch_keeps_a_module_whose_length_is_0(tmp_path):
+    class EmptyBank(nn.BatchNorm1d):
+        def __len__(self):
+            return 0
+
+    model = EmptyBank(2)
+    optimizer = ut.from_torch(model, optim.AdamW(model.parameters()))
+    optimizer.save(tmp_path / "run.ckpt")
+    model.running_mean.fill_(1)
+    optimizer.restore(tmp_path / "run.ckpt")
+    assert not model.running_mean.any()
