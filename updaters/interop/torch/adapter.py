@@ -42,7 +42,11 @@ from updaters.training.transfer import Snapshot, keeps_state, same_names, transf
 
 
 class Adapter:
-    """The run holds it, so each method is given the run. Thus `del optimizer` frees both at once."""
+    """Keeps one optimizer's tensors, param groups and state in step with its run.
+
+    The run holds the adapter, so each method is given the run. With no cycle between the two, `del
+    optimizer` frees both at once.
+    """
 
     def __init__(self, run: Run, model: Model, tensors: Tensors, gradients: Mode) -> None:
         self.model, self.tensors = model, tensors
@@ -65,6 +69,7 @@ class Adapter:
     # The run's two hooks.
 
     def pull(self, run: Run, need: Need) -> None:
+        """Hand the run what the user has changed, as far as `need` calls for."""
         needs_tensors = self._has_new_groups or need not in ("layout", "rates so far", "rates")
         if needs_tensors and not self._is_paused:
             # New layers are adopted no sooner, since add_param_group may yet be called for them.
@@ -81,6 +86,7 @@ class Adapter:
             self._gather(run)
 
     def push(self, run: Run) -> None:
+        """Update torch's side after something other than a step has written the run's arrays."""
         for view in self.tensors.copies:
             view.write_back()
         increment_version([x.tensor for x in self.tensors.by_name.values() if not x.obstacle])
@@ -107,6 +113,7 @@ class Adapter:
             return run.step(self._read, batch_size, grad_scale, False, self._stepped)
 
     def _read(self, run: Run) -> Any:
+        """Take in the user's changes, and return the gradients for a step."""
         if run.stepper.later is not None:
             run.settle(wholly=False)
         if was_changed := self.model.was_changed():
@@ -127,20 +134,21 @@ class Adapter:
         return gradients
 
     def _stepped(self, run: Run) -> None:
+        """Update torch's side after a step."""
         for view in self._stepped_copies:
             view.write_back()
         increment_version(self._with_gradients + self._freed)
         self.groups.show_rates(run.progress)
 
     def join_replicas(self, run: Run, wrapper: Any) -> None:
-        """A trainer has put DistributedDataParallel around the model since the optimizer was made."""
+        """Join the DistributedDataParallel that a trainer has put around the model, if there is one."""
         if isinstance(wrapper, DistributedDataParallel) and isinstance(run.team, Ddp):
             self.model.note_wrapper(wrapper)
             run.move(run.layout, team=Ddp(wrapper.process_group, wrapper=self.model.wrapper))
             self.show(run)
 
     def to_clear(self, run: Run) -> list[Tensor]:
-        """The tensors whose gradients `zero_grad` clears."""
+        """Forget the pending gradients, and return the tensors whose `.grad` `zero_grad` clears."""
         if self.edits is not None:
             self.edits.forget()
         if self.in_backward is not None:
@@ -167,6 +175,7 @@ class Adapter:
     # From torch to the run.
 
     def _follow(self, run: Run) -> None:
+        """Bring the run up to date with moved tensors, rearranged groups and edited state."""
         while self.shared:
             if (tensor := self.shared.pop()()) is not None:
                 unshare(tensor)
@@ -188,6 +197,7 @@ class Adapter:
                     run.borrow(flats)
 
     def _take_groups(self, run: Run) -> None:
+        """Apply the edits to the param groups, and amend the config where they need that."""
         while wanted := self.groups.take(run.progress):
             with run.changing():
                 layout = run.layout.changed(amended(run.layout.config, wanted))
@@ -198,7 +208,10 @@ class Adapter:
                 self.show(run)
 
     def _adapt(self, run: Run, rearranged: bool, moved: bool) -> None:
-        """A failure leaves the user's side as it is, so that the next call finds the same."""
+        """Fit the run to the tensors, the groups and the state as they are now.
+
+        A failure leaves the user's side as it is, so that the next call finds the same changes.
+        """
         model, groups, old = self.model, self.groups, self.tensors
         run.settle()
         for view in () if moved else old.copies:  # state may be about to start from them
@@ -269,6 +282,7 @@ class Adapter:
         self.tensors = gathered(run, self.model, new) if must_gather else new
 
     def _take_state(self, run: Run, edits: Mapping[str, Mapping[str, Any]]) -> None:
+        """Copy the user's edits of `optimizer.state` into the run."""
         clocks = {name: clock_in(run.layout[name], values) for name, values in edits.items()}
         read = TensorReader(run, self.tensors, lambda parameter: edits[parameter.name])
         snapshot = Snapshot("optimizer.state", run.layout, run.progress, read)
@@ -281,7 +295,7 @@ class Adapter:
             run.progress.set_clock(name, numbers)
 
     def _adopt(self, run: Run) -> None:
-        """Take in the parameters that have joined the module, each beside those with its settings."""
+        """Take in the module's new parameters. Each joins a group that has its settings."""
         model, groups = self.model, self.groups
         with run.changing():
             self._follow(run)
@@ -297,6 +311,7 @@ class Adapter:
             model.note_contents()
 
     def _gather(self, run: Run) -> None:
+        """Move the weights into one flat array, where that is possible."""
         if run.memory.flat("params") is None and not self.tensors.why_not_one_array():
             on_host = [x for x in self.tensors.names if x.is_cpu]
             if not any(map(Tensor.is_shared, on_host)):  # other processes would lose them
@@ -306,7 +321,7 @@ class Adapter:
 
     @contextmanager
     def as_it_was(self, run: Run) -> Iterator[None]:
-        """Stop following the model, for a rebuild, which needs the state of tensors that were resized."""
+        """Stop following the model during a rebuild, which needs the old state of resized tensors."""
         with run.changing():
             if not (changed := (now := Tensors(self.model)).reshaped(self.tensors)):
                 run.pull("edits")
@@ -321,7 +336,7 @@ class Adapter:
             self._is_paused = False
 
     def add_param_group(self, run: Run, given: dict[str, Any], defaults: Mapping[str, Any]) -> None:
-        """Add one, or raise with the groups as they were.
+        """Add a param group, or raise and leave the groups as they were.
 
         The run is laid out again only when it is next used, so that adding many takes linear time.
         """
@@ -363,7 +378,10 @@ class Adapter:
                 self._has_new_groups = True
 
     def _checked_group(self, run: Run, given: dict[str, Any]) -> dict[str, Any] | None:
-        """What a new group shows, if that can be told without laying the whole model out."""
+        """Check a new group, and return its hyperparameters.
+
+        Returns None if they cannot be told without laying the whole model out.
+        """
         model, progress = self.model, run.progress
         views = [FlatTensor(model.names[x], x) for x in given["params"]]
         patterns = "".join(
@@ -418,6 +436,7 @@ class Adapter:
         return self.state.values
 
     def show(self, run: Run) -> None:
+        """Update `param_groups`, `state` and all that a step caches, after the run has changed."""
         layout, tensors = run.layout, self.tensors
         if layout.config is not self._config and layout.config != self._config:
             self.groups.regroup(run.progress)
@@ -452,7 +471,7 @@ class Adapter:
     def resume_groups(
         self, run: Run, members: Sequence[Sequence[str]] | None, saved: Sequence[Mapping[str, Any]]
     ) -> None:
-        """Bring a saved run's param groups back: their `members`, and the keys that they `saved`."""
+        """Restore a saved run's param groups from their `members`' names and their `saved` keys."""
         members = self.members() if members is None else members
         for values, number in self.groups.split_as(run.progress, self.tensors.names, members):
             if number < len(saved):
@@ -463,7 +482,7 @@ class Adapter:
 
 
 def adapter_of(optimizer: Any) -> tuple[Adapter, Run]:
-    """Through any wrapper that a trainer has put around it."""
+    """An optimizer's adapter and run, through any wrapper that a trainer has put around it."""
     while not hasattr(optimizer, "inner"):
         optimizer = optimizer.optimizer
     run = run_of(optimizer)
@@ -471,7 +490,7 @@ def adapter_of(optimizer: Any) -> tuple[Adapter, Run]:
 
 
 def _check_nothing_is_lost(run: Run, layout: Layout, groups: list[ParamGroup]) -> None:
-    """A key other than "updater" must not cost a parameter its state."""
+    """Raise if a group's key other than "updater" would cost a parameter its state."""
     for group in groups:
         before, after = run.layout[name := group.names[0]], layout[name]
         is_used = before.slots and any(any(run.progress.history(x).counts) for x in group.names)

@@ -1,6 +1,7 @@
-"""Groups that the config gains from a param group's keys, where those change more than a number.
+"""Turns a param group's keys into groups of the config, where they change more than a number.
 
-A number can be set in mid-run and leave the config alone. Another rule, dtype or scale changes the layout.
+A number can be set in mid-run and leave the config alone. Another rule, dtype or scale changes the
+layout.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,7 +29,7 @@ def is_scheduled(config: TrainingConfig, rule: UpdaterConfig) -> bool:
 
 
 def of_own_keys(config: TrainingConfig, parameter: Parameter, values: Mapping[str, Any]) -> Changes:
-    """What `updater`, `state_dtype`, a scale or a rule's field under our own name asks for."""
+    """The changes asked for by keys that torch lacks: `updater`, `state_dtype`, a scale, a rule's field."""
     settings, rule, changes = parameter.settings, parameter.updater, {}
     taken = twins.keys_of(settings)
     fields = {
@@ -56,7 +57,10 @@ def of_own_keys(config: TrainingConfig, parameter: Parameter, values: Mapping[st
 
 
 def of_torchs_keys(parameter: Parameter, now: Settings, values: Mapping[str, Any]) -> Changes:
-    """What a momentum under plain SGD, `amsgrad` or the like asks for. `now` has the edits so far."""
+    """The changes asked for by torch's keys that need other state, such as `amsgrad` or a first momentum.
+
+    `now` is the parameter's settings with the edits so far.
+    """
     rule, kind, keys = now.updater, twins.twin_of(now.updater), twins.keys_of(now)
     if kind is not None and rule.type in twins.CHANGE_TYPE:
         theirs = twins.read(kind, {**twins.hyperparameters(now), **values, "lr": 1}, None)
@@ -105,7 +109,10 @@ def wanted(
 
 
 def amended(config: TrainingConfig, groups: Sequence[Group]) -> TrainingConfig:
-    """A group for our own keys takes the place of all earlier ones for the same param group."""
+    """The config with these groups added.
+
+    A group made from our own keys replaces all earlier ones for the same param group.
+    """
     replaced = {x.match for x in groups if x.param_group == "ours"}
     kept = (x for x in config.groups if not (x.param_group and x.match in replaced))
     result = config.replace(groups=[*kept, *groups])

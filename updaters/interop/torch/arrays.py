@@ -40,13 +40,13 @@ def local_of(tensor: Any) -> Tensor:
 
 
 def unshare(tensor: Tensor) -> None:
-    """Give a tensor its own copy of the memory that it is over."""
+    """Give a tensor its own copy of its memory."""
     local = local_of(tensor)
     local.data = local.clone()
 
 
 def any_overlap(tensors: Sequence[Tensor]) -> bool:
-    """Whether some of these may share memory. None of them has gaps."""
+    """Whether any two of these tensors may share memory. Each must be dense, without gaps."""
     starts, sizes = np.array(
         [[*map(Tensor.data_ptr, tensors)], [*map(attrgetter("nbytes"), tensors)]]
     )
@@ -55,12 +55,12 @@ def any_overlap(tensors: Sequence[Tensor]) -> bool:
 
 
 def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Whether they hold the very same objects. `==` would compare tensors' values."""
+    """Whether two sequences hold the very same objects. `==` would compare tensors' values."""
     return len(first) == len(second) and all(map(is_, first, second))
 
 
 def obstacle(tensor: Tensor) -> str | None:
-    """Why its values cannot be read as an array, if so."""
+    """Why a tensor's values cannot be read as an array, or None if they can."""
     if torch.nn.parameter.is_lazy(tensor):
         return "is not initialized yet"
     if tensor.is_meta:
@@ -75,11 +75,11 @@ def obstacle(tensor: Tensor) -> str | None:
 
 
 def guard(examples: Sequence[Tensor]) -> Callable[..., bool]:
-    """A function that says whether tensors are just like these in all but their values and where those lie.
+    """A function that says whether tensors are like the `examples` in all but values and address.
 
-    That is class, device, layout, dtype, shape, strides and lazy flags. It is torch.compile's own
-    check, which takes a fifth of the time that asking each tensor does. It also fails under another
-    grad mode or autocast, so a failure only calls for a closer look.
+    It compares class, device, layout, dtype, shape, strides and lazy flags. It is torch.compile's own
+    check, which takes a fifth of the time that asking each tensor does. It also fails under another grad
+    mode or autocast, so a failure only calls for a closer look.
     """
     try:
         return TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
@@ -88,7 +88,7 @@ def guard(examples: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """Autograd gives some zeros no memory, and a storage can be freed under its tensor."""
+    """Whether a tensor's values are in memory. Autograd's zeros may have none, or it may have been freed."""
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
     return (
@@ -102,7 +102,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def is_plain_array(tensor: Tensor) -> bool:
-    """Whether numpy can use it just as it is, in C order. It is quick, and may say no in error."""
+    """Whether numpy can use a tensor just as it is, in C order. It is quick, and may say no in error."""
     return (
         type(tensor) is Tensor
         and tensor.is_cpu
@@ -114,7 +114,7 @@ def is_plain_array(tensor: Tensor) -> bool:
 
 
 def resolved(tensor: Tensor, where: str) -> Tensor:
-    """A plain tensor that holds the values which this one stands for: itself, if it is one."""
+    """A plain tensor with the same values, without a subclass or a lazy negation or conjugation."""
     if why := obstacle(tensor):
         raise LayoutError(f"{where} {why}.")
     tensor = tensor.detach() if is_fake(tensor) else tensor.detach().as_subclass(Tensor)
@@ -126,7 +126,7 @@ def resolved(tensor: Tensor, where: str) -> Tensor:
 
 
 def memory_of(tensor: Tensor, where: str) -> Array:
-    """An array over its memory, on its own device. A dtype that numpy lacks comes as whole numbers."""
+    """An array over a tensor's memory, on its device. A dtype that numpy lacks comes as integers."""
     plain = resolved(tensor, where)
     if plain.dtype not in _ARRAY_DTYPES:
         plain = plain.view(getattr(torch, f"uint{8 * plain.element_size()}"))
@@ -134,7 +134,7 @@ def memory_of(tensor: Tensor, where: str) -> Array:
 
 
 def as_array(tensor: Tensor, where: str) -> Array:
-    """Its values on the host."""
+    """A tensor's values as a numpy array on the host."""
     return np.asarray(memory_of(tensor, where))
 
 

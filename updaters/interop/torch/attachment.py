@@ -35,7 +35,10 @@ class _Attachment(Record):
 
 
 class TorchAttachment:
-    """The `ModelAttachment` of a torch optimizer."""
+    """Saves and restores what the run lacks: buffers, users' keys and random generators.
+
+    It is the `ModelAttachment` of a torch optimizer.
+    """
 
     key = "torch"
     advice = (
@@ -79,7 +82,11 @@ class TorchAttachment:
         return {name: memory_of(x, name) for name, x in ModelState(self._model).buffers.items()}
 
     def diverged(self) -> list[str]:
-        """A skipped batch can still poison batch norm's statistics. An infinity may be a mask's."""
+        """The names of the buffers and of other optimizers' parameters that hold a NaN.
+
+        A skipped batch can still poison batch norm's statistics. An infinity does not count, since a mask
+        may hold one.
+        """
         model = self._model
         tensors = [(model.names[x], x) for x in model.outside if x.requires_grad]
         tensors += [] if model.module is None else model.module.named_buffers()

@@ -36,7 +36,7 @@ _hooks: Any = WeakIdKeyDictionary()
 
 
 def let_go(tensors: Any) -> None:
-    """An earlier optimizer of these tensors must not go on stepping them in backward."""
+    """Remove these tensors' hooks, so that an earlier optimizer no longer steps them in backward."""
     for tensor in tensors if _hooks else ():
         if (found := _hooks.pop(tensor, None)) is not None:
             found[0].remove()
@@ -49,12 +49,15 @@ class _Bucket:
     numbers: range
     reader: Reader
     wanted: float
-    """How many must come. With a shared weight among them, it waits for the end of backward."""
+    """How many gradients to wait for. With a tied weight it is infinite: until the end of backward."""
     arrived: set[Tensor] = field(default_factory=set)
 
 
 class InBackward:
-    """A gradient that no hook has taken stays where it is, and `step` finds it as usual."""
+    """Hooks each parameter, to step it or store its gradient in 8 bits during backward.
+
+    A gradient that no hook has taken stays where it is, and `step` finds it as usual.
+    """
 
     def __init__(self, run: Run, mode: Mode, is_wrapped: bool) -> None:
         if mode not in ("8bit", "release"):
@@ -76,7 +79,7 @@ class InBackward:
         weakref.finalize(self, _leave, self._run, self._buckets, self.taken)
 
     def watch(self, run: Run, views: Tensors, stepped: set[Tensor]) -> None:
-        """A tensor that is stepped as a copy waits for `step`."""
+        """Hook the `stepped` tensors, other than those that are stepped as copies, which wait for `step`."""
         names, shared = [*run.layout], set(run.layout.tied.values())
         self._views, hooked = views, {x for x in stepped if x.requires_grad}
         hooked -= {x for view in views.copies for x in views.sharing[view.name]}
@@ -154,6 +157,7 @@ class InBackward:
         self._has_looked_for_ddp = True
 
     def _refuse_another(self, run: Run, tensor: Tensor) -> None:
+        """Raise for a tensor that got a second gradient after its first was freed."""
         tensor.grad, name = None, self._views.names[tensor]
         if is_nested := _is_nested():
             if self.mode == "release":
@@ -167,7 +171,7 @@ class InBackward:
         )
 
     def step(self, run: Run, batch: Batch) -> StepReport:
-        """The `batch` has the gradients that are still in their tensors."""
+        """Finish the step. `batch` has the gradients that are still in their tensors."""
         stash, release, has_any = self._stash, run.stepper.opened, bool(self.taken)
         self._end_step()
         if stash is not None and has_any:
@@ -235,9 +239,9 @@ def _is_nested() -> bool:
 
 @cache
 def _without_gradient(kind: Any) -> type:
-    """A tensor's class from when its gradient is freed until the step.
+    """The class that a tensor has from when its gradient is freed until the step.
 
-    Its `grad` is None, which torch's clipping would pass over in silence. So that caller is refused.
+    Its `grad` is None, which torch's clipping would skip in silence. So it raises for that caller.
     """
 
     def grad(tensor: Tensor) -> Any:

@@ -13,7 +13,10 @@ _BLOCKS = (256, 2048)  # values for each scale, since 0.44 and before it
 
 
 def decoded(state: Mapping[Any, Any], groups: list[Any]) -> tuple[Mapping[Any, Any], list[Any]]:
-    """Any other state dict stays as it is. Lion's and AdEMAMix's there have other moments than Adam's."""
+    """The state and groups of bitsandbytes' AdamW in torch's form. Any others are returned as they are.
+
+    That includes its Lion and AdEMAMix, whose moments are not Adam's.
+    """
     owns = {key: {**x, **x.get(_WRAPPED, {})} for key, x in state.items() if _is_theirs(x)}
     is_adam = all(len(x.get("betas", ())) == 2 for x in groups)
     if not (
@@ -33,7 +36,7 @@ def _is_theirs(own: Any) -> bool:
 
 
 def _moment(own: Mapping[str, Any], number: str) -> Any:
-    """A code is an index into a table of values, which each block's largest magnitude scales."""
+    """One of Adam's moments as floats. An 8-bit code indexes a table, which each block's maximum scales."""
     codes = own[f"state{number}"]
     if codes.dtype != torch.uint8:
         return codes

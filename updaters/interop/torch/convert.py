@@ -171,6 +171,7 @@ def to_torch(
 
 
 def _check_reads_as_torch(members: list[Parameter]) -> None:
+    """Raise if torch's Muon would step one of these differently, as it takes axis 0 for the outputs."""
     for parameter in (x for x in members if axes_for(x.updater) != FIRST_AXIS):
         is_symmetric = getattr(parameter.updater, "adjust_learning_rate", None) != "original"
         if len(parameter.shape) != 2 or not (is_symmetric or len(set(parameter.shape)) == 1):

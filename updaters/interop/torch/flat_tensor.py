@@ -1,4 +1,4 @@
-"""One parameter as a flat array, and the way between tensors of its shape and such arrays."""
+"""One parameter as a flat array, and conversions between such arrays and tensors of its shape."""
 
 import math
 from typing import Any
@@ -24,10 +24,10 @@ from updaters.state.parameter import Spec
 
 
 class FlatTensor:
-    """A parameter as the run steps it: `flat` is its own memory if that will do, and else a copy.
+    """A parameter as the run steps it: `flat` is the tensor's own memory if possible, and else a copy.
 
-    Of a DTensor, it is this rank's shard. A complex tensor counts as a real one whose last axis is
-    twice as long.
+    For a DTensor, it is this rank's shard. A complex tensor counts as a real one whose last axis is twice
+    as long.
     """
 
     def __init__(self, name: str, tensor: Tensor) -> None:
@@ -120,7 +120,7 @@ class FlatTensor:
         )
 
     def shaped_codes(self, codes: Array) -> Tensor:
-        """The bytes of an 8-bit slot: flat, or for a DTensor one with a row of bytes for each of its own."""
+        """The bytes of an 8-bit slot as a tensor. It is flat, but for a DTensor it is sharded by rows."""
         own: Any = self.tensor
         if self._cut is None:
             return as_tensor(codes)
@@ -134,12 +134,12 @@ class FlatTensor:
         )
 
     def refresh(self) -> None:
-        """Bring a copy up to date."""
+        """Copy the tensor's values into `flat`, where that is a copy."""
         self.flat[:] = self.flattened(self.tensor, self._where)
 
     @torch.no_grad()
     def write_back(self) -> None:
-        """Put a copy's values into the tensor."""
+        """Copy `flat` back into the tensor, where it is a copy."""
         own: Any = self.tensor
         values = self.shaped(self.flat)
         if is_dtensor(own) and self._cut is None:
@@ -151,7 +151,7 @@ class FlatTensor:
 
 
 def look_of(tensor: Tensor) -> tuple[object, ...]:
-    """What changes when a tensor is moved, cast, transposed or resized."""
+    """A fingerprint that changes when a tensor is moved, cast, transposed or resized."""
     local = local_of(tensor)
     if why := obstacle(local):
         return (why,)
@@ -160,9 +160,9 @@ def look_of(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _cut_of(tensor: Any) -> tuple[int, int] | None:
-    """The axis that a DTensor is cut along, and where this rank's part begins.
+    """The axis that a DTensor is sharded along, and the index at which this rank's shard begins.
 
-    None if it is not cut, or in some other way. Each rank then steps the whole of it.
+    None if it is replicated, or sharded in some other way. Each rank then steps the whole of it.
     """
     from torch.distributed.tensor import Shard
 

@@ -12,7 +12,7 @@ from updaters.interop.torch.arrays import local_of
 
 
 def devices_of(tensors: Iterable[Tensor]) -> dict[str, torch.device]:
-    """The host, and the accelerators that hold these. Their keys do not depend on a card's number."""
+    """The CPU, and the accelerators that hold these tensors, by keys that omit a device's own index."""
     found = dict.fromkeys(x.device for x in map(local_of, tensors) if not (x.is_cpu or is_fake(x)))
     cards = [x for x in found if hasattr(getattr(torch, x.type, None), "get_rng_state")]
     return {"cpu": torch.device("cpu")} | {f"{x.type} {i}": x for i, x in enumerate(cards)}
@@ -29,7 +29,7 @@ def states(devices: Mapping[str, torch.device]) -> dict[str, bytes]:
 
 
 def set_states(devices: Mapping[str, torch.device], saved: Mapping[str, bytes]) -> None:
-    """A run that moves to another kind of device draws other numbers there in any case."""
+    """Restore the saved generators. A device of a kind that the checkpoint lacks keeps its own state."""
     for key in devices.keys() & saved.keys():
         device = devices[key]
         with suppress(RuntimeError, TypeError, ValueError):  # another release's generator

@@ -30,12 +30,14 @@ INSTEAD = "Put GlobalNorm into the config, and pass grad_scale= or batch_size= t
 
 
 class Reader:
-    """Reads the gradients of the tensors that are `stepped`."""
+    """Reads the `.grad` of the tensors that are `stepped`.
+
+    The result has one entry for each of the `names`, which are consecutive in the layout.
+    """
 
     def __init__(
         self, views: Tensors, layout: Layout, stepped: Collection[Tensor], names: Sequence[str]
     ) -> None:
-        """It gives one for each of the `names`, which are consecutive."""
         self._views, self._count, first = views, len(names), layout[names[0]].number
         self.tensors = [
             x
@@ -73,7 +75,7 @@ class Reader:
         return Gradients(grads), tensors
 
     def _lie_like(self, grads: list[Tensor], tensors: list[Tensor], numbers: list[int]) -> bool:
-        """Whether all are plain, and lie in memory as their parameters do."""
+        """Whether all gradients are plain tensors with their parameters' strides. If so, guard them."""
         if lie_alike := self._ordinary and all(map(_is_plain, grads, tensors)):
             self._guarded, self._are_plain = numbers, guard(grads)
         return lie_alike
@@ -81,6 +83,7 @@ class Reader:
     def _resolved(
         self, tensors: list[Tensor], numbers: list[int]
     ) -> tuple[list[int], list[Tensor]]:
+        """The gradients as dense tensors, summed where two tensors are one parameter."""
         found: dict[int, Array] = {}
         for tensor, number in zip(tensors, numbers, strict=True):
             array = self._dense(tensor)
@@ -115,6 +118,7 @@ class Reader:
 
 
 def _lists_rows(gradient: Tensor) -> bool:
+    """Whether a gradient is sparse by rows, as an embedding's is."""
     return gradient.is_sparse and gradient.sparse_dim() == 1 and not gradient.is_complex()
 
 
@@ -133,7 +137,7 @@ def _is_plain(gradient: Tensor, parameter: Tensor) -> bool:
 class GradientEdits:
     """Notices a gradient that was changed after backward.
 
-    With `sharded=True` it is one rank's until the step, so clipping it earlier would be wrong.
+    With `sharded=True` a gradient is not averaged until the step, so clipping it earlier would be wrong.
     """
 
     def __init__(self) -> None:
@@ -169,7 +173,7 @@ def _version(tensor: Tensor) -> object:
 
 
 def _size(gradient: Tensor) -> Tensor:
-    """It shows an edit through `.data`, which autograd does not count."""
+    """A gradient's norm. It reveals an edit through `.data`, which autograd does not count."""
     size: Tensor = torch.linalg.vector_norm(gradient.detach().to_dense())
     return size
 

@@ -41,7 +41,7 @@ def load(adapter: Adapter, run: Run, state_dict: Mapping[str, Any], winner: Winn
         case {"state": Mapping() as state, "param_groups": [_, *_] as groups} if all(
             isinstance(x, Mapping) and isinstance(x.get("params"), list) for x in groups
         ):
-            # What is being loaded needs no copy of its own, though it may be the run's memory.
+            # Earlier state dicts that share the run's memory get copies, but the one being loaded needs none.
             owns = [own for own in state.values() if adapter.shared and isinstance(own, Mapping)]
             given = {id(local_of(x)) for own in owns for x in own.values()}
             spared = [x for x in adapter.shared if id(x()) in given]
@@ -66,6 +66,7 @@ def load(adapter: Adapter, run: Run, state_dict: Mapping[str, Any], winner: Winn
 
 
 def _load_first_form(adapter: Adapter, run: Run, saved: Any, groups: Any, winner: Winner) -> None:
+    """Load a state dict that the first release wrote."""
     source = record.first_form(saved)
     whole = snapshot_of(source, run.layout)
 
@@ -176,7 +177,7 @@ class _Loader:
         return replace(found, read=read if any(x.state for x in self._saved.values()) else None)
 
     def _amended_layout(self) -> Layout:
-        """As in torch, a saved group's keys win, though they ask for other state."""
+        """The layout that the saved groups' keys ask for. As in torch they win, even if state must change."""
         layout = self._run.layout
         while self._winner != "current":
             members: dict[tuple[int, int], list[str]] = {}
@@ -193,7 +194,7 @@ class _Loader:
         return layout
 
     def _arrays(self, parameter: Parameter) -> dict[str, Any]:
-        """Its saved state, with None for what starts afresh. One that is in no group has none."""
+        """A parameter's saved arrays by torch's keys, with None for each that starts afresh."""
         state = saved.state if (saved := self._saved.get(parameter.name)) else {}
         slots = [key for key in torch_keys(parameter).values() if key not in _PER_WEIGHT]
         values = dict.fromkeys([*slots, PER_WEIGHT_KEYS["average"], _SUMS]) | dict(state)
@@ -220,7 +221,10 @@ class _Loader:
         return values
 
     def prepare(self, change: Change) -> Callable[[], None]:
-        """Check the counts, the scalars and the groups, and put the first two into the new progress."""
+        """Check the step counts, scalars and groups, and write the first two into the new progress.
+
+        Returns a function that finishes the load once the change is committed.
+        """
         layout, progress, is_ours = change.memory.layout, change.progress, self._record is not None
         in_eval = self._record is not None and self._record.in_eval
         counts, training_weights, advance, checked = progress.counts.tolist(), {}, 0, set()
@@ -255,7 +259,7 @@ class _Loader:
         return lambda: self._finish(training_weights, progress.iteration.item() * is_ours + advance)
 
     def _check_rectified(self, parameter: Parameter, theirs: Mapping[str, Any]) -> None:
-        """torch's Adam and RAdam have the same state, and differ only in their groups' keys."""
+        """Raise if Adam's dict is loaded into RAdam, or the reverse. Only their groups' keys differ."""
         is_adam_or_nadam = "amsgrad" in theirs or "momentum_decay" in theirs
         is_radam = "decoupled_weight_decay" in theirs and not is_adam_or_nadam
         wants_radam = twins.twin_of(parameter.updater) is torch.optim.RAdam
@@ -286,7 +290,7 @@ class _Loader:
         return self._record is None or is_own_config(layout, self._record.source.run.config)
 
     def _edits(self, number: int, layout: Layout) -> dict[str, Any]:
-        """As in torch, a saved group's values win: here, those that the record does not account for."""
+        """A saved group's hyperparameters that differ from the record's. As in torch, they win."""
         values, shown = self._groups[number], {}
         if self._winner == "current" and not (self._record and self._has_config_of(layout)):
             return {}
@@ -345,7 +349,7 @@ def _count(state: Mapping[str, Any], group: Mapping[str, Any]) -> int:
 
 
 def _holds_arrays(value: Any) -> bool:
-    """At any depth, since bitsandbytes keeps its moments in a dict of their own."""
+    """Whether a value holds an array at any depth. bitsandbytes nests its moments in a dict."""
     if isinstance(value, Mapping | list | tuple):
         return any(map(_holds_arrays, value.values() if isinstance(value, Mapping) else value))
     return bool(getattr(value, "ndim", 0))
