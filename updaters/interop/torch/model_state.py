@@ -35,7 +35,7 @@ def _stored(value: Any) -> Any:
 
 
 def _is_packed(value: Any) -> bool:
-    """Whether it is in a form of torch's own, as the weights of quantized layers are."""
+    """Whether a value is in a form of torch's own, as the weights of quantized layers are."""
     if isinstance(value, tuple | list):
         return any(isinstance(x, Tensor) and x.is_quantized for x in value)
     if isinstance(value, Tensor):
@@ -44,6 +44,7 @@ def _is_packed(value: Any) -> bool:
 
 
 def revived(value: Any) -> Any:
+    """A value that `stored` wrote, with its tensors made again."""
     match value:
         case {"a torch tensor": str(name), "values": np.ndarray() as array}:
             if not isinstance(dtype := vars(torch).get(name), torch.dtype):
@@ -65,9 +66,10 @@ def revived(value: Any) -> Any:
 def stored(
     values: Mapping[str, Any], where: str, given: Collection[Any] | None = None
 ) -> dict[str, Any]:
-    """The values in the types that a checkpoint holds, or an error that names what is not.
+    """The values in the types that a checkpoint holds. Raises for one that it cannot hold.
 
-    In a param group, functions and what was `given` may stay out: the program makes them again.
+    For a param group, functions and the values that were `given` may be left out, since the program makes
+    them again.
     """
     kept: dict[str, Any] = {}
     for key, value in values.items():
@@ -105,7 +107,7 @@ class ModelState:
         }
 
     def _counts(self) -> set[str]:
-        """Batch norms' counts of batches, where they have a momentum and never read it. flax keeps none."""
+        """The names of the `num_batches_tracked` buffers that are never read, and that flax lacks."""
         return {plain_name(name) for name, x in self.buffers.items() if id(x) in self._unread}
 
     def capture(self, frozen: bool) -> dict[str, Any]:
@@ -129,7 +131,10 @@ class ModelState:
         }
 
     def faults(self, saved: Mapping[str, Any]) -> Iterator[str]:
-        """Why it does not fit. Before format 3, a save left out what it could not see or hold."""
+        """Each way in which the saved state does not fit the model.
+
+        Before format 3, a save left out what it could not see or hold.
+        """
 
         def described(arrays: Mapping[str, Any]) -> dict[str, str]:
             return {plain_name(name): f"{x.dtype} of shape {x.shape}" for name, x in arrays.items()}

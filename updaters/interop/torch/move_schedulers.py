@@ -22,10 +22,13 @@ _OTHERS_IN_GROUP = {"base_momentum", "max_momentum"}
 def schedulers_to_move(
     old: Sequence[torch.optim.Optimizer], given: Any, drops: Drops
 ) -> list[tuple[Any, list[dict[str, Any]]]]:
-    """Each scheduler, with the groups that it drives. One that is not `given` would be left behind."""
+    """Each `given` scheduler, with the param groups that it drives.
+
+    Any other scheduler of the `old` optimizers would be left behind, and is added to `drops`.
+    """
 
     def within(scheduler: Any) -> list[Any]:
-        """SequentialLR's and ChainedScheduler's parts, and what accelerate's wrapper holds."""
+        """A scheduler and those inside it, as in SequentialLR or accelerate's wrapper."""
         values = [x for value in vars(scheduler).values() for x in _as_list(value)]
         parts = [x for part in values if isinstance(part, LRScheduler) for x in within(part)]
         return parts if driven(scheduler) is None else [scheduler, *parts]
@@ -42,7 +45,7 @@ def schedulers_to_move(
         moving += found
 
     def left_behind() -> list[str]:
-        """An optimizer does not know its schedulers, so this looks through Python's objects."""
+        """The schedulers that were not given. An optimizer knows none, so this searches all objects."""
         alive = (x for x in gc.get_objects() if issubclass(type(x), LRScheduler))
         acting = (x for x in alive if not (isinstance(x, Reporter) and x.only_reports))
         return [type(x).__name__ for x in acting if driven(x) is not None and x not in moving]
@@ -61,7 +64,7 @@ def _as_list(value: Any) -> Sequence[Any]:
 
 
 def configured_rates(optimizer: torch.optim.Optimizer) -> dict[Any, float]:
-    """The rate of each tensor whose config gives it a plain one."""
+    """The config's learning rate for each tensor, where that is a number."""
     adapter, run = adapter_of(optimizer)
     settings = {x: run.layout[name].settings for x, name in adapter.tensors.names.items()}
     rates = {x: getattr(y.updater, "learning_rate", None) for x, y in settings.items()}
@@ -76,9 +79,10 @@ def move_schedulers(
     same: dict[Any, Any],
     old_rates: dict[Any, float] | None = None,
 ) -> None:
-    """Point them at `new`, whose groups go on from their members' old ones. `same` maps old tensors to new.
+    """Point the schedulers at `new`. Each of its groups continues from its members' old group.
 
-    Given the `old_rates` of a rebuild, a group whose config has another rate is scaled to that.
+    `same` maps old tensors to new ones. Given the `old_rates` of a rebuild, a group whose config has
+    another rate is scaled to that.
     """
     new_rates = configured_rates(new) if moving and old_rates else {}
     for scheduler, groups in moving:

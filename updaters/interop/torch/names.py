@@ -39,7 +39,7 @@ def plain_name(name: str, is_parallel: Callable[[str], bool] = lambda path: True
 
 
 def clean_names(module: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
-    """For the module's own name of each parameter or buffer, its plain name."""
+    """Maps the module's own name for each of these tensors to the name without wrappers' parts."""
 
     def is_parallel(path: str) -> bool:
         return isinstance(module.get_submodule(path), _PARALLEL)
@@ -52,7 +52,10 @@ def _unless_clashing(names: dict[str, str]) -> dict[str, str]:
 
 
 class Model:
-    """The tensors that an optimizer was given and, if it knows their module, all that one's too."""
+    """The tensors that an optimizer was given, with their names.
+
+    If their module is known, it has that module's other parameters too.
+    """
 
     # Pickles of earlier releases lack these.
     is_given_whole = False
@@ -74,7 +77,7 @@ class Model:
         self.names: dict[Tensor, str] = {}
         """The first name of each distinct tensor."""
         self.aliases: dict[str, str] = {}
-        """From the names with a wrapper's parts, which patterns and look-ups may use too."""
+        """Maps each name with a wrapper's parts to its plain name. Patterns may use either."""
         self.process_group: Any = None
         given, self.module = self._unwrapped(params), self._unwrapped(module)
         if not isinstance(self.module, nn.Module | None):
@@ -124,7 +127,10 @@ class Model:
     def take_in(
         self, groups: list[dict[str, Any]], whole_module: bool = False
     ) -> list[dict[str, Any]]:
-        """Name the tensors of some param groups that have no name yet, and perhaps all the module's."""
+        """Name the new tensors in these param groups, or with `whole_module` all of the module's.
+
+        Returns copies of the groups, each with a list of distinct tensors.
+        """
         listed = [list(_pairs(group)) for group in groups]
         in_groups = {x for pairs in listed for _, x in pairs}
         self.outside -= in_groups
@@ -168,7 +174,7 @@ class Model:
             self.aliases[given] = name
 
     def replace(self, swaps: Mapping[Tensor, Tensor]) -> None:
-        """Each new tensor takes over an old one's names."""
+        """Replace old tensors by new ones, which take over their names."""
         self.parameters = {name: swaps.get(x, x) for name, x in self.parameters.items()}
         self.names = {swaps.get(x, x): name for x, name in self.names.items()}
 
@@ -221,14 +227,17 @@ class Model:
         return {clean[name]: tensor for name, tensor in own}
 
     def was_changed(self) -> bool:
-        """Whether a module holds other things than at `note_contents`. It is far quicker than `current`."""
+        """Whether a parameter or a submodule has changed since `note_contents`. It is a quick check."""
         try:
             return self.module is not None and (not self._holders or self._holders != self._seen)
         except Exception:  # two tensors were compared, so one has been replaced
             return True
 
     def note_contents(self) -> None:
-        """Note what the module holds, unless a parameter has been replaced: each step must see that."""
+        """Note what the module holds, for `was_changed`.
+
+        Nothing is noted while a parameter has been replaced, since each step must see that.
+        """
         assert self.module is not None
         if all(x in self.names for x in self.module.parameters()):
             modules = list(self.module.modules())
@@ -252,9 +261,9 @@ class Model:
         return stray if self.is_given_whole else []
 
     def beside_parameters(self) -> list[str]:
-        """What else is in the modules that hold the parameters, for an optimizer that was given none.
+        """The names of buffers and other state in the parameters' modules, when no module was given.
 
-        A tensor does not know its module, so this looks through Python's objects, once.
+        A tensor does not know its module, so this searches all of Python's objects, once.
         """
         if not any(isinstance(x, nn.Parameter) for x in self.names):
             return []

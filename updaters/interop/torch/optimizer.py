@@ -51,7 +51,7 @@ except ImportError:
 
 
 def _hook_registrar(kind: str) -> Any:
-    """torch's `register_state_dict_pre_hook` and the like, for hooks that our methods can reach."""
+    """Make a method like torch's `register_state_dict_pre_hook`, which stores hooks in `_hooks`."""
 
     def register(self: "Optimizer", hook: Any, prepend: bool = False) -> RemovableHandle:
         handle = RemovableHandle(hooks := self._hooks[kind])
@@ -63,7 +63,7 @@ def _hook_registrar(kind: str) -> Any:
 
 
 class _LateReport:
-    """The `report` of an optimizer that has none in its own dict. It waits for the device."""
+    """A descriptor for `Optimizer.report` after a step on a device. Reading it waits for the result."""
 
     def __get__(self, optimizer: "Optimizer | None", owner: type) -> StepReport | None:
         if optimizer is None:
@@ -76,16 +76,19 @@ class Optimizer(torch.optim.Optimizer):
     """Steps a model's tensors where they lie, from gradients where autograd left them.
 
     `params` is the module, or whatever torch's optimizers take. In that case `model` is their
-    module, which gives them names and roles, and lets `save` see buffers. `roles` says by name or
-    pattern what the module does not. `gradients` says what becomes of each in backward: it stays, it waits in
-    "8bit", or under "release" its parameter is stepped at once. `on_config_change` is the `config=` of
-    loads that pass none. With `sharded`, `inner` is a `ShardedOptimizer` on `group`, which
-    averages the gradients itself: do not wrap the model in DistributedDataParallel as well.
+    module, which gives them names and roles, and lets `save` see buffers. `roles` gives parameters the roles
+    that the module does not tell, by name or pattern.
+
+    `gradients` says what backward does with each gradient: "keep" it, store it in "8bit", or step its
+    parameter at once and "release" it. `on_config_change` is the default `config=` of a load.
+
+    With `sharded`, `inner` is a `ShardedOptimizer` on `group`, which averages the gradients
+    itself: do not wrap the model in DistributedDataParallel as well.
     """
 
     inner: core.Optimizer
     report: StepReport | None = _LateReport()  # type: ignore[assignment]
-    """Of the last step. On a GPU, reading it waits for that step."""
+    """The last step's report. On a GPU, reading it waits for that step."""
 
     def __init__(
         self,
@@ -194,7 +197,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler asks this, and then calls `step` unless it skips it. There is no other sign."""
+        """GradScaler reads this before each step, even one that it skips.
+
+        That is the only sign of a GradScaler, so its checks are here, and the report is set to "skipped".
+        """
         if self._gradients != "keep":
             if self._gradients == "release":
                 self.__run__.tear("a step under GradScaler")
@@ -219,16 +225,16 @@ class Optimizer(torch.optim.Optimizer):
                 parameter.grad = parameter.grad.detach().zero_()
 
     def gradient_norms(self) -> dict[str, float]:
-        """By name, from the last step. See `updaters.Optimizer.gradient_norms`."""
+        """Each gradient's norm in the last step, by name. See `updaters.Optimizer.gradient_norms`."""
         return self.inner.gradient_norms()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As in torch. A parameter of the model that has had no gradient yet moves to this group."""
+        """Add a group, as in torch. A parameter of the model that has had no gradient yet moves to it."""
         if hasattr(self, "_adapter"):
             self._adapter.add_param_group(self.__run__, param_group, self.defaults)
 
     def eval(self, *, average: bool = False) -> None:
-        """Put a schedule-free rule's evaluation weights into the model, or with `average` the config's."""
+        """Put a schedule-free rule's evaluation weights, or the moving `average`, into the model."""
         self._adapter.set_eval(self.__run__, True, average)
 
     def train(self) -> None:
@@ -269,7 +275,10 @@ class Optimizer(torch.optim.Optimizer):
     register_load_state_dict_post_hook = _hook_registrar("after loading")
 
     def state_dict(self, *, share: bool = False) -> dict[str, Any]:
-        """The run without the model, in torch's form. With `sharded`, only a `share` can be had."""
+        """The run without the model, in torch's form.
+
+        With `sharded`, pass `share=True` to get this rank's share, since no rank has the whole.
+        """
         if share_of(self.__run__) and not share:
             raise CheckpointError(
                 "with sharded=True, each rank holds only a share of the state, which cannot resume "
@@ -284,7 +293,7 @@ class Optimizer(torch.optim.Optimizer):
         return taken
 
     def load_state_dict(self, state_dict: Mapping[str, Any], config: Winner = None) -> None:
-        """Ours is matched by name, and torch's by position. `config` is as in `restore`."""
+        """Load a state dict of ours by name, or one of torch's by position. `config` is as in `restore`."""
         given = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
         for before in self._hooks["before loading"].values():
             given = before(self, given) or given
@@ -349,7 +358,7 @@ class Optimizer(torch.optim.Optimizer):
         return new, report
 
     def _renamed_in(self, changed: Model, rename: Mapping[str, Any]) -> Mapping[str, Any]:
-        """`rename`, and each tensor that now has another name, as after PEFT wraps its layer."""
+        """`rename`, plus each tensor that now has another name, as after PEFT wraps its layer."""
         if not isinstance(rename, Mapping):
             return rename  # the rebuild says what is wrong
         stated = {*rename, *(x for targets in rename.values() for x in as_list(targets))}
@@ -384,7 +393,7 @@ class Optimizer(torch.optim.Optimizer):
         return new
 
     def __getstate__(self) -> dict[str, Any]:
-        """As with torch's, a copy has the parameters, but neither the module nor the hooks."""
+        """The state to pickle. As in torch, it has the parameters, but not the module or the hooks."""
         if isinstance(self.__run__.team, Zero):
             raise TypeError("a sharded optimizer cannot be copied or pickled. Use save.")
         state = self.__run__.reading(lambda: state_dict_of(self._adapter, self.__run__), "copy")

@@ -22,7 +22,7 @@ from updaters.training.progress import Progress
 
 
 class ParamGroup:
-    """The dict `values`, whose parameters all match the same groups of the config."""
+    """One param group's dict, `values`. Its parameters all match the same groups of the config."""
 
     def __init__(self, first: Parameter, values: dict[str, Any], names: list[str]) -> None:
         self.values, self.names = values, names
@@ -32,7 +32,7 @@ class ParamGroup:
         self.shown: dict[str, Any] = {}
         """The hyperparameters as the run has them."""
         self.seen: dict[str, Any] = {}
-        """A copy of `values` from the last `take`, if any edit since must show as another object."""
+        """A copy of `values` from the last `take`, to find edits by. Empty if a value is mutable."""
 
     def follows_config(self, progress: Progress) -> bool:
         """Whether a schedule or a plateau decides its rate."""
@@ -40,10 +40,11 @@ class ParamGroup:
         return isinstance(source, Schedule) or progress.layout.config.plateau is not None
 
     def moves_by_itself(self, progress: Progress) -> bool:
+        """Whether a step may change what the dict shows."""
         return bool(self._reported) or self.follows_config(progress)
 
     def under(self, progress: Progress) -> "ParamGroup":
-        """The same dict after the config was amended, with the edits that have yet to be taken."""
+        """This group under an amended config. It keeps the dict, and the edits not yet taken."""
         values, first = self.values, progress.layout[self._first.name]
         edits = {x: values[x] for x, y in self.shown.items() if plain(values.get(x, y)) != y}
         if "lr" in edits and (before := self._first.settings.learning_rate_scale):
@@ -56,7 +57,7 @@ class ParamGroup:
         return group
 
     def rate(self, progress: Progress) -> float:
-        """That of the next update."""
+        """The learning rate of the next update."""
         first = self._first
         return progress.rate_of(first.name) if has_rate(first.settings) else float(not first.frozen)
 
@@ -75,7 +76,7 @@ class ParamGroup:
         return keys | {"lr"} if is_set or plain(self.values.get("lr")) != self.shown["lr"] else keys
 
     def align_with(self, progress: Progress, name: str) -> None:
-        """Give all members the overrides of this one."""
+        """Give all of the group's parameters the overrides of the parameter `name`."""
         found = progress.hyperparameters
         if (rate := found.rates.of(name)) is not None:
             found.set_rate(rate, self._patterns)
@@ -83,7 +84,7 @@ class ParamGroup:
             found.set_fields(self._patterns, name, fields)
 
     def take_epsilon_mode(self, progress: Progress, mode: str) -> None:
-        """torch's Adam and SparseAdam differ in it, though their groups have no such key."""
+        """Set `epsilon_mode`. torch's Adam and SparseAdam differ in it, but their groups have no such key."""
         found, first = progress.hyperparameters, self._first
         if getattr(first.updater, "epsilon_mode", mode) != mode and not first.frozen:
             fields = {**(found.fields.of(first.name) or {}), "epsilon_mode": mode}
@@ -112,7 +113,7 @@ class ParamGroup:
                 self.seen["lr"] = rate
 
     def take(self, progress: Progress) -> Group | None:
-        """Hand the run what has been written into the dict, or say how the config must be amended first."""
+        """Hand the run the edits to the dict. Returns a group that the config must gain first, if any."""
         if self._take_numbers(progress):
             return None
         found, first, values, self.seen = progress.hyperparameters, self._first, self.values, {}
@@ -142,7 +143,7 @@ class ParamGroup:
         return None
 
     def _take_numbers(self, progress: Progress) -> bool:
-        """The short way, if only floats have changed that the run can set in place."""
+        """The fast path of `take`, for edits of floats that the run sets in place. False if it fails."""
         values, seen, numbers, changed = self.values, self.seen, {}, {}
         if len(values) != len(seen):
             return False
@@ -204,7 +205,7 @@ def _check_rate(parameter: Parameter, rate: Any, follows_config: bool) -> None:
 
 
 def configured(progress: Progress, parameter: Parameter) -> dict[str, Any]:
-    """What the config gives a group of such parameters now."""
+    """The hyperparameters, by torch's keys, that the config now gives a group of such parameters."""
     settings, now = parameter.settings, (progress.iteration.item(), progress.epoch)
     rate = progress.hyperparameters.configured_rate(settings, *now)
     return {"lr": 1.0 if math.isnan(rate) else rate, **twins.hyperparameters(settings)}
@@ -220,7 +221,7 @@ def check_given_rate(progress: Progress, parameter: Parameter, values: Mapping[s
 
 
 def check_given(config: TrainingConfig, parameter: Parameter, values: Mapping[str, Any]) -> None:
-    """Raise if a group that is about to be added or loaded cannot have its other values."""
+    """Raise if a group that is about to be added or loaded has a bad value, other than its rate."""
     settings, name = parameter.settings, parameter.name
     if group := amendments.wanted(config, parameter, settings, [name], values):
         Layout.of(amendments.amended(config, [group]), [parameter], is_whole=False)
@@ -269,7 +270,7 @@ def changed_fields(
 
 
 def plain(value: Any) -> Any:
-    """The value without tensors and numpy's numbers, and with a tuple for a list, OmegaConf's too."""
+    """The value as plain Python: a number for a tensor or a numpy scalar, and a tuple for any sequence."""
     if type(value) is not float and is_sequence(value):
         return tuple(map(plain, value))
     return value.item() if hasattr(value, "item") and set(value.shape) <= {1} else value

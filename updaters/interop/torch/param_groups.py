@@ -22,7 +22,7 @@ class ParamGroups:
     def __init__(self, progress: Progress, model: Model) -> None:
         self._model, self.dicts = model, model.take_groups()
         self.live: list[ParamGroup] = []
-        """Those of the dicts that have parameters."""
+        """A `ParamGroup` for each dict that has parameters."""
         self.given = [list(values["params"]) for values in self.dicts]
         """The tensors of each group as the user gave it, those that the config freezes included."""
         self._members: list[tuple[dict[str, Any], list[Tensor]]] = []
@@ -38,7 +38,7 @@ class ParamGroups:
         self.arrange(progress, self.dicts)
 
     def use(self, dicts: list[dict[str, Any]]) -> None:
-        """The user has assigned another list."""
+        """Use the list that the user has assigned to `optimizer.param_groups`."""
         self.dicts = dicts
 
     def note_given(self, progress: Progress, dicts: list[dict[str, Any]]) -> None:
@@ -50,7 +50,7 @@ class ParamGroups:
     def arrange(
         self, progress: Progress, dicts: list[dict[str, Any]], by_hand: bool = False
     ) -> None:
-        """Make the param groups from these. Call `take` to apply what they say.
+        """Make the param groups by splitting `dicts` by the config's groups. Call `take` to apply them.
 
         A parameter that has been moved `by_hand` leaves its old group's settings behind.
         """
@@ -90,18 +90,18 @@ class ParamGroups:
         self._set_live(live)
 
     def name(self, values: dict[str, Any]) -> None:
-        """Under torch's own keys, only parameters that came with names show them."""
+        """Set a group's "param_names". In torch's own form, only if the parameters came with names."""
         if self._model.as_torch is None or self._model.came_named:
             values["param_names"] = [self._model.names[x] for x in values["params"]]
 
     def own_values(
         self, values: dict[str, Any], saved: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """The keys that are no hyperparameters, of one of the dicts or of what was `saved` for it."""
+        """The user's and schedulers' own entries in a group's `values`, or in what was `saved` for it."""
         return other_values(values if saved is None else saved, self._rules.get(id(values)))
 
     def rebind(self, progress: Progress) -> None:
-        """Follow a config that has been amended for these groups, and splits them as before."""
+        """Switch to a config that was amended for these groups, and so splits them as before."""
         self._set_live([group.under(progress) for group in self.live])
 
     def _set_live(self, live: list[ParamGroup]) -> None:
@@ -134,7 +134,7 @@ class ParamGroups:
             wanted = {key: wanted[key] for key in edited & wanted.keys()}
             for key in before.shown:
                 values.pop(key, None)
-        if RECORD in values and group.follows_config(progress):  # it is ours, from another time
+        if RECORD in values and group.follows_config(progress):  # its lr is a stale one of ours
             wanted.pop("lr", None)
         values.pop("lr", None)
         group.show(progress)
@@ -142,7 +142,7 @@ class ParamGroups:
         return group
 
     def regroup(self, progress: Progress) -> None:
-        """Split the given groups by another config. Only what is not a hyperparameter stays."""
+        """Split the given groups again, by a new config. Their hyperparameters are dropped."""
         notes: dict[Tensor, dict[str, Any]] = {}
         for values in self.dicts:
             notes |= dict.fromkeys(values["params"], self.own_values(values))
@@ -156,9 +156,10 @@ class ParamGroups:
     def split_as(
         self, progress: Progress, names: Mapping[Tensor, str], saved: Sequence[Sequence[str]]
     ) -> list[tuple[dict[str, Any], int]]:
-        """Split the groups as the `saved` ones were, and pair each with its saved one's number.
+        """Split the groups as the `saved` ones were, and pair each with the number of its saved group.
 
-        A parameter that was in none joins the first that shares its group now, and gets its settings.
+        A parameter that was in no saved group goes with the first of its neighbours that was, and gets
+        that one's settings.
         """
         numbers: dict[str, int | None] = {x: n for n, each in enumerate(saved) for x in each}
         if unknown := [name for name in names.values() if name not in numbers]:
@@ -201,7 +202,7 @@ class ParamGroups:
         return False
 
     def swaps(self) -> dict[Tensor, Tensor]:
-        """Each tensor that has left, with the new one that stands in its place."""
+        """Maps each tensor that has left the groups to the new one that stands in its place."""
         present = {x for values in self.dicts for x in values["params"]}
         return {
             old: new
@@ -215,7 +216,7 @@ class ParamGroups:
         return {x for _, tensors in self._members for x in tensors}
 
     def take(self, progress: Progress) -> list[Group]:
-        """Hand the run the hyperparameters that have been edited. Returns what the config must gain."""
+        """Hand the run the edited hyperparameters. Returns the groups that the config must gain."""
         wanted: list[Group] = []
         for group in self.live:
             values, seen = group.values, group.seen
@@ -228,7 +229,7 @@ class ParamGroups:
             group.show(progress)
 
     def show_rates(self, progress: Progress) -> None:
-        """Call it directly after `take`, or else an edit of the rate is lost."""
+        """Write the next update's rates into the dicts. Call `take` first, or an edit of `lr` is lost."""
         changing, now = self._timed, (progress.hyperparameters, progress.hyperparameters.version)
         if now != self._rates_of:
             changing, self._rates_of = self.live, now

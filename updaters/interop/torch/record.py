@@ -28,7 +28,7 @@ class Record(NamedTuple):
 
     source: Source
     names: list[str]
-    """Of each parameter, by its number in the state dict."""
+    """Each parameter's name, by its number in the state dict."""
     shown: list[dict[str, Any]]
     """Each param group's hyperparameters, as the run had them."""
     share: list[int]
@@ -37,7 +37,7 @@ class Record(NamedTuple):
 
 
 def packed(run: Run, **details: Any) -> str:
-    """`details` are the fields of a `Record` that the run does not have."""
+    """The run as a string. `details` are the fields of a `Record` other than `source`."""
     record, buffers, _ = contents_of(run, run.extra, run.attachments, {}, with_arrays=False)
     arrays = {
         name: [dtype_name(flat.dtype), b"" if kind_of(name) in KINDS else flat.tobytes()]
@@ -62,6 +62,7 @@ def unpacked(text: str) -> Record:
 
 
 def first_form(saved: Mapping[str, Any]) -> Source:
+    """The run in a state dict that the first release wrote."""
     with _reading():
         _check_version(saved["version"])
         return Source.of(upgrade.first_state_dict(saved, NAME), NAME)

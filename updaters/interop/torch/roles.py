@@ -20,7 +20,7 @@ _PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original(\d*)$")
 
 
 def structures(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Structure]:
-    """Of the parameters that have these shapes. Without the module there are none, and names must tell."""
+    """The role and axes of each parameter in `shapes`. Empty without the module: names must then tell."""
     if (root := model.module) is None:
         return {}
     paths = list(root.named_parameters(remove_duplicate=False))
@@ -63,12 +63,12 @@ def structures(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Structure
 
 
 def _as_declared(name: str) -> str:
-    """A parametrized weight under its own name. weight_norm's first part is the gain."""
+    """A parametrized weight's name as its module declares it. weight_norm's first part is the gain."""
     return _PARAMETRIZED.sub(lambda found: found[1] + "_g" * (found[2] == "0"), name)
 
 
 def _declared_heads(root: nn.Module) -> Iterator[nn.Module]:
-    """As transformers' and timm's models name them."""
+    """The output layers that a transformers or timm model names as such."""
     for module in root.modules():
         for getter in ("get_output_embeddings", "get_classifier"):
             if hasattr(type(module), getter):
@@ -79,7 +79,7 @@ def _declared_heads(root: nn.Module) -> Iterator[nn.Module]:
 
 
 def _read(each: Found, owner: Any, patches: set[nn.Module]) -> bool:
-    """False if the module's type does not settle it."""
+    """Set a parameter's role from its module's type. Returns False if the type does not settle it."""
     kind, ndim = type(owner).__name__, len(each.shape)
     is_weight = each.leaf in ("weight", "weight_v", "weight_orig") and ndim > 1
     if is_weight and (isinstance(owner, _TABLES) or (owner in patches and each.shape[1] <= 4)):

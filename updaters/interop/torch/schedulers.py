@@ -33,7 +33,10 @@ class Reporter(LRScheduler):
         self.base_lrs = self._last_lr = self.get_lr()
 
     def _check_it_is_heard(self, run: Run) -> None:
-        """Raise if the config waits for what it would never hear. A restore may bring another config."""
+        """Raise if the config needs epochs or a metric that this scheduler would never pass on.
+
+        Each step checks again, since a restore may bring another config.
+        """
         if self._interval in (None, "step") and (schedules := _by_epoch(run)):
             raise ConfigError(f"the config's {schedules[0].type} waits for epochs to end. {_WAYS}")
         if run.layout.config.plateau is not None and self._interval is None:
@@ -74,7 +77,7 @@ class Reporter(LRScheduler):
         return self._interval is None
 
     def state_dict(self) -> dict[str, Any]:
-        """It loads into a `LambdaLR` too, whose factors are shares of each group's peak."""
+        """A state dict that a `LambdaLR` can load too. Its base rates are each group's peak."""
         live, (adapter, run) = ("_interval", "_epochs_ended"), adapter_of(self.optimizer)
         peaks = {id(x.values): x.peak(run.progress) for x in adapter.groups.live}
         base = [peaks.get(id(x), max(peaks.values(), default=0.0)) for x in adapter.groups.dicts]
@@ -90,7 +93,10 @@ def _by_epoch(run: Run) -> list[Schedule]:
 
 
 def check_epochs_end(run: Run, closure: Any) -> None:
-    """Raise if an epoch has passed unheard. Lightning's closure holds its module, which knows."""
+    """Raise if Lightning is past its first epoch, and a schedule by epoch was not told.
+
+    Lightning's closure holds its module, which knows the epoch.
+    """
     module = next(iter(getattr(closure, "args", ())), None)
     if (
         not run.progress.epoch

@@ -25,7 +25,7 @@ _Argument = inspect.Parameter
 
 
 def classes() -> dict[str, type[Optimizer]]:
-    """torch's own under their names, and every other rule of ours whose name none of those has."""
+    """A class by name for each of torch's optimizers that we match, and for each other built-in rule."""
     theirs = {x.__name__: x for x in twins.CLASSES if x is not torch.optim.SparseAdam}
     taken = {*map(str.lower, theirs), "noop"}
     ours = {
@@ -39,6 +39,7 @@ def classes() -> dict[str, type[Optimizer]]:
 
 
 def _class(name: str, source: Any) -> type[Optimizer]:
+    """The class for `source`, which is one of torch's optimizers or one of our rules."""
     twin = source if issubclass(source, torch.optim.Optimizer) else None
     own = _torchs_arguments(twin) if twin else _rules_arguments(source())
     defaults = {x.name: x.default for x in own}
@@ -96,7 +97,7 @@ def _rules_arguments(rule: UpdaterConfig) -> list[inspect.Parameter]:
 def _start(
     optimizer: Any, twin: Any, default: UpdaterConfig, arguments: dict[str, Any], given: set[str]
 ) -> None:
-    """`given` names the arguments that the caller passed."""
+    """Initialize an optimizer from its class's `arguments`. `given` names those that the caller passed."""
     options = {key: arguments[key] for key in _OPTIONS}
     values = {
         x: plain(y)
@@ -114,7 +115,7 @@ def _start(
     if is_torchs and is_usual and not model.is_given_whole:
         flags = inspect.signature(twin).parameters
         model.show_as_torch({key: values[key] for key in twins.EXECUTION if key in flags})
-    # A tensor stays the caller's to write into, and plain SGD keeps what a later momentum will read.
+    # The groups keep a tensor lr, which the caller may write into, and SGD's keys for a later momentum.
     kept = {x: arguments[x] for x in ("dampening", "nesterov") if twin and arguments.get(x)}
     kept |= {"lr": arguments["lr"]} if torch.is_tensor(arguments["lr"]) else {}
     for group in model.groups:
@@ -127,7 +128,7 @@ def _start(
 def _config(
     twin: Any, default: UpdaterConfig, values: dict[str, Any], fields: dict[str, Any]
 ) -> tuple[TrainingConfig, bool]:
-    """Also says whether torch's own class could be given the same."""
+    """The config for these arguments, and whether torch's own class would take the same."""
     keys = {"lr": ("learning_rate",), **twins.fields_by_key(default)}
     further = {x: values[x] for x, y in default if x in values and x not in keys and values[x] != y}
     if twin is None:

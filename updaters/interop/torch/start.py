@@ -33,7 +33,7 @@ def started(
     with_state: Collection[str] = (),
     before: Layout | None = None,
 ) -> tuple[Run, Tensors]:
-    """`before` is the layout that is being rebuilt, if any."""
+    """A new run on the model, and the views of its tensors. `before` is the layout being rebuilt, if any."""
 
     def survey() -> tuple[Tensors, Layout]:
         tensors = Tensors(model)

@@ -25,14 +25,14 @@ from updaters.training.run import Run
 
 
 class ParameterState(dict[str, Any]):
-    """One parameter's state, under torch's names for the slots. The rule's own read the same tensors.
+    """One parameter's state, under torch's names for the slots. The rule's own names work too.
 
     A slot in 8 bits has its codes under a key of their own, and its name gives a read-only copy.
     """
 
     torch_keys: Mapping[str, str] = {}
     assigning: Callable[[str, Any], Any] | None = None
-    """It is told of each assignment, and says what to keep."""
+    """Called on each assignment. It returns the value to store."""
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value if self.assigning is None else self.assigning(key, value))
@@ -68,15 +68,15 @@ class ParameterState(dict[str, Any]):
 
 
 class State:
-    """Fills the mapping `values` once a user has asked for it, and notices their edits.
+    """Fills `values`, which is `optimizer.state`, once a user asks for it, and notices their edits.
 
-    Whatever else they keep there are notes, which are saved with the run.
+    The user's own entries there are called notes, and are saved with the run.
     """
 
     def __init__(self) -> None:
         self.values: Any = defaultdict(dict)
         self.is_shown = False
-        """Until it is, nobody can have edited it, and a step need not look."""
+        """Whether `values` has been filled. Until then, a step need not look for edits."""
         self._shown: dict[str, dict[str, Tensor]] = {}
         self._owners: dict[Tensor, str] = {}
         self._addresses: dict[int, int] = {}
@@ -88,13 +88,15 @@ class State:
         self._is_unloaded = False
 
     def use(self, values: Any) -> None:
-        """The user has assigned another mapping."""
+        """Use the mapping that the user has assigned to `optimizer.state`."""
         self.values = values
 
     def assigned(self, run: Run, tensors: Tensors, name: str, key: str, value: Any) -> Any:
-        """Offloading replaces every large tensor, and the run's memory then goes, as torch's would.
+        """Handle an assignment to a parameter's state, and return the value to store.
 
-        Each one that comes back is copied into new memory at once, so that both are never whole.
+        Offloading replaces every large tensor, and the run's memory is then freed, as torch's would be.
+        Each tensor that comes back is copied into new memory at once, so that the state never exists
+        twice.
         """
         shown, view = self._shown.get(name, {}), tensors.by_name[name]
         if (
@@ -166,7 +168,7 @@ class State:
         )
 
     def let_go(self, edits: Mapping[str, Collection[str]]) -> None:
-        """A tensor that was taken out keeps its values, if the user still has it to put back."""
+        """Give each replaced tensor its own memory, so that it keeps its values if the user holds it."""
         gone = [
             weakref.ref(shown[key])
             for name, keys in edits.items()
@@ -187,7 +189,7 @@ class State:
         return {key: x for key, x in self.values.get(tensor, {}).items() if key not in shown}
 
     def all_notes(self, tensors: Tensors) -> dict[str, dict[str, Any]]:
-        """Those of each parameter, and under "" the entries of the state that belong to none."""
+        """Each parameter's notes by name, and under "" the entries that belong to no parameter."""
         if not self.values:
             return {}
         notes = {name: self.notes(x.tensor) for name, x in tensors.by_name.items()}
@@ -207,6 +209,7 @@ class State:
         self._seen = self._contents()
 
     def show(self, run: Run, tensors: Tensors) -> None:
+        """Fill `values` with tensors over the run's arrays, and keep the user's notes."""
         state, earlier, owners = self.values, self._shown, self._owners
         self._shown, self._owners, self._is_unloaded = {}, dict(tensors.names), False
         references = weakref.ref(self), weakref.ref(run)

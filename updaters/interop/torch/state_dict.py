@@ -24,7 +24,7 @@ COPIED_BELOW = 64 * 2**20
 
 
 def state_dict_of(adapter: Adapter, run: Run) -> dict[str, Any]:
-    """A snapshot: later steps do not change it. As with torch, a new optimizer's has no state."""
+    """The run's state dict, which later steps do not change. A new optimizer's has no state, as in torch."""
     run.pull()
     views, dicts, memory = adapter.tensors, adapter.groups.dicts, run.memory
     if not adapter.in_eval:
@@ -78,7 +78,7 @@ def state_dict_of(adapter: Adapter, run: Run) -> dict[str, Any]:
 
 
 def _has_only_torchs(run: Run) -> bool:
-    """Whether torch's keys say all. `optimizer.inner` can set what they do not."""
+    """Whether torch's keys describe the whole run. `optimizer.inner` can set things that they cannot."""
     rates = run.progress.hyperparameters.rates.entries.values()
     return not (
         run.progress.epoch
@@ -89,7 +89,7 @@ def _has_only_torchs(run: Run) -> bool:
 
 
 def share_of(run: Run) -> list[int]:
-    """The rank and the number of ranks, if it holds only a share of the state."""
+    """The rank and the number of ranks if this process holds only a share of the state, or else []."""
     is_share = isinstance(run.team, Zero) and run.team.size > 1
     return [run.team.rank, run.team.size] if is_share else []
 

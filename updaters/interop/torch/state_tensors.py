@@ -26,7 +26,7 @@ from updaters.state.part import Part
 from updaters.training.run import Run
 from updaters.training.transfer import Parts
 
-CODES = "_8bit"  # ends the key of a slot that is stored so
+CODES = "_8bit"  # the suffix of the key of a slot that is stored in 8 bits
 PER_WEIGHT_KEYS = {
     "master": "master_weights",
     "average": "average_weights",
@@ -35,14 +35,14 @@ PER_WEIGHT_KEYS = {
 
 
 def state_keys(rule: UpdaterConfig) -> set[str]:
-    """All that the run may keep in a parameter's state."""
+    """All the keys that the run may put into the state of a parameter with this rule."""
     keys = slot_keys(rule)
     slots = (keys.get(x, x) + end for x in rule.slots() for end in ("", CODES))
     return {"step", *PER_WEIGHT_KEYS.values(), *rule.scalars(), *slots}
 
 
 def torch_keys(parameter: Parameter) -> dict[str, str]:
-    """torch's key for each of its arrays, other than its weights."""
+    """torch's key for each of a parameter's arrays, other than its weights."""
     return _torch_keys(type(parameter.settings.updater).__name__, *parameter.arrays)
 
 
@@ -59,7 +59,7 @@ def tensors_of(
     prepare: Callable[[Array], Array] = lambda x: x,
     decode: bool = False,
 ) -> dict[str, Tensor]:
-    """A parameter's state. `prepare` may copy each array."""
+    """A parameter's state as tensors, by torch's keys. `prepare` may copy each array."""
     parameter, progress = run.layout[view.name], run.progress
     first = progress.clocks[view.name].start
     tensors = {"step": as_tensor(prepare(progress.counts[first, ...]))}
@@ -76,7 +76,7 @@ def arrays_as_tensors(
     prepare: Callable[[Array], Array] = lambda x: x,
     decode: bool = False,
 ) -> dict[str, Tensor]:
-    """A slot that another rank has a piece of is flat, unless it is a DTensor."""
+    """A parameter's arrays as tensors. A slot that ranks share is flat, unless it is a DTensor."""
     tensors, keys = {}, torch_keys(parameter)
     for key, part in parts.items():
         if part.slot.is_coded and not decode:
@@ -93,7 +93,7 @@ def arrays_as_tensors(
 
 
 def clock_in(parameter: Parameter, values: Mapping[str, Any]) -> dict[str, float]:
-    """The step count and the scalars among these values, checked. None starts one afresh."""
+    """The step count and the rule's scalars among these values, checked. None gives the initial value."""
     numbers = {}
     for key, initial in {"step": 0, **parameter.settings.updater.scalars()}.items():
         if key in values:
@@ -104,7 +104,7 @@ def clock_in(parameter: Parameter, values: Mapping[str, Any]) -> dict[str, float
 
 
 class TensorReader:
-    """A snapshot's reader, over tensors by torch's keys. `values_of` gives those of a parameter.
+    """Reads a snapshot's arrays from tensors. `values_of` gives a parameter's, by torch's keys.
 
     None starts an array afresh, and a key that is left out keeps it as it is.
     """
@@ -146,7 +146,7 @@ class TensorReader:
         return found
 
     def _apart(self, part: Part, target: Part) -> Part:
-        """A value that lies in the run's own memory could be overwritten before it is read."""
+        """Copy a part that lies in the run's own memory, where it could be overwritten before it is read."""
         start = address(part.flat) if self._written else 0
         if not any(start in block for block in self._written):
             return part
@@ -170,7 +170,7 @@ def _values(view: FlatTensor, is_aside: bool, target: Part, value: Any, where: s
 
 
 def _codes(saved: Slot | None, target: Part, value: Any, where: str) -> Part:
-    """A slot that comes in 8 bits, laid out as it was `saved`: whole, or as this rank's piece."""
+    """Read a slot that comes in 8 bits, laid out as it was `saved`: whole, or as this rank's piece."""
     is_alike = saved is not None and saved[1:] == target.slot[1:]
     if is_dtensor(value):
         value = value.to_local() if is_alike else value.full_tensor()

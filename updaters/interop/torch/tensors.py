@@ -22,7 +22,7 @@ _GRAD, _REQUIRES_GRAD = attrgetter("grad"), attrgetter("requires_grad")
 
 
 class Tensors:
-    """A model's parameters as they lie now. It is made again when they change more than their place."""
+    """Flat views of a model's parameters. It is made again when more than their addresses change."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -59,9 +59,9 @@ class Tensors:
         return [*map(Tensor.data_ptr, self._ordinary)] != self._addresses
 
     def follow(self) -> dict[str, Array] | None:
-        """Look again at only those that have new memory, as after `p.data = ...`, and return that.
+        """Remake the views of the tensors that have new memory, as after `p.data = ...`, and return them.
 
-        None if more has changed, or if it takes the whole model to tell.
+        Returns None if more has changed, or if it takes the whole model to tell.
         """
         tensors = self._ordinary
         if self.unusual or len(self.by_name) < len(tensors) or not self._are_alike(*tensors):
@@ -80,7 +80,7 @@ class Tensors:
         return {x.name: x.flat for x in new}
 
     def reshaped(self, old: "Tensors") -> list[str]:
-        """The parameters that their old state no longer fits."""
+        """The names of the parameters whose shape or shard differs from that in `old`."""
         return [
             name
             for name, x in self.by_name.items()
@@ -95,9 +95,10 @@ class Tensors:
         before: Layout | None = None,
         roles: Mapping[str, Any] | None = None,
     ) -> Layout:
-        """A parameter that needs no gradient gets no state, unless it is among those `with_state`.
+        """The layout of these tensors under a config.
 
-        One that has its shape from `before` keeps its role.
+        A parameter that needs no gradient gets no state, unless it is among those `with_state`. One that
+        had the same shape `before` keeps its role.
         """
         shapes = {name: x.geometry.shape for name, x in self.by_name.items()}
         known = {
@@ -135,7 +136,7 @@ class Tensors:
         return None
 
     def gather(self, layout: Layout) -> Array:
-        """Point the tensors at one new array. These views are then out of date."""
+        """Move the tensors into one new array, and return it. These views are then out of date."""
         first = next(iter(self.by_name.values())).flat
         flat = allocate(layout.size, first.dtype, beside=first)
         for name, parameter in layout.items():
@@ -156,7 +157,7 @@ def needs_gradient(tensors: list[Tensor]) -> bool:
 
 
 def _first_of_each_memory(each: list[FlatTensor]) -> dict[str, str]:
-    """For each parameter that is just what an earlier one is, that one. Other overlaps are refused."""
+    """Maps each parameter that is the same view as an earlier one to that one. Other overlaps raise."""
     spaces: defaultdict[object, list[tuple[tuple[int, int], FlatTensor, Array]]] = defaultdict(list)
     for flat in each:
         if flat.memory is not None and flat.memory.size and not is_fake(flat.tensor):
@@ -166,7 +167,7 @@ def _first_of_each_memory(each: list[FlatTensor]) -> dict[str, str]:
 
 
 def _located(memory: Array) -> tuple[object, Array]:
-    """The space that its addresses are in, and a numpy array at those, which must never be read."""
+    """An array's address space, and a numpy array at its addresses, which must never be read."""
     if not device_of(memory):
         return None, memory
     tensor = as_tensor(memory)

@@ -20,7 +20,7 @@ Source = ConfigLike | os.PathLike[str]
 
 
 class Length(NamedTuple):
-    """Of a trainer's run. None where the trainer cannot tell."""
+    """The length of a trainer's run. A field is None where the trainer cannot tell."""
 
     steps: int | None
     epochs: int | None
@@ -42,7 +42,7 @@ def contradiction(argument: str, value: object, said: str) -> ConfigError:
 def accumulation(
     config: TrainingConfig, argument: str, theirs: int, options: Mapping[str, Any]
 ) -> int:
-    """The batches for each update. The trainer adds them up, since it counts its steps by that."""
+    """The number of batches in each update. The trainer accumulates them, as it counts steps by that."""
     if 1 not in (theirs, config.accumulate) and theirs != config.accumulate:
         raise contradiction(argument, theirs, f'"accumulate": {config.accumulate}')
     if (batches := max(theirs, config.accumulate)) > 1 and frees_gradients(options):
@@ -63,6 +63,7 @@ def check_same_clip(config: TrainingConfig, argument: str, max_norm: float | Non
 
 
 def filled(config: TrainingConfig, length: Length) -> TrainingConfig:
+    """The config with each "auto" length filled in from the trainer's."""
     if length.steps is None:
         check_filled(config)
         return config
@@ -70,7 +71,7 @@ def filled(config: TrainingConfig, length: Length) -> TrainingConfig:
 
 
 def rates(optimizer: Optimizer) -> Iterator[float | Schedule]:
-    """Those of the rules that train something, before any scale."""
+    """The learning rate or schedule of each rule that trains something, before any scale."""
     trained = {id(x.settings): x.updater for x in optimizer.inner.layout.values() if not x.idle}
     return (rate_of(rule) for rule in trained.values() if rule.has_learning_rate)
 
@@ -95,7 +96,7 @@ def join_replicas(optimizer: Optimizer, wrapped: Any) -> None:
 
 
 def set_epoch(optimizer: Optimizer, epoch: int) -> None:
-    """A trainer's own count, unlike a call at each epoch's end, is right after any resume."""
+    """Set the run's epoch to the trainer's. Unlike counting epochs' ends, that is right after any resume."""
     if optimizer.inner.epoch != epoch:
         adapter, run = adapter_of(optimizer)
         run.pull("rates")

@@ -34,7 +34,7 @@ CHANGE_TYPE = {
     "AMSGrad": ("amsgrad", "decoupled_weight_decay"),
 }
 _USUAL = ("betas", "momentum", "weight_decay", "eps")
-RECORD = "updaters"  # the key under which a state dict's first group carries the run's record
+RECORD = "updaters"  # the key under which a state dict's groups carry the run's record
 # A new optimizer's state dict is empty, as torch's is. torch.distributed.checkpoint would then load
 # no state into it and say nothing, but it does report a key that the checkpoint lacks.
 NO_STATE_YET = "no state yet: load through get_state_dict"
@@ -42,10 +42,10 @@ _ADAM = {"m": "exp_avg", "v": "exp_avg_sq", "v_hat": "max_exp_avg_sq"}
 
 
 class _Twin(NamedTuple):
-    """What one of torch's classes is among our rules, and what it calls their slots."""
+    """Our rules that match one of torch's classes, and torch's names for their slots."""
 
     rules: tuple[str, ...]
-    """The first is what it becomes; the others are special cases of it."""
+    """The class converts to the first rule. The others are special cases of that."""
     slots: Mapping[str, str]
 
 
@@ -102,7 +102,7 @@ def split(key: str, fields: tuple[str, ...], value: Any) -> dict[str, Any]:
 
 
 def read(kind: type[optim.Optimizer], group: Mapping[str, Any], number: int | None) -> Settings:
-    """The settings of a param group with this number, or of the class's arguments."""
+    """The settings for the param group with this `number`, or with None for the class's arguments."""
     if kind not in _TWINS:
         raise ConfigError(
             f"cannot carry over a {kind.__module__}.{kind.__name__}. "
@@ -184,6 +184,7 @@ def construct(kind: type[optim.Optimizer], groups: list[dict[str, Any]]) -> opti
 
 
 def twin_of(rule: UpdaterConfig) -> type[optim.Optimizer] | None:
+    """torch's optimizer class with the same maths as the rule, if there is one."""
     return _BY_RULE.get(type(rule).__name__)
 
 
@@ -214,7 +215,7 @@ def keys_of(settings: Settings) -> Mapping[str, tuple[str, ...]]:
 
 @lru_cache(256)
 def hyperparameters(settings: Settings) -> Mapping[str, Any]:
-    """What a param group shows beside the rate: all that torch's twin needs to go on."""
+    """The values that a param group shows beside `lr`: all that torch's own class needs to go on."""
     rule, values = settings.updater, {}
     if (kind := twin_of(rule)) is not None:
         values = dict(_DEFAULTS[kind])
@@ -245,5 +246,5 @@ def other_values(group: Mapping[str, Any], rule: UpdaterConfig | None) -> dict[s
 
 
 def reported(rule: UpdaterConfig) -> Mapping[str, str]:
-    """The keys under which a param group shows the rule's scalars, as its authors' class does."""
+    """Maps a param group's key to the rule's scalar that it shows, as Prodigy's own class shows `d`."""
     return {"d": "estimate"} if rule.type == "Prodigy" else {}
