@@ -42,7 +42,7 @@ def fill(run: Run, arrays: Mapping[str, Mapping[str, Any]], progress: Progress) 
 
 
 def take(run: Run, model: Model, state: UpdatersState) -> None:
-    """Into a new run on that model."""
+    """Copy the state of `transformation` into a new run on that model."""
     state = states.named(state)
     states.check_fits(model, state)
     arrays, histories, keys, rates = {}, {}, {}, defaultdict(list)
@@ -79,7 +79,7 @@ def take(run: Run, model: Model, state: UpdatersState) -> None:
 def given(
     run: Run, model: Model, params: Any, weights: Mapping[str, Any], drops: Drops
 ) -> UpdatersState:
-    """The run's state, for `params`, whose arrays by name are `weights`."""
+    """The run as a state of `transformation`, for `params`. `weights` has their arrays by name."""
     state = states.empty(model.config, model.roles)
     count = int(run.progress.counts.max())
     for parameter in model.trained:
@@ -92,7 +92,7 @@ def given(
             state.aside.setdefault(name, {})[scalar] = number(each if len(each) > 1 else each[0])
         if own := _own(run, model, parameter, count):
             state.own[name] = own
-    for name in run.layout:  # those that are no numbers, and so no arrays
+    for name in run.layout:  # a JAX state has no place for these overrides
         if isinstance(run.progress.hyperparameters.rates.of(name), Schedule):
             drops.add("set_learning_rate", f"the schedule of {name!r}")
         if fields := run.progress.hyperparameters.fields.of(name):
@@ -124,6 +124,7 @@ def _copy_arrays(run: Run, state: UpdatersState, parameter: Parameter, w: Any) -
 
 
 def _own(run: Run, model: Model, parameter: Parameter, count: int) -> dict[str, Any]:
+    """A parameter's entry in `UpdatersState.own`."""
     name, own = run.layout[parameter.name].name, {}
     history, key = run.progress.history(name), run.progress.rounding_keys.get(name, name)
     if history.counts != [count]:

@@ -12,6 +12,8 @@ from updaters.interop.optax.state import UpdatersState
 
 
 class Role(Enum):
+    """What a field of an optax state means to a run."""
+
     OWN = auto()
     """The state of `transformation`."""
     STEPS = auto()
@@ -53,13 +55,15 @@ _FIELDS: dict[str, dict[str, Any]] = {
 
 
 class Part(NamedTuple):
+    """One field of an optax state, with its meaning."""
+
     role: Role | str
-    """Text is one of our slots."""
+    """A string is the name of one of our slots."""
     value: Any
     holder: Any
     """The state that it is a field of."""
     is_masked: bool
-    """Whether that serves only some of the parameters."""
+    """Whether the holder serves only some of the parameters."""
 
 
 def replaced(state: Any, change: Callable[[Part], Any], is_masked: bool = False) -> Any:
@@ -100,7 +104,7 @@ def is_own(node: Any) -> bool:
 
 
 def own_state(state: Any) -> UpdatersState | None:
-    """That of `transformation`, wherever it is in a chain."""
+    """The state of `transformation`, wherever it is in a chain, or None."""
     found: list[UpdatersState] = [*filter(is_own, jax.tree.leaves(state, is_leaf=is_own))]
     if len(found) > 1:
         raise ConfigError("the state is that of several configs. Make them one, with groups.")

@@ -20,6 +20,7 @@ _LARGE = 1e4
 
 
 def compare(optimizer: Optimizer, transformation: Any, params: Any, state: Any) -> None:
+    """Raise if trial steps of the optimizer and the transformation differ. Neither is changed."""
     update = jax.jit(transformation.update)  # else MultiSteps would compile at each call
     try:
         update.trace(params, state, params)
@@ -54,6 +55,8 @@ def compare(optimizer: Optimizer, transformation: Any, params: Any, state: Any) 
 
 
 class _Trial:
+    """A copy of the optimizer and of optax's state, which are stepped with the same random gradients."""
+
     def __init__(self, optimizer: Optimizer, update: Any, params: Any, state: Any) -> None:
         self._ours, self._update = copy.deepcopy(optimizer), update
         self._params, self._state = params, state
@@ -65,7 +68,7 @@ class _Trial:
         return self._ours.iteration
 
     def jump_to(self, iteration: int) -> None:
-        """As schedules read it. Bias correction goes on as it was."""
+        """Set the iteration that schedules read, on both sides. Bias correction keeps its count."""
 
         def moved(part: Part) -> Any:
             if part.role is Role.OWN:
@@ -78,7 +81,10 @@ class _Trial:
         self._state = replaced(self._state, moved)
 
     def differing(self, size: float, leeway: float = 0.0) -> str | None:
-        """A parameter that one more update moves differently, by more than this share of it."""
+        """Take one update with gradients of this `size`, and name a parameter that moves differently.
+
+        `leeway` is a further tolerance, as a share of the update.
+        """
         calls = (self._call(size, leeway) for _ in range(self._ours.config.accumulate))
         return next(filter(None, calls), None)
 

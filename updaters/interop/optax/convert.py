@@ -106,7 +106,7 @@ def to_optax(optimizer: Optimizer, params: Any, state: Any, *, drop: Drop = ()) 
 
 
 def _check_read_alike(ours: Layout, theirs: Layout) -> None:
-    """One config steps a parameter by its role and its axes, which the transformation took from names."""
+    """Raise if the run and the transformation give a parameter different roles or axes."""
     pairs = ((x.settings, theirs[name].settings, name) for name, x in ours.items())
     if names := [name for x, y, name in pairs if (x.kind, x.axes) != (y.kind, y.axes)]:
         raise LayoutError(

@@ -26,7 +26,7 @@ _WRAPPED = {Role.CALLS: "accumulate", Role.SKIPPED: "on_nonfinite"}
 
 
 def take(run: Run, state: Any, iteration: int | None, drops: Drops, is_checked: bool) -> None:
-    """Into a new run."""
+    """Copy the state of optax's own transformations into a new run."""
     parts = _fitting_parts(run, state, drops)
     is_scheduled = any(isinstance(x.holder, optax.ScaleByScheduleState) for x in parts)
     if is_scheduled and not (is_checked or _schedules(run) or run.layout.config.plateau):
@@ -85,7 +85,7 @@ def _checked_calls(run: Run, part: Part) -> int:
 
 
 def _served(run: Run, injected: Part) -> list[Parameter]:
-    """Under a mask, only a slot tells which parameters these are."""
+    """The parameters that injected hyperparameters apply to. Under a mask, only a slot's tree tells."""
     if not injected.is_masked:
         return [parameter for parameter in run.layout.values() if not parameter.idle]
     trees = [x.value for x in parts_of(injected.holder.inner_state) if isinstance(x.role, str)]
@@ -93,7 +93,7 @@ def _served(run: Run, injected: Part) -> list[Parameter]:
 
 
 def _take_hyperparameters(run: Run, injected: Part, drops: Drops) -> None:
-    """People change them by hand in mid-run. A rate that is no schedule's is carried over."""
+    """Carry over an injected rate that was changed by hand. Any other difference goes into `drops`."""
     for key, value in injected.value.items():
         field = FIELDS.get(key, key)
         by_scale: dict[float, list[str]] = {}
@@ -120,7 +120,7 @@ def _take_hyperparameters(run: Run, injected: Part, drops: Drops) -> None:
 
 
 def given(run: Run, state: Any, drops: Drops) -> Any:
-    """The run's state, in the form of this one."""
+    """The run as a state of optax's own transformations, with the structure of `state`."""
     parts = _fitting_parts(run, state, drops)
     held = {name for x in parts if isinstance(x.role, str) for name in by_name(x.value)}
     if frozen := sorted(name for name in held if run.layout[name].frozen):
@@ -165,6 +165,7 @@ def given(run: Run, state: Any, drops: Drops) -> Any:
 
 
 def _count(run: Run, steps: Part, drops: Drops) -> int:
+    """The one step count that optax keeps for these parameters, which is their highest."""
     counts = {
         x.name: run.progress.history(x.name).counts for x, _ in _trained(run, steps.holder.mu)
     }
@@ -175,6 +176,7 @@ def _count(run: Run, steps: Part, drops: Drops) -> int:
 
 
 def _note_losses(run: Run, parts: list[Part], drops: Drops) -> None:
+    """Add to `drops` each part of the run that optax's state has no place for."""
     kept = {_WRAPPED[x.role] for x in parts if x.role in _WRAPPED}
     for field, what in left_behind(run.layout.config).items():
         if field not in kept:
@@ -203,8 +205,7 @@ def _note_losses(run: Run, parts: list[Part], drops: Drops) -> None:
 
 
 def check_shapes(run: Run, what: str, tree: Any) -> None:
-    """Whether it has each parameter once, by any of its names, unless a mask hides it."""
-
+    """Raise unless the tree has each parameter once, by any of its names, or a mask hides it."""
     if what != "params" and any(map(is_complex, jax.tree.leaves(tree))):
         raise LayoutError(
             "optax's state for complex parameters means something else than ours, which takes each "
@@ -233,6 +234,7 @@ def check_shapes(run: Run, what: str, tree: Any) -> None:
 
 
 def _fitting_parts(run: Run, state: Any, drops: Drops) -> list[Part]:
+    """The parts of optax's state, checked against the run's rules and shapes."""
     parts = parts_of(state)
     slots: dict[str, list[str]] = {name: [] for name in run.layout}
     for part in parts:

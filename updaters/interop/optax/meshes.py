@@ -13,22 +13,22 @@ def is_traced(x: Any) -> bool:
 
 
 def full_like(w: Any, value: Any, dtype: Any) -> Any:
-    """Under `jit`, a constant would otherwise be whole on every device."""
+    """`jnp.full_like` with the sharding of `w`. Under `jit`, a constant would be whole on every device."""
     full = jnp.full_like(w, value, dtype)
     mesh = jax.typeof(w).sharding.mesh
     is_left_to_xla = is_traced(w) and not (mesh.explicit_axes or mesh.manual_axes)
-    # XLA spreads the sharding along this choice before it sees that there is none.
+    # XLA propagates the sharding of `w` through this `where` before it optimizes that away.
     return jnp.where(w == 0, full, full) if is_left_to_xla and jax.device_count() > 1 else full
 
 
 def placed_like(array: Any, like: Any) -> Any:
-    """With the other's sharding, if it has its shape."""
+    """The array with the sharding of `like`, if the two have the same shape."""
     is_placed = isinstance(like, jax.Array) and like.committed and like.shape == array.shape
     return jax.device_put(array, like.sharding) if is_placed else array
 
 
 def beside(tree: Any, params: Any) -> Any:
-    """What is not spread over the parameters' mesh gets a copy on each of its devices."""
+    """The tree with each array that is not on the parameters' mesh replicated over that."""
     shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(params) if not is_traced(x))
     mesh = next((x.mesh for x in shardings if isinstance(x, NamedSharding)), None)
 
@@ -40,9 +40,9 @@ def beside(tree: Any, params: Any) -> Any:
 
 
 def left_to_xla(function: Callable[..., Any], *arguments: Any, like: Any) -> Any:
-    """Call it with no explicit mesh axes, which would refuse most reshapes and products.
+    """Call a function without explicit mesh axes, which would refuse most reshapes and products.
 
-    `like` is a prefix of the result, whose shardings that gets. For None, it is replicated.
+    `like` is a tree prefix of the result, and gives that its shardings. None means replicated.
     """
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
     if (mesh := next((x for x in meshes if x.explicit_axes), None)) is None:

@@ -25,7 +25,10 @@ _SOME_ARRAY = object()  # a target's arrays come with each step
 
 
 class Model:
-    """Only the `trained` names, if they are given, can have state."""
+    """The layout of a pytree of parameters under a config.
+
+    If `trained` is given, only the parameters that it names can have state.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class Model:
         self.trained = [x for x in self.layout.values() if not x.idle]
 
     def _with_peak(self, settings: Settings) -> Settings:
-        """The layout's is NaN where it depends on a traced number."""
+        """The settings with their peak rate, which the layout has as NaN if it depends on a traced number."""
         if not (is_corrected(settings) and self._is_traced):
             return settings
         rate = with_arrays(rate_of(settings.updater))

@@ -25,7 +25,7 @@ from updaters.training.evaluate import trains_elsewhere
 def _opened(
     config: ConfigLike, params: Any, state: Any, values: Mapping[str, Any] | None
 ) -> tuple[Model, UpdatersState]:
-    """The state is by name."""
+    """The model and the transformation's state by name, checked against the config."""
     if (found := own_state(state)) is None:
         raise LayoutError(f"expected a state of transformation(config), got {brief(state)}.")
     states.check_config(own := states.named(found), parsed := TrainingConfig.parse(config))

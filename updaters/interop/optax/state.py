@@ -31,7 +31,10 @@ MOST_STEPS = 2**31 - 2
 
 
 class UpdatersState(NamedTuple):
-    """A tree has the parameters' structure, with None for those that have no such array."""
+    """The state of `transformation`.
+
+    Each tree in it has the parameters' structure, with None for those that have no such array.
+    """
 
     iteration: Any
     """The updates so far, as schedules read them."""
@@ -50,7 +53,7 @@ class UpdatersState(NamedTuple):
     aside: dict[str, dict[str, Any]]
     """By parameter: slots of other shapes, the scales of those in 8 bits, and its rule's scalars."""
     own: dict[str, dict[str, Any]]
-    """By parameter, what a run that came through `to_optax` has set it apart by.
+    """By parameter: what differs from the other parameters, in a run that came through `to_optax`.
 
     That is a "rate"; how far each of its clocks is "behind" the count, and its "row_clocks"; or the
     name that is the "key" of its rounding noise, and that name's "seed".
@@ -58,13 +61,16 @@ class UpdatersState(NamedTuple):
 
 
 def _class_for(config: TrainingConfig, roles: Roles) -> type[UpdatersState]:
-    """The config is part of the tree's structure, so that the state's leaves and keys stay the same."""
+    """The state's class for a config. The class holds the config, so that it adds no leaves or keys."""
     stored = stored_as(config)
     return _made(config, roles, (*stored.structures.items(),) if stored else ())
 
 
 class _ByConfig(type):
-    """A state with injected numbers has the structure of one that has them written in, as in optax."""
+    """A metaclass under which the states of matching configs have equal tree structures.
+
+    As in optax, a state with injected numbers then matches one that has them written in.
+    """
 
     config: TrainingConfig
     key: object
@@ -78,7 +84,7 @@ class _ByConfig(type):
 
 
 def _conflicts(then: TrainingConfig, now: TrainingConfig) -> list[tuple[str, Any, Any]]:
-    """A state's config has NaN for an injected number, which fits any other."""
+    """The differences between two configs. NaN stands for an injected number, and fits any other."""
     found = differences(then.to_dict(), now.to_dict())
     return [(path, x, y) for path, x, y in found if "NaN" not in (x, y)]
 
@@ -103,7 +109,7 @@ def model_of(
     leaves: Mapping[str, Any],
     trained: Collection[str] | None = None,
 ) -> Model:
-    """As the transformation that made the state read it. An earlier release knew no roles."""
+    """The model with the roles that the state was made with. An earlier release's state has none."""
     roles = getattr(state, "roles", None)
     if roles is None and not config.reads_roles:
         roles = tuple((name, Structure()) for name in leaves)
@@ -112,7 +118,7 @@ def model_of(
 
 
 def check_config(state: UpdatersState, config: TrainingConfig) -> None:
-    """One that an earlier release pickled does not know its own."""
+    """Raise if the state was made under another config. An earlier release's pickle cannot tell."""
     if (own := getattr(state, "config", config)) is config or own == config:
         return
     if lines := [
@@ -128,7 +134,7 @@ def check_config(state: UpdatersState, config: TrainingConfig) -> None:
 def remapped(
     state: UpdatersState, change: Callable[[Any, Any], Any], other: Any = None
 ) -> UpdatersState:
-    """With each tree changed, given its counterpart in another state."""
+    """The state with `change` applied to each tree, and to its counterpart in the `other` state."""
     other = other or state
     slots = {slot: change(tree, other.slots[slot]) for slot, tree in state.slots.items()}
     trees = {kind: getattr(state, kind) for kind in PER_WEIGHT}
@@ -137,17 +143,17 @@ def remapped(
 
 
 def named(state: UpdatersState) -> UpdatersState:
-    """With a dict by name for each tree."""
+    """The "state by name": each of its trees becomes a flat dict by parameter name."""
     return remapped(state, lambda tree, _: by_name(tree))
 
 
 def nested(state: UpdatersState, like: UpdatersState) -> UpdatersState:
-    """The reverse of `named`."""
+    """A state by name as trees again, with the structures of those in `like`."""
     return remapped(state, lambda arrays, tree: filled(tree, lambda name, _: arrays[name]), like)
 
 
 def slot_of(state: UpdatersState, parameter: Parameter, slot: str) -> Any:
-    """From a state by name."""
+    """A parameter's slot as it is stored, from a state by name."""
     if parameter.is_aside(f"state/{slot}"):
         return state.aside[parameter.name][slot]
     array = state.slots[slot][parameter.name]
@@ -156,12 +162,13 @@ def slot_of(state: UpdatersState, parameter: Parameter, slot: str) -> Any:
 
 
 def values_of(state: UpdatersState, parameter: Parameter, slot: str) -> Any:
+    """A parameter's slot from a state by name, decoded if it is in 8 bits."""
     stored, about = slot_of(state, parameter, slot), parameter.slot_specs[slot]
     return narrow.decoded(stored, str(about.encoding)) if about.is_coded else stored
 
 
 def put_slot(state: UpdatersState, parameter: Parameter, slot: str, stored: Any) -> None:
-    """Into a state by name, whose dicts are the caller's own."""
+    """Write a parameter's slot into a state by name. This changes the state's dicts in place."""
     if parameter.slot_specs[slot].is_coded:
         stored, state.aside.setdefault(parameter.name, {})[slot] = stored
     if parameter.is_aside(f"state/{slot}"):
@@ -171,7 +178,7 @@ def put_slot(state: UpdatersState, parameter: Parameter, slot: str, stored: Any)
 
 
 def slot_dtype(parameter: Parameter, about: Slot) -> Any:
-    """Of its values, however they are stored."""
+    """The dtype of a slot's values, which is float32 if they are stored encoded."""
     return TRACED.dtype(FLOAT32 if about.encoding else parameter.dtypes["state"])
 
 
@@ -184,7 +191,7 @@ def counter(value: Any) -> Any:
 
 
 def advanced(count: Any, goes_ahead: Any) -> Any:
-    """As optax's, it stops short of overflowing. A step's number is one more."""
+    """The count plus 1 if the step goes ahead. As in optax, it stops short of overflowing."""
     return count + (goes_ahead & (count < MOST_STEPS))
 
 
@@ -200,7 +207,7 @@ def whole_window(config: TrainingConfig, totals: Any, norms: Any) -> dict[str, A
 
 
 def progress_of(plateau: ReduceLROnPlateau) -> dict[str, Any]:
-    """Its `learning_rate` is the factor on all rates."""
+    """The plateau's state as arrays. Its `learning_rate` is the factor on all rates."""
     size, window = max(plateau.window_size, 1), plateau.metrics_window or (0.0,)
     return {
         "learning_rate": number(plateau.learning_rate),
@@ -212,7 +219,7 @@ def progress_of(plateau: ReduceLROnPlateau) -> dict[str, Any]:
 
 
 def empty(config: TrainingConfig, roles: Roles) -> UpdatersState:
-    """By name, and without any parameter."""
+    """A state by name that has no parameters yet."""
     master: dict[str, Any] | None = {} if config.master_weights else None
     return _class_for(config, roles)(
         iteration=counter(0), count=counter(0), epoch=counter(0), skipped_steps=counter(0),
@@ -225,7 +232,7 @@ def empty(config: TrainingConfig, roles: Roles) -> UpdatersState:
 
 
 def fresh(model: Model, leaves: dict[str, Any], config: TrainingConfig) -> UpdatersState:
-    """By name. `config` is the one that it keeps."""
+    """The initial state by name. `config` is the one that its class keeps."""
     state = _class_for(config, model.roles)(*empty(model.config, model.roles))
     for parameter in model.trained:
         start(state, parameter, jnp.asarray(leaves[parameter.name]))
@@ -263,20 +270,23 @@ def _initial(about: Slot, w: Any, dtype: Any) -> Any:
 
 
 def as_tree(state: UpdatersState, params: Any) -> UpdatersState:
-    """From a state by name."""
+    """A state by name as trees with the structure of `params`, on their devices."""
     return remapped(
         beside(state, params), lambda arrays, _: filled(params, lambda name, _: arrays.get(name))
     )
 
 
 def outline(state: UpdatersState) -> UpdatersState:
-    """Which trees it has, without their arrays."""
+    """The state with 0 in place of each tree and array, which shows only which of them it has."""
     unknown: Any = 0  # a leaf stands for whatever `to_optax` may put there
     return remapped(jax.tree.map(lambda _: 0, state), lambda *_: 0)._replace(own=unknown)
 
 
 def guessed_outline(config: TrainingConfig, roles: Roles) -> UpdatersState:
-    """For a model of matrices and vectors, in which each group selects some."""
+    """An `outline` for when `init` has seen no parameters.
+
+    It assumes a model of matrices and vectors, of which each group selects some.
+    """
     rules = [config.updater, *(x.updater for x in config.groups)]
     slots: dict[str, Any] = {}
     for rule, shape in product(rules, [(2, 3), (2,)]):
@@ -288,7 +298,7 @@ def guessed_outline(config: TrainingConfig, roles: Roles) -> UpdatersState:
 
 
 def check_fits(model: Model, state: UpdatersState) -> None:
-    """Whether a state by name is one that `init` could have made."""
+    """Raise unless a state by name is one that `init` could have made."""
     found = {name: jnp.shape(x) for name, x in by_name(state._replace(own={})).items()}
     expected = {name: x.shape for name, x in by_name(empty(model.config, model.roles)).items()}
     for parameter in model.trained:

@@ -26,7 +26,7 @@ _UNTRACEABLE = (
 
 
 class Timing:
-    """The rows of `Values.scheduled` at one moment."""
+    """Each parameter's learning rate and scheduled fields at one iteration."""
 
     def __init__(self, config: TrainingConfig, state: UpdatersState, iteration: Any) -> None:
         self._config, self._state, self._admitted = with_arrays(config), state, [*admitted(config)]
@@ -35,6 +35,7 @@ class Timing:
         self._values: dict[tuple[int, Bounds], Any] = {}
 
     def row(self, parameter: Parameter) -> list[Any]:
+        """The parameter's row of `Values.scheduled`: its rate, and then each scheduled field."""
         own, settings = self._state.own.get(parameter.name, {}).get("rate"), parameter.settings
         key = settings.kind if own is None else parameter.name
         if key not in self._rows:
@@ -83,6 +84,7 @@ def _traced(schedule: Schedule, iteration: Any, epoch: Any) -> Any:
 
 
 def observed(config: TrainingConfig, state: UpdatersState, metric: Any) -> UpdatersState:
+    """The state after the plateau has seen one more metric."""
     assert config.plateau is not None
     old = state.plateau
     window = jnp.append(old["metrics_window"][1:], number(metric))

@@ -133,7 +133,7 @@ def _paired(given: dict[str, Any], params: Any) -> tuple[dict[str, Any], dict[st
 
 
 def _extra(config: TrainingConfig, given: dict[str, Any]) -> _Extra:
-    """Others are passed over, as a chain hands each of its arguments to all its parts."""
+    """The further arguments that `update` knows. Others are ignored, as a chain gives them to every part."""
 
     def scale(name: str) -> Any:
         value = given.get(name)
@@ -163,7 +163,7 @@ def _one_number(value: Any) -> Any:
 
 
 def _model(config: TrainingConfig, state: UpdatersState, gradients: Any, weights: Any) -> Model:
-    """In the order in which `jit` hands a dict on."""
+    """The model for one update, with its names sorted, as `jit` sorts a dict's keys."""
     return states.model_of(state, config, dict(sorted((weights or gradients).items())), gradients)
 
 
@@ -176,6 +176,7 @@ def _updated(
     state: UpdatersState,
     extra: _Extra,
 ) -> tuple[dict[str, Any], UpdatersState, Verdict]:
+    """The part of `update` that is compiled: the updates by name, the new state and the verdict."""
     model = _model(config := with_numbers(config, numbers), state, gradients, weights)
     states.check_fits(model, state)
     if weights is None and _needs_weights(model):

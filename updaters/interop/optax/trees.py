@@ -15,7 +15,7 @@ _BOXES = {"Variable", "VariableState", "AxisMetadata"}
 
 
 def _is_box(node: Any) -> bool:
-    """Whether it is one of flax's wrappers around one array, which adds nothing to the name."""
+    """Whether a node is one of flax's wrappers around one array, which adds nothing to the name."""
     return any(
         x.__name__ in _BOXES and x.__module__.startswith("flax.") for x in type(node).__mro__
     )
@@ -29,6 +29,7 @@ def _name(path: Any) -> str:
 
 
 def _units(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
+    """Each leaf or box with its dotted name, and the tree's structure around those."""
     found, structure = jax.tree_util.tree_flatten_with_path(
         tree, is_leaf=lambda x: _is_box(x) and len(jax.tree.leaves(x)) == 1
     )
@@ -40,7 +41,7 @@ def is_complex(leaf: Any) -> bool:
 
 
 def _as_real(leaf: Any) -> Any:
-    """As in torch, a complex array counts as a real one whose last axis is twice as long."""
+    """A complex array as a real one whose last axis is twice as long, as in torch."""
     if not is_complex(leaf):
         return leaf
     pairs = jnp.stack([leaf.real, leaf.imag], axis=-1)
@@ -55,7 +56,7 @@ def _as_given(real: Any, like: Any) -> Any:
 
 
 def by_name(tree: Any) -> dict[str, Any]:
-    """Its leaves, as real arrays."""
+    """A tree's leaves by dotted name, as real arrays."""
     units = _units(tree)[0]
     leaves = {name: _as_real(jax.tree.leaves(unit)[0]) for name, unit in units}
     if len(leaves) < len(units):
@@ -64,7 +65,7 @@ def by_name(tree: Any) -> dict[str, Any]:
 
 
 def filled(tree: Any, value_of: Callable[[str, Any], Any]) -> Any:
-    """A copy with each leaf replaced, given its name. None replaces the box too."""
+    """A copy of a tree with each leaf replaced by `value_of(name, leaf)`. None replaces its box too."""
 
     def replaced(name: str, unit: Any) -> Any:
         (leaf,), box = jax.tree.flatten(unit)
@@ -75,12 +76,12 @@ def filled(tree: Any, value_of: Callable[[str, Any], Any]) -> Any:
 
 
 def changed(tree: Any, value_of: Callable[[str, Any], Any]) -> Any:
-    """As `filled`, for weights or gradients. `value_of` gets and gives real arrays."""
+    """A copy as from `filled`, where `value_of` sees and returns complex leaves as real arrays."""
     return filled(tree, lambda name, x: _as_given(value_of(name, _as_real(x)), x))
 
 
 def boxed_like(tree: Any, other: Any, default: Any) -> Any:
-    """With the boxes of another tree's arrays of the same names, or else with that of `default`."""
+    """The tree with each array in the flax box that it has in `other`, or else in that of `default`."""
     boxes, (units, structure) = dict(_units(other)[0]), _units(tree)
     return structure.unflatten(
         jax.tree.structure(boxes.get(name, default)).unflatten(jax.tree.leaves(unit))

@@ -33,15 +33,21 @@ _STREAMS = {MASTER: "master", AVERAGE: "average"}
 
 
 class Verdict(NamedTuple):
+    """The checks on one call of `update`, which decide whether it goes ahead."""
+
     passed: Any
-    """Whether the gradients were taken."""
+    """Whether the gradients passed the checks, such as that for NaN."""
     squares: Any
+    """Each gradient's sum of squares."""
     usable: Any
-    """Whether the schedules' values were."""
+    """Whether the traced numbers and the schedules' values were in range."""
 
 
 class Update:
-    """`weights` is None if the caller gave none. `admits` says whether a verdict lets it go ahead."""
+    """One call of `update` on a state by name, which accumulates the gradients or steps.
+
+    `weights` is None if the caller gave none. `admits` says whether a verdict lets the call go ahead.
+    """
 
     def __init__(
         self, model: Model, weights: dict[str, Any] | None, admits: Callable[[Verdict], Any]
@@ -57,7 +63,7 @@ class Update:
         unscale: Any,
         flush: Any,
     ) -> tuple[dict[str, Any], UpdatersState, Verdict]:
-        """The updates of the parameters that are trained."""
+        """The trained parameters' updates by name, the new state and the verdict."""
         given = [gradients[parameter.name] for parameter in self._model.trained]
         if self._model.config.accumulate == 1:
             return self._step(given, state, unscale / examples, unscale)
@@ -158,7 +164,7 @@ class Update:
 
 
 def error_of(model: Model, verdict: Verdict, iteration: int, epoch: int) -> UpdatersError:
-    """Why a call was refused, once that is known."""
+    """The error for a call that was refused, from its verdict as concrete values."""
     if verdict.usable:
         return refusal(model.plan().targets, np.asarray(verdict.squares))
     if traced_in(model.config):

@@ -16,6 +16,7 @@ _READ_BY_INIT = ("initial_accumulator", "initial_estimate")
 
 
 def with_values(config: TrainingConfig, values: Mapping[str, Any] | None) -> TrainingConfig:
+    """The config with the numbers from `values=` put in as traced ones."""
     if not isinstance(values, Mapping | None):
         raise ConfigError(
             f'values: expected numbers by path, as in {{"clip.max_norm": 1}}, got {brief(values)}.'
@@ -40,7 +41,7 @@ def with_values(config: TrainingConfig, values: Mapping[str, Any] | None) -> Tra
 
 
 def without_numbers(config: TrainingConfig) -> TrainingConfig:
-    """What stays the same in each call, and so can be static under `jit`."""
+    """The config with its traced numbers blanked, so that it can be static under `jit`."""
     blank: TrainingConfig = substituted(config, lambda _: Traced())
     return blank
 
@@ -50,14 +51,14 @@ def numbers_of(config: TrainingConfig) -> list[Any]:
 
 
 def with_numbers(config: TrainingConfig, numbers: list[Any]) -> TrainingConfig:
-    """The reverse of those two."""
+    """A config from `without_numbers`, with those from `numbers_of` put back in."""
     each = iter(numbers)
     filled: TrainingConfig = substituted(config, lambda _: Traced(next(each)))
     return filled
 
 
 def for_init(config: TrainingConfig) -> TrainingConfig:
-    """A 0 may yet change, so it must not make a rule leave out a slot."""
+    """The config with each traced 0 made positive. It may yet change, so no slot may be left out for it."""
     filled: TrainingConfig = substituted(config, lambda x: x or Traced(math.ulp(0)))
     return filled
 
