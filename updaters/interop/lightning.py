@@ -46,7 +46,7 @@ def attach(module: Any, config: trainers.Source, **options: Any) -> dict[str, An
 
 
 def _with_trainers_clip(config: TrainingConfig, trainer: Any) -> TrainingConfig:
-    """For when Lightning will see no gradients."""
+    """The config with the trainer's clipping in it, since Lightning will see no gradients to clip."""
     if getattr(trainer.precision_plugin, "scaler", None) is not None:
         raise ConfigError(
             'float16 scales gradients after backward. Use bfloat16, or gradients="keep".'
@@ -72,7 +72,7 @@ def _length(trainer: Any, accumulate: int) -> trainers.Length:
 
 
 class _Loop(lightning.Callback):  # type: ignore[name-defined,misc]
-    """Tells the run of epochs and metrics, and gives the model its evaluation weights between steps.
+    """A callback that tells the run of epochs and metrics, and swaps the evaluation weights in and out.
 
     So a checkpoint's model is the one that was evaluated, and its optimizer has the training weights.
     """

@@ -15,13 +15,15 @@ _INDEX, _WEIGHTS = ".index.json", ".safetensors"
 
 
 class ModelFiles(NamedTuple):
+    """The safetensors files that hold one model."""
+
     files: list[Place]
     names: list[str] | None = None
     """The tensors that an index promises."""
 
 
 def is_model(place: Place) -> bool:
-    """Whether it is an index, or a folder of a model's weights and of no checkpoints."""
+    """Whether a place is an index, or a folder that has a model's weights and no checkpoints."""
     if place.kind() != "directory":
         return place.name.lower().endswith(_INDEX)
     names = [x.lower() for x, is_directory in place.entries().items() if not is_directory]

@@ -12,9 +12,10 @@ SETTINGS = ("updater", "regularization", "clip", "constraints", "divide_by_batch
 
 
 def config_for(settings: Mapping[str, Settings]) -> TrainingConfig:
-    """The first trainable parameter's settings, and a group by name for each that differ.
+    """A config that gives each parameter its settings.
 
-    Settings that differ only in their `groups` field still get groups of their own.
+    The first trainable parameter's are the default, and the others get groups by name. Settings that
+    differ only in their `groups` field still get groups of their own.
     """
     members: defaultdict[Settings, list[str]] = defaultdict(list)
     for name, own in settings.items():

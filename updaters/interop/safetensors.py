@@ -33,21 +33,21 @@ _DTYPES = {
     "C64": "complex64", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
 }  # fmt: skip
-# As torch, Keras and flax name them.
+# Batch norm's statistics, as torch, Keras and flax name them.
 _STATISTIC = re.compile(
     r"(^|[./])((running_(mean|var)|moving_(mean|variance))(:0)?$|batch_stats[./])"
 )
 
 
 class _Carried(Record):
-    """An attachment may have come through a file, so it is not trusted."""
+    """The buffers and metadata that a run keeps for an export. They may come from a file, so are checked."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True, extra="ignore")
 
     buffers: ByName[np.ndarray] = Field(default_factory=dict)
     metadata: ByName[str] | None = None
     dtypes: ByName[str] = Field(default_factory=dict)
-    """Of the buffers that are 8-bit floats. A checkpoint holds those as bytes."""
+    """The dtypes of the buffers that are 8-bit floats. A checkpoint holds those as bytes."""
 
 
 def _carried(attachments: Mapping[str, Any], adapter: str) -> _Carried:
@@ -55,7 +55,7 @@ def _carried(attachments: Mapping[str, Any], adapter: str) -> _Carried:
 
 
 class _Listed(NamedTuple):
-    """A tensor as a file's header has it."""
+    """A tensor that a file's header lists, with its values if they were read."""
 
     shape: Shape
     dtype: DType
@@ -104,7 +104,7 @@ def _read(path: PathLike, values: bool) -> tuple[dict[str, _Listed], dict[str, s
 
 
 def layout_of(path: PathLike, config: ConfigLike) -> Layout:
-    """That which `load` would give, from the headers alone."""
+    """The layout that `load` would give, from the files' headers alone."""
     weights = ((name, x) for name, x in _read(path, values=False)[0].items() if x.is_weight(name))
     return Layout.of(
         config, [Spec(name, Geometry.ordered(x.shape), x.dtype) for name, x in weights]
@@ -160,7 +160,7 @@ def save(
         if dtype is not None and is_float(x.dtype):
             tensors[name] = converted(np.asarray(x), float_dtype(dtype), name)
         elif carried.dtypes.get(name, "").startswith("float8") and x.dtype == np.uint8:
-            float_dtype("bfloat16")
+            float_dtype("bfloat16")  # teaches numpy the names of all the narrow floats
             tensors[name] = x.view(carried.dtypes[name])
     # The format has no strides, and its writer does not look at them.
     tensors = {name: np.require(array, requirements="C") for name, array in tensors.items()}

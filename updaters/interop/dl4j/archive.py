@@ -27,6 +27,8 @@ _TORCHS = (
 
 
 class Archive:
+    """An open DL4J zip, whose entries are checked before they are read."""
+
     def __init__(self, file: zipfile.ZipFile, name: str, size: int) -> None:
         self._file, self.name = file, name
         self.entries = {info.filename: info for info in file.infolist()}

@@ -33,19 +33,23 @@ def state_places(network: Network, has_blocks: bool) -> tuple[dict[str, dict[str
 
 
 def _is_split(layer: Layer) -> bool:
-    """Within one block, state lines up with the flat parameters, so the walk matters only here."""
+    """Whether a layer whose bias DL4J's updater visits last spans several blocks.
+
+    Within one block, state lines up with the flat parameters, so the order matters only then.
+    """
     return layer.bias_last and len({p.block_key for p in layer.parameters}) > 1
 
 
 def _walk(layer: Layer) -> list[Parameter]:
+    """A layer's parameters in the order in which DL4J's updater visits them."""
     return [*layer.parameters[1:], layer.parameters[0]] if _is_split(layer) else layer.parameters
 
 
 def _line_up(layer: Layer, places: dict[str, dict[str, Any]]) -> None:
-    """DL4J sizes this layer's blocks by the walk, but fills them in storage order.
+    """Correct a split layer's `places`: DL4J sizes its blocks by `_walk`, but fills them in storage order.
 
-    That can be undone where both updaters have the same slots. Otherwise some state has no owner
-    that could use it, and it is passed along as it lies.
+    That can be undone where both updaters have the same slots. Otherwise some state has no owner that
+    could use it, and it is passed along as it lies.
     """
     if len({tuple(places.get(p.name, ())) for p in layer.parameters}) > 1:
         return

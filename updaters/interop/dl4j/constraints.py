@@ -18,14 +18,14 @@ _TYPES = {_CLASS.format(name): name for name in _KEYS}
 
 
 def is_known(written: Json) -> bool:
-    """At a `rate` below 1, DL4J does not do what its manual says."""
+    """Whether we can apply a DL4J constraint. At a `rate` below 1, DL4J does not do what its manual says."""
     kind = _TYPES.get(written.get("@class", ""))
     has_axes = kind == "NonNegative" or bool(written.get("dimensions"))
     return kind is not None and has_axes and written.get("rate", 1) == 1
 
 
 def read(layer: Json, key: str, ndim: int) -> Iterator[Constraint]:
-    """Those of one parameter. DL4J applies each twice in a row, and holds a vector as one row."""
+    """One parameter's constraints. DL4J applies each twice in a row, and holds a vector as one row."""
     for written in layer.get("constraints") or ():
         if is_known(written) and key in (written.get("params") or ()):
             kind = _TYPES[written["@class"]]
@@ -39,7 +39,7 @@ def read(layer: Json, key: str, ndim: int) -> Iterator[Constraint]:
 def as_dl4j_has_them(
     constraints: Sequence[Constraint], ndim: int, axes: Axes
 ) -> tuple[Constraint, ...]:
-    """With their axes spelled out, and each twice. A second time changes a norm only by `epsilon`."""
+    """The constraints with explicit axes, and each twice. A second time changes a norm only by `epsilon`."""
     pairs: list[Constraint] = []
     is_second = False
     for x in constraints:
@@ -50,7 +50,7 @@ def as_dl4j_has_them(
 
 
 def write(by_key: Mapping[str, tuple[int, Sequence[Constraint]]]) -> list[Json]:
-    """From each parameter's ndim and its constraints, which come in pairs."""
+    """A layer's `constraints` in JSON, from each parameter's ndim and doubled constraints."""
     keys = defaultdict(list)
     for key, (ndim, constraints) in by_key.items():
         for place, constraint in enumerate(constraints[::2]):

@@ -14,6 +14,8 @@ _WHOLE_LAYER_CLIPS = ("RenormalizeL2PerLayer", "ClipL2PerLayer", "ClipElementWis
 
 
 class Role(Enum):
+    """What a parameter is to DL4J, which decides its updater and its regularization."""
+
     WEIGHT = auto()
     BIAS = auto()
     PLAIN = auto()  # the layer's updater, and no regularization
@@ -22,6 +24,8 @@ class Role(Enum):
 
 
 class Entry(NamedTuple):
+    """One parameter of a layer type: its key, shape and memory order, and how DL4J trains it."""
+
     key: str
     shape: tuple[int, ...]
     order: str = "c"
@@ -31,7 +35,7 @@ class Entry(NamedTuple):
 
 
 def type_and_fields(node: Json) -> tuple[str, Json]:
-    """Before 1.0.0-beta3, an object is wrapped in another, whose one key is its type."""
+    """A JSON object's type and fields. Before 1.0.0-beta3, the type is the one key of an outer object."""
     if "@class" in node:
         return node["@class"].rpartition(".")[2].rpartition("$")[2], node
     ((name, fields),) = node.items()
@@ -57,7 +61,10 @@ def _dense(layer: Json, has_bias: bool = True) -> list[Entry]:
 def _convolution(
     *shapes: tuple[str, Callable[..., tuple[int, ...]]],
 ) -> Callable[[Json], list[Entry]]:
-    """Each shape is a function of the inputs, outputs, kernel size and depth multiplier."""
+    """A convolution's entry in `TABLE`.
+
+    Each shape is a function of the inputs, outputs, kernel size and depth multiplier.
+    """
 
     def entries(layer: Json) -> list[Entry]:
         sizes = layer["nin"], layer["nout"], layer["kernelSize"], layer.get("depthMultiplier")
@@ -125,7 +132,7 @@ def _variational_autoencoder(layer: Json) -> list[Entry]:
 
 
 def _same_diff(layer: Json) -> list[Entry]:
-    """These list their own shapes, and DL4J lays them out from that list, not from their sizes."""
+    """The parameters of a SameDiff layer, which lists their shapes in the order that DL4J stores them."""
     is_vertex = "vertexParams" in layer
     field = "vertexParams" if is_vertex else "layerParams"
     if (listed := layer.get(field)) is None:
@@ -235,7 +242,7 @@ _OLD_NAMES = {
 
 
 def supplied_entries(shapes: Mapping[str, Any]) -> list[Entry]:
-    """From the caller's shapes by key. Each is a shape, or a (shape, order) pair."""
+    """A layer's parameters from the caller's `layers=`. Each is a shape, or a (shape, order) pair."""
     entries = []
     for key, given in shapes.items():
         has_order = given and isinstance(given[-1], str)

@@ -27,7 +27,7 @@ def predates_blocks(layer: Json) -> bool:
 
 
 def updater_key(layer: Json) -> str:
-    """Layers built on SameDiff keep their updater under the old name, in the new form."""
+    """The key of a layer's updater. SameDiff layers keep the new form under the old key."""
     return "updater" if isinstance(layer.get("updater"), dict) else "iupdater"
 
 

@@ -22,6 +22,8 @@ _MAX_WRAPPERS = 8
 
 @dataclass
 class Parameter:
+    """One parameter of a DL4J network, with the settings that its layer gives it."""
+
     name: str
     geometry: Geometry
     role: Role
@@ -33,6 +35,8 @@ class Parameter:
 
 @dataclass
 class Layer:
+    """A DL4J layer that has parameters, without its wrappers."""
+
     name: str
     fields: list[Json]
     """Where its settings stand in the JSON: twice for a bidirectional layer."""
@@ -46,9 +50,9 @@ class Layer:
 
 
 class Network:
-    """`json` is brought into the 1.0 form as it is read.
+    """A DL4J network's layers and parameters. `json` is brought into the 1.0 form as it is read.
 
-    `lacking` is what we cannot train by, as parts for `drop=`. `notes` are only worth knowing.
+    `lacking` lists the features that we cannot train with, as parts for `drop=`. `notes` are warnings.
     """
 
     def __init__(self, text: str | bytes, custom: Mapping[str, Any], source: str) -> None:
@@ -191,6 +195,7 @@ def _lacking(layer: Layer, conf: Json) -> Iterator[tuple[str, str]]:
 
 
 def _corrected(layer: Layer) -> Iterator[str]:
+    """Notes on where DL4J would train this layer wrongly, and we do not follow it."""
     if (
         layer.bias_last
         and len({(p.settings.regularization, p.block_key) for p in layer.parameters}) > 1

@@ -125,7 +125,7 @@ def _wanted(optimizer: Optimizer, parameter: Parameter, drops: Drops) -> Setting
 
 
 def _rewrite(layer: Layer, wanted: Mapping[str, Settings]) -> None:
-    """Change only the fields whose meaning has changed."""
+    """Write the `wanted` settings into a layer's JSON. Fields that mean the same are left alone."""
     trained = [p for p in layer.parameters if not p.settings.frozen and not wanted[p.name].frozen]
     changes: Json = {}
     key = updater_key(layer.fields[0])
@@ -179,6 +179,7 @@ def _faults(written: Parameter, wanted: Settings) -> list[str]:
 def _packed_state(
     optimizer: Optimizer, network: Network, resting: Mapping[str, Any], drops: Drops
 ) -> Any:
+    """The optimizer's state as DL4J's one flat vector. `resting` is that of pretraining's parameters."""
     slices, length = state_places(network, has_blocks=True)
     state = np.empty(length, optimizer.params.flat.dtype)
     for name, slots in slices.items():

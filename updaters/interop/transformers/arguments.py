@@ -26,13 +26,13 @@ _SAMPLES = 50  # places at which two schedules are compared
 
 
 def is_changed(args: Any, name: str) -> bool:
-    """From the default of its own class, which TRL's subclasses set anew."""
+    """Whether an argument differs from its own class's default. TRL's subclasses have other defaults."""
     value = getattr(args, name)
     return bool(value != getattr(type(args), name, None) and value != {})
 
 
 def merged(config: TrainingConfig, args: Any) -> tuple[TrainingConfig, bool]:
-    """The config with what it lacks, and whether that includes the weight decay."""
+    """The config with its gaps filled from the arguments, and whether the weight decay came from them."""
     rule, changes = config.updater, dict[str, Any]()
     is_adam = twins.twin_of(rule) in (torch.optim.Adam, torch.optim.AdamW)
     optim = getattr(args.optim, "value", args.optim)
@@ -60,7 +60,7 @@ def merged(config: TrainingConfig, args: Any) -> tuple[TrainingConfig, bool]:
 
 
 def _stated(config: TrainingConfig, field: str) -> list[Any]:
-    """The values that the config gives a field, as against those that are its rules' defaults."""
+    """The values that the config sets explicitly for a field, without its rules' defaults."""
     found = []
     for rule in (config.updater, *(group.updater for group in config.groups)):
         if isinstance(rule, UpdaterConfig):

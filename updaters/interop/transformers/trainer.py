@@ -52,9 +52,10 @@ def _with_our_methods(kind: Any) -> type:
 
 
 class _Attached(_Base):  # type: ignore[misc]
-    """The model has the evaluation weights from the end of a step until the next begins, if they are needed.
+    """The methods that `attach` puts in front of a Trainer's own.
 
-    So a checkpoint's model is the one that was evaluated, and its optimizer has the training weights.
+    Evaluating or saving swaps the evaluation weights in, until the next step begins. So a checkpoint's
+    model is the one that was evaluated, and its optimizer has the training weights.
     """
 
     optimizer: Any
@@ -66,7 +67,7 @@ class _Attached(_Base):  # type: ignore[misc]
         self._rates: dict[str, float] = {}
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
-        """Each call of `train` begins a run, or resumes one from its folder."""
+        """Note the run's length, and drop the last optimizer: each call of `train` makes a new one."""
         epochs, *_, steps = values = super().set_initial_training_values(*args, **kwargs)
         self._length = Length(steps, None if epochs == sys.maxsize else epochs)
         self.optimizer = self.lr_scheduler = self._ours = None
@@ -182,6 +183,8 @@ _REPLACED = [name for name, x in vars(_Attached).items() if name[0] == "_" and c
 
 
 class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
+    """A callback that passes the training loop's events on to the attached trainer."""
+
     def __init__(self, trainer: _Attached) -> None:
         self._trainer = trainer
 
