@@ -15,6 +15,8 @@ import warnings
 from contextlib import nullcontext
 from pathlib import Path
 
+from updaters.training.run import run_of
+
 os.environ.update(GLOO_SOCKET_IFNAME="lo", UPDATERS_BACKEND="reference", OMP_NUM_THREADS="1")
 
 import fsspec
@@ -381,6 +383,8 @@ def check_replicas_observe_one_metric():
 
     def work(rank):
         model, _ = replica(rank)
+        taken_over = ut.from_torch(model, torch.optim.SGD(model.parameters(), lr=1))
+        assert run_of(taken_over).team.exchange() is not None
         inner = ut.Optimizer(model, config).inner
         for losses in ((4, 4), (1, 5), (5, 0)):  # only their mean keeps falling
             inner.observe(float(losses[rank]))

@@ -83,7 +83,7 @@ def from_torch(
         x: known.get(x, Structure("matrix"))._replace(axes=FIRST_AXIS, is_stated=True)
         for x in shapes
     }
-    params = found.parameters if found.module is None else found.module
+    params = found.parameters if found.module is None else model
     result = Optimizer(params, config_for(settings), roles=as_torch)
     adapter, run = adapter_of(result)
     adapter.foreign.update(name for name, own in settings.items() if own.frozen)
