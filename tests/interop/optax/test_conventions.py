@@ -256,3 +256,21 @@ def test_a_jax_scalar_in_a_config_is_a_number_on_the_host(path):
     opt.step({"w": np.ones(1)})
     opt.save(path)
     assert opt.params["w"] == 0.5 and up.load(path).config.updater == up.Sgd(learning_rate=0.5)
+
+
+def test_a_member_of_a_sweep_is_saved_with_its_own_numbers(path):
+    config, start = up.AdamW(), arrays()
+    tx, rates = uo.transformation(config), jnp.array([0.1, 0.2])
+
+    def train(rate):
+        values = {"updater.learning_rate": rate}
+        updates, state = tx.update(gradients(start, 0), tx.init(start), start, values=values)
+        return optax.apply_updates(start, updates), state
+
+    params, state = jax.tree.map(lambda x: x[1], jax.vmap(train)(rates))
+    uo.from_optax(config, params, state, values={"updater.learning_rate": rates[1]}).save(path)
+    expected = on_host(up.Optimizer(up.AdamW(learning_rate=0.2), random_arrays(SHAPES)), range(2))
+    loaded = up.load(path)
+    assert loaded.config == expected.config
+    for name, weights in on_host(loaded, [1]).params.items():
+        np.testing.assert_allclose(weights, expected.params[name], rtol=1e-12)

@@ -72,7 +72,7 @@ def test_what_a_config_lacks_comes_from_the_arguments(w, tmp_path):
 
 
 @pytest.mark.parametrize(("arguments", "changes", "message"), [
-    ({"learning_rate": 2e-5}, {}, 'learning_rate=2e-05.*"peak": 0.01'),
+    ({"learning_rate": 2e-5}, {}, "learning_rate=2e-05.*peaks at 0.01"),
     ({"weight_decay": 0.2}, {}, 'weight_decay=0.2.*"weight_decay": 0.1'),
     ({"max_grad_norm": 2}, {}, 'max_grad_norm=2.*"max_norm": 0.5'),
     ({"optim": "adafactor"}, {}, "optim='adafactor'.*AdamW"),

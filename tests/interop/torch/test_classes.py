@@ -293,3 +293,14 @@ def test_distributed_checkpoints_load_both_ways(writer, reader, name, options, f
     )
     dcp.set_optimizer_state_dict(other, new, wanted, **how)
     assert_same(fit(other, new, [2]), fit(model, old, [2]))
+
+
+def test_the_module_stands_in_for_torch_optim_with_its_schedulers():
+    rates = []
+    for module in (optim, ut):
+        optimizer = module.SGD(torch.nn.Linear(1, 1).parameters(), lr=1)
+        scheduler = module.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)
+        optimizer.step()
+        scheduler.step()
+        rates.append(optimizer.param_groups[0]["lr"])
+    assert rates == [0.5, 0.5]

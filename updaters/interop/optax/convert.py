@@ -1,5 +1,6 @@
 """From optax's parameters and state to an `Optimizer`, and back."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 
 from updaters.checkpoint import upgrade
 from updaters.config.fields import to_whole_number
+from updaters.config.traced import substituted
 from updaters.config.training import TrainingConfig
 from updaters.drops import Drop, Drops
 from updaters.errors import LayoutError, listed
@@ -16,6 +18,7 @@ from updaters.interop.optax.checking import compare
 from updaters.interop.optax.model import Model
 from updaters.interop.optax.state import check_config, model_of
 from updaters.interop.optax.trees import boxed_like, by_name, copied
+from updaters.interop.optax.values import with_values
 from updaters.state.layout import ConfigLike, Layout
 from updaters.state.patterns import check_patterns
 from updaters.training.create import from_values
@@ -32,6 +35,7 @@ def from_optax(
     check: Any = None,
     iteration: int | None = None,
     buffers: Any = None,
+    values: Mapping[str, Any] | None = None,
     drop: Drop = (),
 ) -> Optimizer:
     """An optimizer that continues from optax's `params` and `state`. Nested keys become dotted names.
@@ -39,11 +43,14 @@ def from_optax(
     Pass the optax transformation as `check`, and trial steps of both must agree.
     `iteration` is for the states that hold no count. What the config has no place for is an error,
     unless `drop` names it. `buffers` is a tree of what is saved but not trained, such as `batch_stats`.
+    `values` are those that `update` was given, and are written into the optimizer's config.
     """
     arrays = {name: _on_host(name, x) for name, x in by_name(params).items()}
     parsed, own = TrainingConfig.parse(config), own_state(state)
     if own is not None:
         check_config(own, parsed)
+    if values is not None:
+        parsed = substituted(with_values(parsed, values), float)
     model = Model(parsed, arrays) if own is None else model_of(own, parsed, arrays)
     check_patterns(model.layout)
     run = from_values(model.layout, arrays, ALONE)

@@ -127,7 +127,8 @@ def check_config(state: UpdatersState, config: TrainingConfig) -> None:
     ]:
         raise ConfigError(
             f"the state was made by the transformation of another config:{bullets(lines)}\nTo change "
-            "the config, call from_optax with the old one, rebuild with config=, and then to_optax."
+            "the config, call from_optax with the old one, rebuild(params, config=), and then to_optax. "
+            "To save a run that was given values=, pass the old config and those values to from_optax."
         )
 
 

@@ -46,7 +46,7 @@ def merged(config: TrainingConfig, args: Any) -> tuple[TrainingConfig, bool]:
         elif field in vars(rule) and field not in rule.model_fields_set:
             changes[field] = value
         elif not any(math.isclose(value, peak_of(x)) for x in stated):
-            said = " and ".join(f'"{field}": {_text(x)}' for x in stated)
+            said = " and ".join(dict.fromkeys(_text(field, x) for x in stated))
             raise contradiction(argument, value, said or f"no {field} in its {rule.type}")
     if is_changed(args, "max_grad_norm"):
         trainers.check_same_clip(config, "max_grad_norm", args.max_grad_norm)
@@ -70,8 +70,10 @@ def _stated(config: TrainingConfig, field: str) -> list[Any]:
     return [x for x in found if x is not None]
 
 
-def _text(value: Any) -> str:
-    return value.to_json() if isinstance(value, Schedule) else repr(value)
+def _text(field: str, value: Any) -> str:
+    if isinstance(value, Schedule):
+        return f'a "{field}" that peaks at {peak_of(value)!r}'
+    return f'"{field}": {value!r}'
 
 
 def check_same_schedule(schedule: Schedule, args: Any, steps: int) -> None:
