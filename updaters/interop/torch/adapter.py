@@ -103,7 +103,7 @@ class Adapter:
                 "count and rate. Capture forward and backward, and call step outside the graph."
             )
         if self.in_backward is not None:
-            self._freed = [*self.in_backward.taken]
+            self._freed = self.in_backward.before_step()
             return run.step_by(
                 self.in_backward.step, self._read, batch_size, grad_scale, self._stepped
             )

@@ -170,6 +170,14 @@ class InBackward:
             f"is gone. Call step after each backward.{advice}"
         )
 
+    def before_step(self) -> list[Tensor]:
+        """The tensors whose gradients were freed, with their own classes again.
+
+        The step's quick check that no tensor has changed compares classes too.
+        """
+        _restore_classes(dict(self.taken))
+        return [*self.taken]
+
     def step(self, run: Run, batch: Batch) -> StepReport:
         """Finish the step. `batch` has the gradients that are still in their tensors."""
         stash, release, has_any = self._stash, run.stepper.opened, bool(self.taken)
