@@ -83,6 +83,7 @@ def _lora_costs(ours):
     small = torch.nn.Linear(700, 700)
     for parameter in (*lora.parameters(), *small.parameters()):
         parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
+        parameter.sum()  # as a forward pass would, this reads in the weights that are mapped from the file
     start = _resident()
     kept = [step(small)]  # what is loaded once, whatever the model
     before = _resident()
