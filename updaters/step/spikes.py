@@ -45,5 +45,6 @@ def is_spike(norm: Value, window: Value, deviations: float) -> Value:
 def note(norm: float, window: Array) -> None:
     """Add a norm to the window, if it is finite. A spike's goes in too, so a lasting rise is accepted."""
     if norm < np.inf:
-        window[:-1] = window[1:]
+        for index in range(1, len(window)):  # numba takes seconds to compile a slice's assignment
+            window[index - 1] = window[index]
         window[-1] = norm
