@@ -8,7 +8,7 @@ import multiprocessing
 import psutil
 import torch
 from contenders import adapted, torchs
-from harness import duration, heading, model, race, row
+from harness import duration, heading, model, paired, race, row
 from steps import CLIPPED, FUSED_ADAMW, LARGE
 
 import updaters as up
@@ -51,12 +51,12 @@ def recipe_parts():
     ]
     for values, tensors in [(10_000, 6), (1_000_000, 400), LARGE]:
         data = model(values, tensors), model(values, tensors, seed=1)
-        contenders = {number: adapted(x, *data) for number, x in enumerate(configs)}
-        without, *others = race(contenders, rounds=31).values()
+        contenders = [adapted(x, *data) for x in configs]
+        without, ratios = paired(contenders, rounds=100 if values == LARGE[0] else 1000)
         row(
             f"{values:,} in {tensors}",
             duration(without),
-            *(f"{x / without - 1:+.1%}" for x in others),
+            *(f"{x - 1:+.1%}" for x in ratios),
         )
 
 

@@ -27,6 +27,23 @@ def race(contenders, rounds=15, burst=0.05):
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def paired(contenders, rounds, burst=0.004):
+    """For each, the median of its time over the first one's in the same round.
+
+    Many short turns show a difference of a few percent, which `race` loses in the machine's noise.
+    With no pause between the turns, it is only for contenders that share their threads.
+    """
+    for run in 2 * contenders:
+        run()
+    calls, times = max(1, int(burst / timed(contenders[0]))), np.empty((rounds, len(contenders)))
+    rng = np.random.default_rng(0)
+    for own in times:
+        for number in rng.permutation(len(contenders)):
+            contenders[number]()  # brings its arrays back into the cache
+            own[number] = timed(contenders[number], calls)
+    return np.median(times[:, 0]), np.median(times[:, 1:] / times[:, :1], axis=0)
+
+
 def timed(run, calls=1):
     start = time.perf_counter()
     for _ in range(calls):

@@ -66,6 +66,20 @@ def test_the_readme_counts_the_rules_and_schedules():
     assert counts in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
+def test_the_readmes_figures_are_the_benchmarks():
+    readme, tables = (
+        (ROOT / x).read_text(encoding="utf-8") for x in ("README.md", "docs/performance.md")
+    )
+    for row, unit in {
+        "10,000 in 6 | clipped": "times as fast as",
+        "50,000,000 in 48 | clipped": "times on 50 million",
+        "50,000,000 in 48 | checked for NaN": "times as fast on",
+        'The same, no clip and `"release"`': "bytes per weight",
+    }.items():
+        first = next(x for x in tables.splitlines() if x.startswith(f"| {row} |"))
+        assert f"{float(first.split('|')[-2]):.1f} {unit}" in readme
+
+
 def test_the_formats_own_reader_reads_a_checkpoint(path):
     exec(blocks(ROOT / "state" / "README.md", "python")[0], scope := {})
     params = {"a": np.arange(24.0).reshape(2, 3, 4).transpose(1, 2, 0), "b": np.array(7.0)}
