@@ -120,11 +120,11 @@ def test_the_example_survives_a_killed_rank_under_torchrun(tmp_path):
 SIGNAL_IN_STEP = """
 import os, runpy, signal
 from updaters.distributed.reducer import Reducer
-def reduce(self, prepare, calls=[], original=Reducer.reduce):
+def reduce(*arguments, calls=[], original=Reducer.reduce):
     calls.append(1)
     if (os.environ["RANK"], len(calls)) == ("1", 73):
         signal.raise_signal(signal.SIGTERM)
-    return original(self, prepare)
+    return original(*arguments)
 Reducer.reduce = reduce
 """
 
