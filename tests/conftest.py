@@ -41,13 +41,14 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Under --quick, the files that compile for each case run only every sixth of a test's cases."""
+    """Under --quick, run every sixth case of a test. The rules' own tests keep all their cases."""
     if config.getoption("quick"):
-        slow, seen = ("test_jax.py", "test_devices.py", "test_preemption.py"), Counter()
-        for item in (x for x in items if x.path.name in slow):
-            if seen[item.originalname] % 6:
+        seen = Counter()
+        for item in (x for x in items if x.path.parent.name != "rules"):
+            test = item.nodeid.partition("[")[0]
+            if seen[test] % 6:
                 item.add_marker(pytest.mark.skip(reason="make test runs it"))
-            seen[item.originalname] += 1
+            seen[test] += 1
 
 
 def pytest_collection_finish(session):
