@@ -22,6 +22,17 @@ def test_flax_architectures(name, nnx):
     assert architectures.wrong_in(layout, answers) == {}
 
 
+@pytest.mark.parametrize(("name", "shape", "role"), [
+    ("Conv_0.kernel", (4, 4, 3, 8), "embedding"),
+    ("proj.weight", (8, 3, 4, 4), "embedding"),
+    ("proj.weight", (8, 32, 4, 4), "matrix"),  # it reads features
+    ("proj.weight", (6, 3, 4, 4), "matrix"),  # its outputs are not the tokens
+])  # fmt: skip
+def test_a_patch_projection_is_told_without_its_name(name, shape, role):
+    blocks = {f"blocks.{i}.{x}.weight": (8, 8) for i in range(2) for x in ("up", "down")}
+    assert up.Layout(MUON, {name: shape, "pos_embed": (1, 5, 8)} | blocks)[name].role == role
+
+
 def test_what_cannot_be_told_gets_the_general_rule_until_it_is_said():
     shapes = BY_HAND | {"fc3.W": (8, 8)}
     layout = up.Layout(MUON, shapes)

@@ -101,6 +101,14 @@ DEEPSEEK = {
     "first_k_dense_replace": 1, "kv_lora_rank": 4, "q_lora_rank": 6, "qk_rope_head_dim": 2,
     "qk_nope_head_dim": 4, "v_head_dim": 4,
 }  # fmt: skip
+QWEN = {
+    **EXPERTS, "num_experts": 4, "moe_intermediate_size": 6, "shared_expert_intermediate_size": 10,
+}  # fmt: skip
+WAV2VEC = {
+    **TEXT, "conv_dim": (6, 6), "conv_stride": (2, 2), "conv_kernel": (3, 3),
+    "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2,
+}  # fmt: skip
+CLIP = {"text_config": TEXT, "vision_config": {**TEXT, "image_size": 8, "patch_size": 4}}
 GPT_OSS = """
         *embed_tokens* embedding
         lm_head.weight head
@@ -215,6 +223,39 @@ TORCH = {
         *.bias bias
         classifier.weight head
         *.weight matrix out=0"""),
+    "Qwen2-MoE": (hf("Qwen2MoeForCausalLM", "Qwen2Moe", **QWEN), """
+        *embed_tokens* embedding
+        lm_head.weight head
+        *norm.weight norm
+        *.bias bias
+        *mlp.gate.weight *shared_expert_gate.weight router
+        *mlp.experts* matrix out=1 stack=0
+        *.weight matrix out=0"""),
+    "wav2vec 2.0": (hf("Wav2Vec2ForCTC", "Wav2Vec2", **WAV2VEC), """
+        *layer_norm* *original0 norm
+        *masked_spec_embed *pos_conv_embed*original1 embedding
+        *.bias bias
+        lm_head.weight head
+        *.weight matrix out=0"""),
+    "CLIP": (hf("CLIPModel", "CLIP", **CLIP, projection_dim=10), """
+        logit_scale other
+        *norm* norm
+        *embedding* embedding
+        *.bias bias
+        *_projection.weight head
+        *.weight matrix out=0"""),
+    "BEiT": (timm("beit_base_patch16_224", embed_dim=24, depth=2), """
+        cls_token *bias_table patch_embed.proj.weight embedding
+        *norm* *gamma_? norm
+        *bias bias
+        head.weight head
+        *.weight matrix out=0"""),
+    "torchvision's ViT": (torchvision("vit_b_32", image_size=64), """
+        class_token *pos_embedding conv_proj.weight embedding
+        *ln* norm
+        *bias bias
+        heads.head.weight head
+        *weight matrix out=0"""),
     "LSTM": (recurrent, """
         encoder.weight embedding
         decoder.weight head

@@ -17,6 +17,7 @@ _ROUTER = re.compile(r"(\w+_)?(router|gate|gating|wg)(_(layer|linear|weight|netw
 _DOWN = re.compile(r"down|out|w2|wo|c_proj")
 _QUERIES = re.compile(r"query|q|q_proj|wq|qkv|to_qkv|to_q|in_proj\w*")
 _PROJECTIONS = ("weight", "kernel", "w", "weight_v", "weight_orig")
+_MOST_COLOURS = 4
 
 
 def is_in_a_head(each: Found) -> bool:
@@ -56,6 +57,24 @@ def _orient(stacks: list[Found], hidden: int) -> None:
             each.be("matrix", (outputs,))
 
 
+def _find_embeddings(found: list[Found], loose: list[Found]) -> None:
+    """Mark the `loose` projections that embed: those named so, and a ViT's patch projection.
+
+    That is a filter on pixels. Its module also holds tokens or positions of the same width.
+    """
+    tokens = {
+        (x.path[:at], x.shape[-1])
+        for x in found
+        if x.role == "embedding" and len(x.shape) > 2
+        for at in range(len(x.path) + 1)
+    }
+    for each in loose:
+        reads_pixels = len(each.shape) > 3 and each.fan_in <= _MOST_COLOURS
+        makes_tokens = reads_pixels and (each.path[:-1], each.width) in tokens
+        if (makes_tokens or any("embed" in x for x in each.path)) and not is_in_a_head(each):
+            each.place(role="embedding")
+
+
 def find_heads(
     found: list[Found], in_blocks: Collection[str], declared: Collection[str], is_ordered: bool
 ) -> None:
@@ -65,9 +84,7 @@ def find_heads(
     is only a guess, a head must show by its name or its number.
     """
     loose = [x for x in found if x.role == "matrix" and x.name not in in_blocks and not x.stacked]
-    for each in loose:
-        if any("embed" in x for x in each.path) and not is_in_a_head(each):
-            each.place(role="embedding")  # such as a ViT's patches
+    _find_embeddings(found, loose)
     matrices = [x for x in found if x.role in ("matrix", "embedding", "router")]
     attention = {x.path[:-1] for x in matrices if x.path and _QUERIES.fullmatch(x.layer)}
     attention |= {x.path for x in matrices if x.path and _QUERIES.fullmatch(x.leaf)}
