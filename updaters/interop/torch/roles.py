@@ -82,7 +82,7 @@ def _read(each: Found, owner: Any, patches: set[nn.Module]) -> bool:
     """Set a parameter's role from its module's type. Returns False if the type does not settle it."""
     kind, ndim = type(owner).__name__, len(each.shape)
     is_weight = each.leaf in ("weight", "weight_v", "weight_orig") and ndim > 1
-    if is_weight and (isinstance(owner, _TABLES) or (owner in patches and each.shape[1] <= 4)):
+    if is_weight and (isinstance(owner, _TABLES) or (owner in patches and each.reads_pixels)):
         each.be("embedding", (0,))
     elif is_weight and isinstance(owner, _OUTPUTS_FIRST):
         each.be("matrix", (0,))

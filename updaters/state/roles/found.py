@@ -9,6 +9,7 @@ from updaters.config.structure import Axes
 Path = tuple[str, ...]
 
 _MOST_PARTS = 32  # a longer name's first parts count as one
+_MOST_COLOURS = 4  # red, green, blue and alpha
 
 
 @dataclass
@@ -60,6 +61,11 @@ class Found:
             return 0
         has_outputs_last = self.outputs[-1] == len(self.shape) - 1
         return self.shape[inputs[-1 if has_outputs_last else 0]]
+
+    @property
+    def reads_pixels(self) -> bool:
+        """Whether its inputs are so few that they can be an image's colours."""
+        return self.fan_in <= _MOST_COLOURS
 
     def be(self, role: str, outputs: tuple[int, ...] | None = None) -> None:
         """Set its role and output axes. `outputs` does not count stacked axes, and defaults to all."""

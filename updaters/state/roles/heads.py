@@ -17,7 +17,6 @@ _ROUTER = re.compile(r"(\w+_)?(router|gate|gating|wg)(_(layer|linear|weight|netw
 _DOWN = re.compile(r"down|out|w2|wo|c_proj")
 _QUERIES = re.compile(r"query|q|q_proj|wq|qkv|to_qkv|to_q|in_proj\w*")
 _PROJECTIONS = ("weight", "kernel", "w", "weight_v", "weight_orig")
-_MOST_COLOURS = 4
 
 
 def is_in_a_head(each: Found) -> bool:
@@ -69,8 +68,8 @@ def _find_embeddings(found: list[Found], loose: list[Found]) -> None:
         for at in range(len(x.path) + 1)
     }
     for each in loose:
-        reads_pixels = len(each.shape) > 3 and each.fan_in <= _MOST_COLOURS
-        makes_tokens = reads_pixels and (each.path[:-1], each.width) in tokens
+        is_first_filter = len(each.shape) > 3 and each.reads_pixels
+        makes_tokens = is_first_filter and (each.path[:-1], each.width) in tokens
         if (makes_tokens or any("embed" in x for x in each.path)) and not is_in_a_head(each):
             each.place(role="embedding")
 
