@@ -15,7 +15,7 @@ from updaters.file_kinds import Kind
 from updaters.state.layout import Layout
 from updaters.state.parameter import Spec
 from updaters.state.patterns import check_patterns
-from updaters.training.manifest import outline_of
+from updaters.training.outline import outline_of
 from updaters.training.run import run_of
 
 _BLOCK_NUMBER = re.compile(r"(?<![^._])\d+(?=\.)")

@@ -7,7 +7,7 @@ from updaters.config.base import differences
 from updaters.errors import CheckpointError, brief, bullets
 from updaters.state.layout import Layout
 from updaters.state.parameter import Parameter
-from updaters.training.manifest import Outline
+from updaters.training.outline import Outline
 from updaters.training.run import Run, Winner
 from updaters.training.save import weights_checksum
 from updaters.training.transfer import Snapshot, keeps_state, same_names

@@ -16,7 +16,8 @@ from updaters.state.layout import Layout
 from updaters.state.memory import Memory
 from updaters.training import fit
 from updaters.training.attachment import BUFFERS, GENERATORS
-from updaters.training.manifest import outline_of, snapshot_of
+from updaters.training.outline import outline_of
+from updaters.training.read_manifest import snapshot_of
 from updaters.training.run import Run, Winner
 from updaters.training.transfer import Change, Snapshot, same_names, transfer
 

@@ -23,9 +23,11 @@ from updaters.errors import CheckpointError, listed, warn
 from updaters.file_kinds import Kind
 from updaters.process import no_fork
 from updaters.training.attachment import GENERATORS, all_attachments
-from updaters.training.manifest import contents_of, outline_of, snapshot_of
+from updaters.training.outline import outline_of
+from updaters.training.read_manifest import snapshot_of
 from updaters.training.run import Run
 from updaters.training.team import Team
+from updaters.training.write_manifest import contents_of
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from updaters.interop.torch.adapter import Adapter
 from updaters.interop.torch.arrays import local_of, memory_of, obstacle
 from updaters.interop.torch.model_state import LEAVE_THEM_OUT, ModelState, revived, stored
 from updaters.interop.torch.names import plain_name
-from updaters.training.manifest import is_own_config, outline_of
+from updaters.training.outline import is_own_config, outline_of
 from updaters.training.run import Run
 
 

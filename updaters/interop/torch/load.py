@@ -26,7 +26,8 @@ from updaters.interop.torch.state_tensors import (
 from updaters.interop.torch.twins import RECORD
 from updaters.state.layout import Layout
 from updaters.state.parameter import Parameter
-from updaters.training.manifest import is_own_config, snapshot_of
+from updaters.training.outline import is_own_config
+from updaters.training.read_manifest import snapshot_of
 from updaters.training.restore import restore
 from updaters.training.run import Run, Winner
 from updaters.training.transfer import Change, Parts, Snapshot, same_names

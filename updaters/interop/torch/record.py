@@ -17,8 +17,8 @@ from updaters.checkpoint.records import VERSIONS, dtype_name, named_dtype
 from updaters.checkpoint.source import Source
 from updaters.errors import CheckpointError
 from updaters.state.parameter import KINDS, kind_of
-from updaters.training.manifest import contents_of
 from updaters.training.run import Run
+from updaters.training.write_manifest import contents_of
 
 NAME = "the state_dict"
 
